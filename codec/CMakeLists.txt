@@ -1,0 +1,24 @@
+add_library(kvtrie_codec
+  block_decoder.cpp
+  block_encoder.cpp
+  entropy/frequency_table.cpp
+  entropy/packed_bytes.cpp
+  entropy/side_streams.cpp
+  kernels/loops_scalar.cpp
+  kernels/loops_simd.cpp
+  kernels/predictor_scalar.cpp
+  kernels/predictor_simd.cpp
+  kernels/range_coder_scalar.cpp
+  kernels/range_coder_simd.cpp
+  kernels/targets_simd.cpp
+  predict/forecaster.cpp
+  predict/plane_fitter.cpp
+  predict/plane_model.cpp
+  predict/plane_values.cpp
+  predict/reference_rows.cpp)
+target_include_directories(kvtrie_codec PUBLIC ${PROJECT_SOURCE_DIR})
+target_link_libraries(kvtrie_codec PUBLIC fmt::fmt PRIVATE hwy::hwy zstd::libzstd_shared)
+
+# Targets that would run the same instructions as another, and those of no fixed vector width.
+target_compile_definitions(kvtrie_codec PRIVATE
+  "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_AVX3_DL|HWY_AVX3_ZEN4|HWY_AVX3_SPR|HWY_AVX10_2|HWY_ALL_SVE|HWY_RVV)")

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "codec/element_type.h"
+
+namespace kvtrie {
+
+// Rows meet the range coder in multiples of the widest vector.
+constexpr uint32_t kChannelMultiple = 16;
+constexpr uint32_t kMaxBlockRows = 512;
+
+// One layer's K or V: a matrix with a row for each token.
+struct PlaneShape {
+  ElementType type = ElementType::kBytes;
+  uint32_t row_bytes = 0;  // a positive multiple of the type's unit
+
+  uint32_t width() const { return static_cast<uint32_t>(values_in(type, row_bytes)); }
+  bool predictable() const {
+    return type != ElementType::kBytes && type != ElementType::kI32 &&
+           width() % kChannelMultiple == 0;
+  }
+  bool operator==(const PlaneShape&) const = default;
+};
+
+// A block's content is its planes one after another, each with `rows` rows.
+struct BlockShape {
+  std::span<const PlaneShape> planes;
+  uint32_t rows = 0;  // 1 to kMaxBlockRows
+
+  size_t plane_bytes(size_t plane) const { return size_t{rows} * planes[plane].row_bytes; }
+  size_t size_bytes() const {
+    size_t total = 0;
+    for (size_t plane = 0; plane < planes.size(); ++plane) total += plane_bytes(plane);
+    return total;
+  }
+};
+
+// The first byte of a coded block (spec, "Blocks").
+enum class BlockMethod : uint8_t { kPlain, kPredicted };
+
+}  // namespace kvtrie

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <memory>
+#include <span>
+#include <string_view>
+#include <vector>
+
+namespace kvtrie {
+
+static_assert(std::endian::native == std::endian::little, "kvtrie needs a little-endian CPU");
+
+using Bytes = std::vector<uint8_t>;
+using ByteView = std::span<const uint8_t>;
+using ByteSpan = std::span<uint8_t>;
+
+template <class Number>
+Number load(const uint8_t* bytes) {
+  Number value;
+  std::memcpy(&value, bytes, sizeof value);
+  return value;
+}
+
+template <class Number>
+void store(Number value, uint8_t* bytes) {
+  std::memcpy(bytes, &value, sizeof value);
+}
+
+// The bytes of a contiguous range of numbers or characters.
+template <class Range>
+ByteView bytes_of(const Range& range) {
+  return {reinterpret_cast<const uint8_t*>(std::data(range)),
+          std::size(range) * sizeof(*std::data(range))};
+}
+
+template <class Range>
+ByteSpan writable_bytes_of(Range& range) {
+  return {reinterpret_cast<uint8_t*>(std::data(range)),
+          std::size(range) * sizeof(*std::data(range))};
+}
+
+inline std::string_view text_of(ByteView bytes) {
+  return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
+}
+
+// Working memory that is reused from block to block and never cleared.
+template <class T>
+class Scratch {
+ public:
+  // Ends the life of whatever was taken before.
+  std::span<T> take(size_t count) {
+    if (count > capacity_) {
+      data_.reset();
+      capacity_ = 0;
+      data_ = std::make_unique_for_overwrite<T[]>(count + count / 8);
+      capacity_ = count + count / 8;
+    }
+    return {data_.get(), count};
+  }
+
+ private:
+  std::unique_ptr<T[]> data_;
+  size_t capacity_ = 0;
+};
+
+}  // namespace kvtrie

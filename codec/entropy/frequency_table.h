@@ -1,0 +1,32 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+namespace kvtrie {
+
+// The range coder's fixed distributions (spec, "Tables"). Table t describes residuals whose scale
+// is 2^(t/4) buckets.
+constexpr int kNarrowestTable = -12;
+constexpr int kWidestTable = 7;
+constexpr int kTableCount = kWidestTable - kNarrowestTable + 1;
+
+// The four wide tables, which code nearly everything, then take half of a 32 KiB cache.
+constexpr int kSlotBits = 10;
+constexpr uint32_t kSlotCount = 1U << kSlotBits;
+
+// Symbols run from kEscape to -kEscape - 1; the escape stands for a value that is stored whole.
+constexpr int kEscape = -32;
+constexpr int kSymbolBits = 6;
+
+struct FrequencyTables {
+  // By table and slot: symbol << 24 | (slot - start) << 12 | frequency.
+  std::array<int32_t, size_t{kTableCount} << kSlotBits> by_slot;
+  // By table and symbol - kEscape: start << 12 | frequency. 0 for a symbol that must escape.
+  std::array<int32_t, size_t{kTableCount} << kSymbolBits> by_symbol;
+};
+
+const FrequencyTables& frequency_tables();
+
+}  // namespace kvtrie

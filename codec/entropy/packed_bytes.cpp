@@ -1,0 +1,51 @@
+#include "codec/entropy/packed_bytes.h"
+
+#include <zstd.h>
+
+#include <memory>
+#include <new>
+
+namespace kvtrie {
+namespace {
+
+constexpr int kZstdLevel = 3;
+constexpr size_t kSmallestFrameBytes = 16;
+
+template <auto create, auto destroy>
+auto* thread_context() {
+  using Context = std::remove_pointer_t<decltype(create())>;
+  thread_local const std::unique_ptr<Context, decltype(destroy)> context(create(), destroy);
+  if (!context) throw std::bad_alloc();
+  return context.get();
+}
+
+}  // namespace
+
+void write_packed(ByteView bytes, ByteWriter& out) {
+  thread_local Scratch<uint8_t> scratch;
+  ByteView stored = bytes;
+  if (bytes.size() > kSmallestFrameBytes) {
+    const ByteSpan frame = scratch.take(ZSTD_compressBound(bytes.size()));
+    const size_t size =
+        ZSTD_compressCCtx(thread_context<ZSTD_createCCtx, ZSTD_freeCCtx>(), frame.data(),
+                          frame.size(), bytes.data(), bytes.size(), kZstdLevel);
+    if (ZSTD_isError(size) == 0 && size < bytes.size()) stored = frame.first(size);
+  }
+  out.varint(bytes.size());
+  out.varint(stored.size());
+  out.bytes(stored);
+}
+
+ByteView read_packed(ByteReader& in, size_t most_bytes, Scratch<uint8_t>& scratch) {
+  const size_t size = in.bounded(most_bytes, "unpacked size");
+  const ByteView stored = in.bytes(in.bounded(size, "packed size"));
+  if (stored.size() == size) return stored;
+  const ByteSpan bytes = scratch.take(size);
+  if (ZSTD_decompressDCtx(thread_context<ZSTD_createDCtx, ZSTD_freeDCtx>(), bytes.data(), size,
+                          stored.data(), stored.size()) != size) {
+    in.corrupt("a zstd frame does not decode");
+  }
+  return bytes;
+}
+
+}  // namespace kvtrie

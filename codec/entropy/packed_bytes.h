@@ -1,0 +1,14 @@
+#pragma once
+
+#include "codec/byte_reader.h"
+#include "codec/byte_writer.h"
+
+namespace kvtrie {
+
+// Spec, "Conventions": bytes stored as a zstd frame, or as they are where that is no smaller.
+void write_packed(ByteView bytes, ByteWriter& out);
+
+// The result lies in the reader's input or in `scratch`.
+ByteView read_packed(ByteReader& in, size_t most_bytes, Scratch<uint8_t>& scratch);
+
+}  // namespace kvtrie

@@ -1,0 +1,104 @@
+#include "codec/entropy/side_streams.h"
+
+#include <algorithm>
+
+#include "codec/entropy/packed_bytes.h"
+
+namespace kvtrie {
+namespace {
+
+size_t index_of(Stream stream) { return static_cast<size_t>(stream); }
+
+// Calls visit(position in the stream, position in the rows) for each byte of one stream. The
+// common strides are constants, so that the compiler vectorises them.
+template <class Visit>
+void for_each_byte(size_t units, Spread spread, uint32_t way, const Visit& visit) {
+  const auto strided = [&](auto stride) {
+    for (size_t unit = 0; unit < units; ++unit) visit(unit, unit * stride + way);
+  };
+  if (spread.taken == spread.ways) {
+    if (spread.stride == 1) return strided(std::integral_constant<size_t, 1>());
+    if (spread.stride == 2) return strided(std::integral_constant<size_t, 2>());
+    if (spread.stride == 4) return strided(std::integral_constant<size_t, 4>());
+  }
+  size_t next = 0;
+  for (size_t unit = 0; unit < units; ++unit) {
+    for (size_t i = way; i < spread.taken; i += spread.ways) visit(next++, unit * spread.stride + i);
+  }
+}
+
+}  // namespace
+
+void StreamWriter::clear() {
+  for (Bytes& stream : streams_) stream.clear();
+}
+
+void StreamWriter::put(Stream stream, ByteView bytes) {
+  ByteWriter(streams_[index_of(stream)]).bytes(bytes);
+}
+
+void StreamWriter::put_wide(Stream low, std::span<const uint16_t> values) {
+  for (const uint16_t value : values) {
+    streams_[index_of(low)].push_back(static_cast<uint8_t>(value));
+    streams_[index_of(low) + 1].push_back(static_cast<uint8_t>(value >> 8));
+  }
+}
+
+void StreamWriter::spread(ByteView rows, Spread spread) {
+  const size_t units = rows.size() / spread.stride;
+  for (uint32_t way = 0; way < spread.ways; ++way) {
+    Bytes& stream = streams_[way];
+    const size_t start = stream.size();
+    stream.resize(start + units * spread.taken / spread.ways);
+    uint8_t* const to = stream.data() + start;
+    const uint8_t* const from = rows.data();
+    for_each_byte(units, spread, way, [=](size_t i, size_t at) { to[i] = from[at]; });
+  }
+}
+
+void StreamWriter::write(ByteWriter& out) const {
+  uint32_t present = 0;
+  for (size_t i = 0; i < kStreamCount; ++i) present |= streams_[i].empty() ? 0 : 1U << i;
+  out.varint(present);
+  for (const Bytes& stream : streams_) {
+    if (!stream.empty()) write_packed(stream, out);
+  }
+}
+
+void StreamReader::open(ByteReader& in, size_t most_bytes) {
+  const uint32_t present = in.bounded((1U << kStreamCount) - 1, "set of streams");
+  streams_.clear();
+  for (size_t i = 0; i < kStreamCount; ++i) {
+    const ByteView bytes =
+        (present >> i & 1) != 0 ? read_packed(in, most_bytes, scratch_[i]) : ByteView();
+    most_bytes -= bytes.size();
+    streams_.emplace_back(bytes, "a block's stream");
+  }
+}
+
+ByteView StreamReader::take(Stream stream, size_t size) {
+  return streams_[index_of(stream)].bytes(size);
+}
+
+void StreamReader::take_wide(Stream low, std::span<uint16_t> values) {
+  const ByteView lows = take(low, values.size());
+  const ByteView highs = streams_[index_of(low) + 1].bytes(values.size());
+  for (size_t i = 0; i < values.size(); ++i) {
+    values[i] = static_cast<uint16_t>(lows[i] | highs[i] << 8);
+  }
+}
+
+void StreamReader::unspread(ByteSpan rows, Spread spread) {
+  const size_t units = rows.size() / spread.stride;
+  for (uint32_t way = 0; way < spread.ways; ++way) {
+    const uint8_t* const from = streams_[way].bytes(units * spread.taken / spread.ways).data();
+    uint8_t* const to = rows.data();
+    for_each_byte(units, spread, way, [=](size_t i, size_t at) { to[at] = from[i]; });
+  }
+}
+
+void StreamReader::finish() const {
+  for (const ByteReader& stream : streams_) stream.finish();
+}
+
+}  // namespace kvtrie

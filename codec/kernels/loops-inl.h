@@ -1,0 +1,136 @@
+// The text of the kernels in loops.h. It is included inside a namespace, once for each target.
+
+using PartialSums = std::array<float, kChannelMultiple>;
+
+inline float total(PartialSums sums) {
+  for (size_t i = 0; i < 8; ++i) sums[i] += sums[i + 8];
+  for (size_t i = 0; i < 4; ++i) sums[i] += sums[i + 4];
+  return (sums[0] + sums[2]) + (sums[1] + sums[3]);
+}
+
+inline void sum_channels(const float* __restrict rows, size_t count, size_t width,
+                         float* __restrict sums) noexcept {
+  for (size_t r = 0; r < count; ++r) {
+    for (size_t c = 0; c < width; ++c) sums[c] += rows[r * width + c];
+  }
+}
+
+inline void centre(float* __restrict rows, size_t count, size_t width, const float* __restrict means,
+                   float* __restrict deviation_sums) noexcept {
+  for (size_t r = 0; r < count; ++r) {
+    for (size_t c = 0; c < width; ++c) {
+      rows[r * width + c] -= means[c];
+      deviation_sums[c] += std::fabs(rows[r * width + c]);
+    }
+  }
+}
+
+inline void scale_row(float* __restrict row, size_t width, const float* __restrict factors) noexcept {
+  for (size_t c = 0; c < width; ++c) row[c] *= factors[c];
+}
+
+inline float dot(const float* a, const float* b, size_t width) noexcept {
+  PartialSums sums{};
+  for (size_t c = 0; c < width; c += kChannelMultiple) {
+#pragma GCC unroll 2
+    for (size_t i = 0; i < kChannelMultiple; ++i) sums[i] += a[c + i] * b[c + i];
+  }
+  return total(sums);
+}
+
+inline RowProducts row_products(const FitRow& fit, size_t width) noexcept {
+  return {.xx = dot(fit.row, fit.row, width),
+          .xp = dot(fit.row, fit.previous, width),
+          .xr = dot(fit.row, fit.reference, width),
+          .pr = dot(fit.previous, fit.reference, width)};
+}
+
+inline void add_channel_products(const FitRow& fit_row, size_t width,
+                                 float* __restrict products) noexcept {
+  const FitRow fit = fit_row;
+  for (size_t first = 0; first < width; first += kChannelMultiple) {
+    float* const sums = products + first * kChannelProducts;
+#pragma GCC unroll 2
+    for (size_t i = 0; i < kChannelMultiple; ++i) {
+      const float x = fit.row[first + i];
+      const float p = fit.previous[first + i] * fit.previous_weight;
+      const float r = fit.reference[first + i] * fit.reference_weight;
+      sums[kXx * kChannelMultiple + i] += x * x;
+      sums[kXp * kChannelMultiple + i] += x * p;
+      sums[kXr * kChannelMultiple + i] += x * r;
+      sums[kPp * kChannelMultiple + i] += p * p;
+      sums[kPr * kChannelMultiple + i] += p * r;
+      sums[kRr * kChannelMultiple + i] += r * r;
+    }
+  }
+}
+
+inline void take_residual(const FitRow& fit_row, size_t width, const float* previous_gains,
+                          const float* reference_gains, float* residual,
+                          float* __restrict sums) noexcept {
+  const FitRow fit = fit_row;
+  for (size_t c = 0; c < width; ++c) {
+    const float size =
+        std::fabs(fit.row[c] - previous_gains[c] * fit.previous_weight * fit.previous[c] -
+                  reference_gains[c] * fit.reference_weight * fit.reference[c]);
+    residual[c] = size;
+    sums[c] += size;
+  }
+}
+
+inline size_t nearest_sketch(const Sketch* candidates, size_t count, const Sketch& sketch) noexcept {
+  // The distance above the complement of the index, so that one minimum finds both.
+  uint32_t best = UINT32_MAX;
+  for (size_t i = 0; i < count; ++i) {
+    uint32_t distance = 0;
+    for (size_t word = 0; word < sketch.size(); ++word) {
+      distance += static_cast<uint32_t>(__builtin_popcountll(candidates[i][word] ^ sketch[word]));
+    }
+    const uint32_t key = distance << 16 | (0xffff - static_cast<uint32_t>(i));
+    best = key < best ? key : best;
+  }
+  return 0xffff - (best & 0xffff);
+}
+
+// A code is range-coded as an f16 subnormal, whose unit is 2^-24, or 96 levels below 1.
+inline void forecast_codes(const GroupScale* groups, size_t width, const int32_t* __restrict levels,
+                           int32_t row_level, float* __restrict predictions,
+                           int32_t* __restrict code_levels) noexcept {
+  constexpr int32_t kUnitLevel = -96;
+  constexpr int32_t kWidestLevel = 28;  // a scale of 128 codes
+  for (size_t first = 0; first < width; first += kGroupValues) {
+    const GroupScale group = groups[first / kGroupValues];
+    const float inverse = group.scale == 0 ? 0 : 1 / group.scale;
+    const int32_t shift = row_level - level_of(std::fabs(group.scale));
+    for (size_t c = first; c < first + kGroupValues; ++c) {
+      const int32_t level = levels[c] + shift < kWidestLevel ? levels[c] + shift : kWidestLevel;
+      // Code q stands for the interval from q to q + 1, whose middle is half a unit up.
+      predictions[c] = ((predictions[c] - group.offset) * inverse + 0.5F) * 0x1p-24F;
+      code_levels[c] = level + kUnitLevel;
+    }
+  }
+}
+
+inline void dequantise(const GroupScale* groups, size_t width, const uint16_t* __restrict patterns,
+                       uint16_t* __restrict values) noexcept {
+  for (size_t first = 0; first < width; first += kGroupValues) {
+    const GroupScale group = groups[first / kGroupValues];
+    for (size_t c = first; c < first + kGroupValues; ++c) {
+      const float value = group.scale * static_cast<float>(code_of(patterns[c])) + group.offset;
+      values[c] = static_cast<uint16_t>(__builtin_bit_cast(uint32_t, value) >> 16);
+    }
+  }
+}
+
+inline LoopKernels loop_kernels() {
+  return {.sum_channels = sum_channels,
+          .centre = centre,
+          .scale_row = scale_row,
+          .row_products = row_products,
+          .add_channel_products = add_channel_products,
+          .take_residual = take_residual,
+          .dot = dot,
+          .nearest_sketch = nearest_sketch,
+          .forecast_codes = forecast_codes,
+          .dequantise = dequantise};
+}

@@ -1,0 +1,88 @@
+#pragma once
+
+#include <array>
+#include <bit>
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+
+#include "codec/block_shape.h"
+
+namespace kvtrie {
+
+// Kernels that compilers vectorise well. loops-inl.h holds their one text, which is compiled for
+// each SIMD target and once as the scalar twin. Every sum has a fixed order, so all agree.
+// Widths are multiples of kChannelMultiple.
+
+// A row and the two that predict it, centred and scaled by channel.
+struct FitRow {
+  const float* row;
+  const float* previous;
+  const float* reference;
+  float previous_weight;
+  float reference_weight;
+};
+
+// Sums of products among a row (x), the previous row (p) and the reference row (r).
+struct RowProducts {
+  float xx, xp, xr, pr;
+};
+
+// The same by channel, with p and r weighted.
+enum ChannelProduct : uint8_t { kXx, kXp, kXr, kPp, kPr, kRr, kChannelProducts };
+
+constexpr size_t product_index(size_t channel, ChannelProduct product) {
+  const size_t lane = channel % kChannelMultiple;
+  return (channel - lane) * kChannelProducts + size_t{product} * kChannelMultiple + lane;
+}
+
+// About 4 log2(size), from the bits of a float that is not negative.
+constexpr int32_t level_of(float size) {
+  return static_cast<int32_t>((std::bit_cast<uint32_t>(size) + 0x170000) >> 21) - 4 * 127;
+}
+
+// A quantised value's code, and the f16 pattern that stands for it in the range coder.
+constexpr uint16_t pattern_of(int32_t code) {
+  return static_cast<uint16_t>(code ^ (code >> 31 & 0x7fff));
+}
+constexpr int32_t code_of(uint16_t pattern) {
+  const int32_t extended = static_cast<int16_t>(pattern);
+  return extended ^ (extended >> 31 & 0x7fff);
+}
+
+// One sign bit from each of 512 channels.
+using Sketch = std::array<uint64_t, 8>;
+
+// A group of quantised values: value = scale * code + offset.
+struct GroupScale {
+  float scale;
+  float offset;
+};
+
+struct LoopKernels {
+  void (*sum_channels)(const float* rows, size_t count, size_t width, float* sums) noexcept;
+  // Subtracts the means, and sums the sizes of what is left.
+  void (*centre)(float* rows, size_t count, size_t width, const float* means,
+                 float* deviation_sums) noexcept;
+  void (*scale_row)(float* row, size_t width, const float* factors) noexcept;
+  RowProducts (*row_products)(const FitRow&, size_t width) noexcept;
+  void (*add_channel_products)(const FitRow&, size_t width, float* products) noexcept;
+  // Writes the size of each residual, and adds it to `sums`.
+  void (*take_residual)(const FitRow&, size_t width, const float* previous_gains,
+                        const float* reference_gains, float* residual, float* sums) noexcept;
+  float (*dot)(const float* a, const float* b, size_t width) noexcept;
+  // The last of the candidates that differ from `sketch` in the fewest bits.
+  size_t (*nearest_sketch)(const Sketch* candidates, size_t count, const Sketch& sketch) noexcept;
+
+  // Spec, "Quantised planes". Restates a row's forecast in units of each group's scale.
+  void (*forecast_codes)(const GroupScale* groups, size_t width, const int32_t* levels,
+                         int32_t row_level, float* predictions, int32_t* code_levels) noexcept;
+  // Code patterns to bf16 values.
+  void (*dequantise)(const GroupScale* groups, size_t width, const uint16_t* patterns,
+                     uint16_t* values) noexcept;
+};
+
+LoopKernels scalar_loop_kernels();
+LoopKernels simd_loop_kernels();
+
+}  // namespace kvtrie

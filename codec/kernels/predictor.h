@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "codec/half.h"
+
+namespace kvtrie {
+
+// One row's prediction from two earlier rows of 16-bit floats (spec, "Prediction").
+struct RowPredictor {
+  Half half;
+  size_t width;  // a multiple of kChannelMultiple
+  const float* means;
+  const float* previous_gains;
+  const float* reference_gains;
+  const uint8_t* previous;
+  const uint8_t* reference;
+  float previous_weight;
+  float reference_weight;
+};
+
+// For fitting only: a value at least this large, or not finite, counts as 0.
+constexpr float kLargestFitted = 0x1p30F;
+
+struct PredictorKernels {
+  void (*predict_row)(const RowPredictor&, float* predictions) noexcept;
+  void (*widen_for_fit)(Half, const uint8_t* patterns, size_t count, float* values) noexcept;
+};
+
+PredictorKernels scalar_predictor_kernels();
+PredictorKernels simd_predictor_kernels();
+
+}  // namespace kvtrie

@@ -1,0 +1,230 @@
+#include "format/archive_writer.h"
+
+namespace kvtrie {
+namespace {
+
+constexpr size_t kIndexRecordBytes = size_t{1} << 20;
+constexpr uint64_t kWriteBehindBytes = uint64_t{2} << 20;
+
+std::unique_ptr<File> create_empty(const std::filesystem::path& path, FileSystem& system) {
+  std::unique_ptr<File> file = system.create(path);
+  write_empty_header(*file);
+  file->lock(true);
+  return file;
+}
+
+}  // namespace
+
+std::unique_ptr<ArchiveWriter> ArchiveWriter::open(const std::filesystem::path& path,
+                                                   const Options& options, FileSystem& system) {
+  while (true) {
+    if (options.create && !system.status(path)) {
+      std::unique_ptr<File> file = create_empty(path, system);
+      file->sync();
+      auto writer = std::unique_ptr<ArchiveWriter>(new ArchiveWriter(std::move(file), system));
+      writer->remove_if_unused_ = writer->file_->publish(false);
+      if (writer->remove_if_unused_) return writer;
+    }
+    std::unique_ptr<File> file = system.open(path, Access::kWrite);
+    if (!file->lock(false)) {
+      if (options.on_wait) options.on_wait();
+      file->lock(true);
+    }
+    // While this waited, a compaction may have put another file in that one's place.
+    const std::optional<FileStatus> named = system.status(path);
+    if (!named || !named->is_same_file(file->status())) continue;
+    auto writer = std::unique_ptr<ArchiveWriter>(new ArchiveWriter(std::move(file), system));
+    if (writer->health().commits_lost) {
+      fail(ErrorKind::kCorrupt,
+           "{} is cut short or has lost its header; `kvtrie repair` saves what is left", path.string());
+    }
+    return writer;
+  }
+}
+
+std::unique_ptr<ArchiveWriter> ArchiveWriter::draft(const std::filesystem::path& path,
+                                                    FileSystem& system) {
+  auto writer = std::unique_ptr<ArchiveWriter>(new ArchiveWriter(create_empty(path, system), system));
+  writer->is_draft_ = true;
+  return writer;
+}
+
+ArchiveWriter::ArchiveWriter(std::unique_ptr<File> file, FileSystem& system)
+    : Archive(std::move(file)), system_(system) {}
+
+ArchiveWriter::~ArchiveWriter() {
+  try {
+    if (remove_if_unused_) system_.remove(path());
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): an empty archive is left, which is whole
+  }
+}
+
+bool ArchiveWriter::publish(bool replace) {
+  if (!file_->publish(replace)) return false;
+  is_draft_ = false;
+  system_.sync_name(path());
+  return true;
+}
+
+void ArchiveWriter::transact(const std::function<void()>& change) {
+  try {
+    return attempt(change);
+  } catch (const Error&) {
+    const bool index_at_fault = index_.is_damaged();
+    roll_back();
+    if (!index_at_fault) throw;
+  } catch (...) {
+    roll_back();
+    throw;
+  }
+  try {
+    rebuild_index();
+    attempt(change);
+  } catch (...) {
+    roll_back();
+    throw;
+  }
+}
+
+void ArchiveWriter::attempt(const std::function<void()>& change) {
+  if (slots_touched_) fail(ErrorKind::kIo, "an earlier write to {} failed; open it again", path().string());
+  // A new index would hide that loss for good.
+  if (health().records_lost) {
+    fail(ErrorKind::kCorrupt, "{} has lost its index and some records; `kvtrie repair` saves the rest",
+         path().string());
+  }
+  rebuilds_on_damage_ = false;
+  pending_ = commit_;
+  if (file_->size() > commit_.end) file_->truncate(commit_.end);  // what a killed writer left
+  change();
+  if (index_.is_damaged()) fail(ErrorKind::kCorrupt, "the index of {} is damaged", path().string());
+  commit();
+  claimed_.clear();
+  rebuilds_on_damage_ = true;
+}
+
+void ArchiveWriter::append(RecordKind kind, Digest key, ByteView payload) {
+  const uint64_t size = kRecordHeaderBytes + payload.size();
+  const uint64_t offset = end_.fetch_add(size);
+  write_record(*file_, offset, kind, key, payload);
+  // One step behind, where the other threads have finished writing.
+  const uint64_t from = offset / kWriteBehindBytes;
+  const uint64_t to = (offset + size) / kWriteBehindBytes;
+  if (to > from && from > 0) {
+    file_->start_sync((from - 1) * kWriteBehindBytes, (to - from) * kWriteBehindBytes);
+  }
+  const std::scoped_lock lock(index_mutex_);
+  enter({.kind = kind, .payload_bytes = static_cast<uint32_t>(payload.size()), .key = key, .checksum = 0, .offset = offset},
+        payload);
+}
+
+bool ArchiveWriter::claim_block(Digest id) {
+  const std::scoped_lock lock(index_mutex_);
+  return claimed_.insert(id).second;
+}
+
+void ArchiveWriter::append_block(Digest id, ByteView coded) { append(RecordKind::kBlock, id, coded); }
+
+Digest ArchiveWriter::put_segment(const Segment& segment) {
+  const Bytes payload = encode_segment(segment);
+  const Digest id = digest_of(payload);
+  if (!look_up(IndexTable::kSegments, id) || !survives_damage([&] { read_segment(id); })) {
+    append(RecordKind::kSegment, id, payload);
+  }
+  return id;
+}
+
+void ArchiveWriter::put_session(const Session& session) {
+  const Bytes payload = encode_session(session);
+  if (decode_session(payload) != session) {
+    fail(ErrorKind::kCorrupt, "the record of '{}' failed its check; nothing was stored", session.info.name);
+  }
+  const Use use = read_use(session.info.name);
+  if (find_session(session.info.name)) remove_session(session.info.name);
+  append(RecordKind::kSession, session_key(session.info.name), payload);
+  ++pending_.sessions;
+  if (use.count != 0) put_use(session.info.name, use);
+}
+
+void ArchiveWriter::remove_session(std::string_view name) {
+  require_session(name);
+  append(RecordKind::kRemoval, session_key(name), {});
+  --pending_.sessions;
+  ++pending_.removals;
+}
+
+void ArchiveWriter::put_use(std::string_view name, Use use) {
+  append(RecordKind::kUse, session_key(name), encode_use(use));
+}
+
+uint64_t ArchiveWriter::flush_index() {
+  Bytes nodes;
+  const auto append_nodes = [&] {
+    if (!nodes.empty()) append(RecordKind::kIndex, {}, nodes);
+    nodes.clear();
+  };
+  const uint64_t root = index_.flush([&](const IndexNode& node) {
+    if (nodes.size() >= kIndexRecordBytes) append_nodes();
+    const uint64_t offset = end_ + kRecordHeaderBytes + nodes.size();
+    write_index_node(node, offset, nodes);
+    return offset;
+  });
+  append_nodes();
+  return root;
+}
+
+// Spec, "Committing". Even with nothing new it syncs, since it vouches for a state that a killed
+// writer may have left in the page cache alone.
+void ArchiveWriter::commit() {
+  if (end_ != commit_.end || index_.has_changes()) {
+    pending_.index_root = flush_index();
+    pending_.end = end_ + kRecordHeaderBytes + kCommitBytes;
+    ++pending_.sequence;
+    Bytes payload;
+    ByteWriter out(payload);
+    write_commit(pending_, out);
+    append(RecordKind::kCommit, {}, payload);
+  }
+  file_->sync();
+  if (!is_draft_) system_.sync_name(path());
+  slots_touched_ = true;
+  write_slots(pending_);
+  slots_touched_ = false;
+  commit_ = pending_;
+  remove_if_unused_ = false;
+}
+
+// The slot that does not hold the last commit goes first, so a torn write never takes the only copy.
+void ArchiveWriter::write_slots(const Commit& commit) {
+  const size_t first = slots_[1] == commit_ ? 0 : 1;
+  for (const size_t slot : {first, 1 - first}) {
+    if (slots_[slot] == commit) continue;
+    slots_[slot].reset();
+    write_slot(*file_, slot, commit);
+    file_->sync();
+    slots_[slot] = commit;
+  }
+}
+
+void ArchiveWriter::roll_back() noexcept {
+  try {
+    // A slot whose write failed is mended before the other is touched. If that fails too, one may
+    // name the new records, so they stay.
+    for (const bool failed : {true, false}) {
+      for (const size_t slot : {0U, 1U}) {
+        if (!slots_touched_ || slots_[slot] == commit_ || slots_[slot].has_value() == failed) continue;
+        write_slot(*file_, slot, commit_);
+        file_->sync();
+        slots_[slot] = commit_;
+      }
+    }
+    slots_touched_ = false;
+    if (end_ != commit_.end) file_->truncate(commit_.end);
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the first error is the one to report
+  }
+  claimed_.clear();
+  rebuilds_on_damage_ = true;
+  reset();
+}
+
+}  // namespace kvtrie

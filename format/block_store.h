@@ -1,0 +1,24 @@
+#pragma once
+
+#include "format/archive_writer.h"
+#include "format/content_hash.h"
+#include "format/workers.h"
+
+namespace kvtrie {
+
+// Blocks into and out of an archive, by content. Any worker thread may call these.
+
+// Makes sure that the archive has a good copy of the block `id`, whose content this is. A new copy
+// is decoded and compared before it is written.
+void store_block(ArchiveWriter& archive, Digest id, const BlockShape& shape, ByteView content,
+                 Workspace& space);
+
+struct LoadedBlock {
+  ByteView content;  // in the workspace's `decoded`
+  RowSums sums;
+};
+
+// Throws unless the block decodes to content that has its id.
+LoadedBlock load_block(Archive& archive, const BandShape& band, Workspace& space);
+
+}  // namespace kvtrie

@@ -1,0 +1,50 @@
+#include "format/content_hash.h"
+
+#include <array>
+
+namespace kvtrie {
+
+RowSums row_sums_of(const BlockShape& shape, uint32_t first_plane, ByteView content) {
+  RowSums sums(shape.rows);
+  uint64_t seed = first_plane;
+  for (const PlaneShape plane : shape.planes) {
+    for (Digest& sum : sums) {
+      sum += digest_of(content.first(plane.row_bytes), seed);
+      content = content.subspan(plane.row_bytes);
+    }
+    ++seed;
+  }
+  return sums;
+}
+
+Digest block_id_of(const BlockShape& shape, const RowSums& sums) {
+  Bytes bytes;
+  ByteWriter out(bytes);
+  out.varint(shape.planes.size());
+  for (const PlaneShape plane : shape.planes) {
+    out.u8(static_cast<uint8_t>(plane.type));
+    out.varint(plane.row_bytes);
+  }
+  out.bytes(bytes_of(sums));
+  return digest_of(bytes);
+}
+
+Digest rows_term(size_t section, uint32_t first_row, std::span<const Digest> sums) {
+  Digest term;
+  std::array<uint32_t, 2> place{static_cast<uint32_t>(section), first_row};
+  for (const Digest sum : sums) {
+    Digest weight = digest_of(bytes_of(place));
+    weight.low |= 1;  // an odd factor loses nothing of the sum
+    term += sum * weight;
+    ++place[1];
+  }
+  return term;
+}
+
+Digest chunk_term(uint64_t offset, Digest block_id) {
+  return bytes_term(offset, bytes_of(std::array{block_id.low, block_id.high}));
+}
+
+Digest bytes_term(uint64_t offset, ByteView bytes) { return digest_of(bytes, offset); }
+
+}  // namespace kvtrie

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <compare>
+#include <cstdint>
+#include <string>
+
+#include "codec/byte_reader.h"
+#include "codec/byte_writer.h"
+
+namespace kvtrie {
+
+// A 128-bit XXH3 hash, or a sum of them modulo 2^128. Zero stands for "none".
+struct Digest {
+  uint64_t low = 0;
+  uint64_t high = 0;
+
+  auto operator<=>(const Digest&) const = default;
+  explicit operator bool() const { return (low | high) != 0; }
+
+  Digest& operator+=(Digest other) {
+    low += other.low;
+    high += other.high + (low < other.low ? 1 : 0);
+    return *this;
+  }
+
+  friend Digest operator*(Digest a, Digest b) {
+    __extension__ const auto product = static_cast<unsigned __int128>(a.low) * b.low;
+    return {.low = static_cast<uint64_t>(product),
+            .high = static_cast<uint64_t>(product >> 64) + a.low * b.high + a.high * b.low};
+  }
+};
+
+struct DigestHash {
+  size_t operator()(Digest digest) const { return digest.low; }
+};
+
+Digest digest_of(ByteView bytes, uint64_t seed = 0);
+uint64_t checksum_of(ByteView bytes, uint64_t seed = 0);
+
+// Whether `bytes` have this checksum, of which `mask` selects the stored bits. A fuzzing build
+// says yes, so that the fuzzer reaches what lies behind.
+bool checksum_matches(ByteView bytes, uint64_t seed, uint64_t expected, uint64_t mask = ~uint64_t{0});
+bool digest_matches(Digest actual, Digest expected);
+
+std::string to_hex(Digest digest);
+
+inline Digest read_digest(ByteReader& in) {
+  const uint64_t low = in.u64();
+  return {.low = low, .high = in.u64()};
+}
+
+inline void write_digest(Digest digest, ByteWriter& out) {
+  out.u64(digest.low);
+  out.u64(digest.high);
+}
+
+}  // namespace kvtrie

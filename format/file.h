@@ -1,0 +1,110 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <optional>
+
+#include "codec/bytes.h"
+
+namespace kvtrie {
+
+// All I/O goes through these interfaces. Reads and writes are whole or throw, and may be called
+// from several threads at once.
+
+class Source {
+ public:
+  virtual ~Source() = default;
+  virtual uint64_t size() const = 0;
+  virtual void read(uint64_t offset, ByteSpan bytes) const = 0;
+};
+
+class Sink {
+ public:
+  virtual ~Sink() = default;
+  virtual void write(uint64_t offset, ByteView bytes) = 0;
+};
+
+// Two equal statuses mean the same file, unchanged.
+struct FileStatus {
+  uint64_t device = 0;
+  uint64_t inode = 0;
+  uint64_t size_bytes = 0;
+  int64_t modified_ns = 0;
+  int64_t changed_ns = 0;
+
+  bool operator==(const FileStatus&) const = default;
+  bool is_same_file(const FileStatus& other) const {
+    return device == other.device && inode == other.inode;
+  }
+};
+
+class File : public Source, public Sink {
+ public:
+  virtual const std::filesystem::path& path() const = 0;
+  virtual FileStatus status() const = 0;
+  uint64_t size() const final { return status().size_bytes; }
+
+  // Also claims the disk space, where the file system can.
+  virtual void allocate(uint64_t size_bytes) = 0;
+  virtual void truncate(uint64_t size_bytes) = 0;
+  virtual void set_modified(int64_t time_ns) = 0;
+  virtual void copy_permissions_of(const std::filesystem::path& other) = 0;
+
+  // A hint that these bytes will be synced, so that the disk works while the CPU does.
+  virtual void start_sync(uint64_t offset, uint64_t size_bytes) = 0;
+  virtual void sync() = 0;
+
+  // The writer's lock, which ends with the file object or the process. False if `wait` is not set
+  // and another holds it.
+  virtual bool lock(bool wait) = 0;
+
+  // Gives a file from FileSystem::create its name, in one step. False if that name is taken and
+  // `replace` is not set.
+  virtual bool publish(bool replace) = 0;
+};
+
+enum class Access : uint8_t { kRead, kWrite };
+
+class FileSystem {
+ public:
+  virtual ~FileSystem() = default;
+
+  // Regular files only.
+  virtual std::unique_ptr<File> open(const std::filesystem::path& path, Access access) = 0;
+  // A private file that has no name until it is published as `path`, and vanishes if it never is.
+  virtual std::unique_ptr<File> create(const std::filesystem::path& path) = 0;
+  // Follows symbolic links. Empty if there is nothing there.
+  virtual std::optional<FileStatus> status(const std::filesystem::path& path) = 0;
+  virtual void remove(const std::filesystem::path& path) = 0;
+  // Makes the name `path` durable.
+  virtual void sync_name(const std::filesystem::path& path) = 0;
+  virtual uint64_t free_bytes_beside(const std::filesystem::path& path) = 0;
+};
+
+FileSystem& local_file_system();
+
+class MemorySource final : public Source {
+ public:
+  explicit MemorySource(ByteView bytes) : bytes_(bytes) {}
+  uint64_t size() const override { return bytes_.size(); }
+  void read(uint64_t offset, ByteSpan bytes) const override;
+
+ private:
+  ByteView bytes_;
+};
+
+class NullSink final : public Sink {
+ public:
+  void write(uint64_t /*offset*/, ByteView /*bytes*/) override {}
+};
+
+class MemorySink final : public Sink {
+ public:
+  explicit MemorySink(ByteSpan bytes) : bytes_(bytes) {}
+  void write(uint64_t offset, ByteView bytes) override;
+
+ private:
+  ByteSpan bytes_;
+};
+
+}  // namespace kvtrie

@@ -1,0 +1,17 @@
+#pragma once
+
+#include "format/cache_layout.h"
+#include "format/file.h"
+
+namespace kvtrie {
+
+// The one way between a file's bytes and rows in position order, whatever the order of its cells
+// and whether or not the plane is transposed. `rows` holds whole rows, from `first_row` on.
+
+void gather_rows(const Source& file, const Section& section, const Plane& plane, uint32_t first_row,
+                 ByteSpan rows);
+
+void scatter_rows(Sink& file, const Section& section, const Plane& plane, uint32_t first_row,
+                  ByteView rows);
+
+}  // namespace kvtrie

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <vector>
+
+#include "codec/block_shape.h"
+#include "format/digest.h"
+
+namespace kvtrie {
+
+// A place in the trie: after the first `rows` rows of a segment. The root has no segment.
+struct TriePlace {
+  Digest segment;
+  uint32_t rows = 0;
+
+  bool operator==(const TriePlace&) const = default;
+};
+
+// The block that holds a segment's rows in the next `planes` planes.
+struct Band {
+  uint32_t planes = 0;
+  Digest block;
+};
+
+// Anchors let a sliding window that begins inside a segment find it. The writer sets one at the
+// first and the last row, and at each position that is a multiple of the stride.
+constexpr uint32_t kAnchorStride = 8;
+
+struct Anchor {
+  uint32_t row = 0;
+  uint64_t probe = 0;
+};
+
+// A node of the trie (spec, "Segments"). Its id is the digest of its payload, so no chain of
+// parents can close on itself.
+struct Segment {
+  TriePlace parent;
+  uint32_t rows = 0;
+  uint64_t lead = 0;  // a hash of the first row, which tells siblings apart; 0 if unknown
+  std::vector<Band> bands;
+  std::vector<Anchor> anchors;
+};
+
+Bytes encode_segment(const Segment& segment);
+Segment decode_segment(ByteView payload);
+
+// The index's keys for the child of `parent` with this lead, and for an anchor.
+Digest edge_key(TriePlace parent, uint64_t lead);
+inline Digest anchor_key(uint64_t probe) { return {.low = 0, .high = probe}; }
+
+TriePlace read_place(ByteReader& in);
+void write_place(TriePlace place, ByteWriter& out);
+
+// One block of a segment, in terms of a section's planes.
+struct BandShape {
+  BlockShape shape;
+  uint32_t first_plane = 0;
+  Digest block;
+};
+
+// Throws unless the segment's bands cover exactly these planes, in blocks of a lawful size.
+std::vector<BandShape> band_shapes(const Segment& segment, std::span<const PlaneShape> planes);
+
+// The writer's choices. Segments end where the position is a multiple of segment_grid, so that
+// sessions cut their blocks alike; plan_bands leaves the block ids empty.
+uint32_t segment_grid(std::span<const PlaneShape> planes);
+std::vector<Band> plan_bands(std::span<const PlaneShape> planes, uint32_t rows);
+
+}  // namespace kvtrie

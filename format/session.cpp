@@ -1,0 +1,172 @@
+#include "format/session.h"
+
+#include "codec/entropy/packed_bytes.h"
+#include "format/limits.h"
+
+namespace kvtrie {
+namespace {
+
+constexpr uint8_t kExactCodec = 0;
+constexpr size_t kMaxFormatBytes = 32;
+
+void write_info(const SessionInfo& info, ByteWriter& out) {
+  out.text(info.name);
+  out.text(info.format);
+  out.u8(kExactCodec);
+  out.u8(info.cut_short ? 1 : 0);
+  out.u8(static_cast<uint8_t>(info.origin));
+  out.varint(info.source_bytes);
+  out.varint(info.tokens ? *info.tokens + 1 : 0);
+  out.signed_varint(info.modified_ns);
+  out.signed_varint(info.stored_s);
+  write_digest(info.digest, out);
+  write_identity(info.identity, out);
+  out.varint(info.labels.size());
+  for (const auto& [key, value] : info.labels) {
+    out.text(key);
+    out.text(value);
+  }
+}
+
+SessionInfo read_info(ByteReader& in) {
+  SessionInfo info;
+  info.name = in.text(kMaxNameBytes, "name");
+  if (info.name.empty()) in.corrupt("it has no name");
+  info.format = in.text(kMaxFormatBytes, "format");
+  in.bounded(kExactCodec, "codec");
+  info.cut_short = in.bounded(true, "cut-short flag");
+  info.origin = in.bounded(Origin::kShifted, "origin");
+  info.source_bytes = in.bounded(kMaxSourceBytes, "size");
+  if (const uint32_t tokens = in.bounded(kMaxRows + 1, "token count")) info.tokens = tokens - 1;
+  info.modified_ns = in.signed_varint();
+  info.stored_s = in.signed_varint();
+  info.digest = read_digest(in);
+  info.identity = read_identity(in);
+  for (size_t labels = in.bounded(kMaxLabels, "label count"); labels > 0; --labels) {
+    std::string key = in.text(kMaxLabelBytes, "label");
+    info.labels[std::move(key)] = in.text(kMaxLabelBytes, "label");
+  }
+  return info;
+}
+
+std::vector<Span> read_spans(ByteReader& in, uint32_t rows, size_t& budget) {
+  std::vector<Span> spans;
+  while (rows > 0) {
+    Span span;
+    span.end = read_place(in);
+    span.rows = in.bounded(rows, "length of a span");
+    if (span.rows == 0 || span.end.rows == 0) in.corrupt("a span is empty");
+    if (budget-- == 0) in.corrupt("it has too many spans");
+    rows -= span.rows;
+    spans.push_back(span);
+  }
+  return spans;
+}
+
+std::vector<Chunk> read_chunks(ByteReader& in, const Array& array, size_t& budget) {
+  std::vector<Chunk> chunks;
+  for (uint64_t left = array.size_bytes; left > 0; left -= chunks.back().size_bytes) {
+    const auto size = static_cast<uint32_t>(in.bounded(std::min<uint64_t>(left, kMaxRowBytes), "chunk size"));
+    if (size == 0 || size % traits(array.type).unit_bytes != 0) in.corrupt("a chunk has an impossible size");
+    if (budget-- == 0) in.corrupt("it has too many chunks");
+    chunks.push_back({.size_bytes = size, .block = read_digest(in)});
+  }
+  return chunks;
+}
+
+}  // namespace
+
+void check_storable(const SessionInfo& info) {
+  if (info.name.empty() || info.name.find('\0') != std::string::npos) {
+    fail(ErrorKind::kInvalidArgument, "a session's name cannot be empty or hold a NUL");
+  }
+  const auto check = [](size_t size, size_t limit, std::string_view what) {
+    if (size > limit) fail(ErrorKind::kUnsupported, "{} is {}, past the limit of {}", what, size, limit);
+  };
+  check(info.name.size(), kMaxNameBytes, "the length of a name");
+  check(info.source_bytes, kMaxSourceBytes, "the size of a file");
+  check(info.labels.size(), kMaxLabels, "the number of labels");
+  for (const auto& [key, value] : info.labels) {
+    check(std::max(key.size(), value.size()), kMaxLabelBytes, "the length of a label");
+  }
+  check(info.identity.name.size(), kMaxLabelBytes, "the length of the model's name");
+  check(info.identity.settings.size(), kMaxLabelBytes, "the length of the model's settings");
+}
+
+Bytes encode_session(const Session& session) {
+  check_storable(session.info);
+  Bytes body;
+  ByteWriter fields(body);
+  write_layout(session.layout, fields);
+  size_t pieces = 0;
+  for (const std::vector<Span>& spans : session.spans) {
+    pieces += spans.size();
+    for (const Span& span : spans) {
+      write_place(span.end, fields);
+      fields.varint(span.rows);
+    }
+  }
+  for (const std::vector<Chunk>& chunks : session.chunks) {
+    pieces += chunks.size();
+    for (const Chunk& chunk : chunks) {
+      fields.varint(chunk.size_bytes);
+      write_digest(chunk.block, fields);
+    }
+  }
+  fields.bytes(session.skeleton);
+  if (body.size() > kMaxSessionBodyBytes || pieces > kMaxChunks) {
+    fail(ErrorKind::kUnsupported, "{} has more parts than one session can hold; split the file",
+         session.info.name);
+  }
+  Bytes payload;
+  ByteWriter out(payload);
+  write_info(session.info, out);
+  write_packed(body, out);
+  return payload;
+}
+
+SessionInfo decode_session_info(ByteView payload) {
+  ByteReader in(payload, "a session");
+  return read_info(in);
+}
+
+Session decode_session(ByteView payload) {
+  ByteReader outer(payload, "a session");
+  Session session;
+  session.info = read_info(outer);
+  Scratch<uint8_t> scratch;
+  ByteReader in(read_packed(outer, kMaxSessionBodyBytes, scratch), "a session");
+  outer.finish();
+  session.layout = read_layout(in, session.info.source_bytes, session.info.tokens.has_value());
+  gaps_of(session.layout);
+  if (session.info.tokens && *session.info.tokens != session.layout.sections.front().rows) {
+    in.corrupt("its two token counts differ");
+  }
+  size_t budget = kMaxChunks;
+  for (const Section& section : session.layout.sections) {
+    session.spans.push_back(read_spans(in, section.rows, budget));
+  }
+  for (const Array& array : session.layout.arrays) session.chunks.push_back(read_chunks(in, array, budget));
+  const ByteView skeleton = in.rest();
+  session.skeleton.assign(skeleton.begin(), skeleton.end());
+  return session;
+}
+
+Bytes encode_use(Use use) {
+  Bytes payload;
+  ByteWriter out(payload);
+  out.varint(use.count);
+  out.signed_varint(use.last_s);
+  return payload;
+}
+
+Use decode_use(ByteView payload) {
+  ByteReader in(payload, "a record of use");
+  Use use;
+  use.count = in.varint();
+  use.last_s = in.signed_varint();
+  in.finish();
+  return use;
+}
+
+}  // namespace kvtrie

@@ -1,0 +1,75 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "format/cache_layout.h"
+#include "format/chunk.h"
+#include "format/model_identity.h"
+#include "format/segment.h"
+
+namespace kvtrie {
+
+// How far a session's rows can be trusted to be those of its tokens, most trusted first.
+enum class Origin : uint8_t {
+  kComputed,  // by an engine that kvtrie ran
+  kImported,  // from a file
+  kShifted,   // from a file whose cells are out of order, as after a context shift
+};
+
+// All that a listing shows (spec, "Sessions").
+struct SessionInfo {
+  std::string name;
+  std::string format;      // the importer's name for it, or "opaque"
+  bool cut_short = false;  // opaque because it is a cache that ends too early
+  Origin origin = Origin::kImported;
+  uint64_t source_bytes = 0;
+  std::optional<uint32_t> tokens;
+  int64_t modified_ns = 0;
+  int64_t stored_s = 0;
+  Digest digest;
+  ModelIdentity identity;
+  std::map<std::string, std::string> labels;
+
+  bool operator==(const SessionInfo&) const = default;
+};
+
+// The `rows` rows of the trie that lead up to `end`.
+struct Span {
+  TriePlace end;
+  uint32_t rows = 0;
+
+  bool operator==(const Span&) const = default;
+};
+
+struct Session {
+  SessionInfo info;
+  CacheLayout layout;
+  std::vector<std::vector<Span>> spans;    // for each section
+  std::vector<std::vector<Chunk>> chunks;  // for each array
+  Bytes skeleton;
+
+  bool operator==(const Session&) const = default;
+};
+
+// How often and how lately a session was resumed; eviction weighs it.
+struct Use {
+  uint64_t count = 0;
+  int64_t last_s = 0;
+};
+
+inline Digest session_key(std::string_view name) { return digest_of(bytes_of(name)); }
+
+// Throws, saying why, unless the name, labels and identity can be stored.
+void check_storable(const SessionInfo& info);
+
+Bytes encode_session(const Session& session);
+Session decode_session(ByteView payload);
+SessionInfo decode_session_info(ByteView payload);
+
+Bytes encode_use(Use use);
+Use decode_use(ByteView payload);
+
+}  // namespace kvtrie

@@ -1,0 +1,205 @@
+#include "format/session_reader.h"
+
+#include <algorithm>
+
+#include "format/block_store.h"
+#include "format/prefix_trie.h"
+#include "format/row_io.h"
+#include "format/skeleton.h"
+
+namespace kvtrie {
+namespace {
+
+constexpr size_t kBatchBlocks = 4096;
+constexpr size_t kMostVerifiedRows = size_t{2} << 20;  // 32 MiB of sums
+
+class ComparingSink final : public Sink {
+ public:
+  explicit ComparingSink(const Source& other) : other_(other) {}
+  bool differs() const { return differs_; }
+
+  void write(uint64_t offset, ByteView bytes) override {
+    thread_local Scratch<uint8_t> scratch;
+    const ByteSpan theirs = scratch.take(bytes.size());
+    other_.read(offset, theirs);
+    if (text_of(theirs) != text_of(bytes)) differs_ = true;
+  }
+
+ private:
+  const Source& other_;
+  std::atomic<bool> differs_ = false;
+};
+
+// The rows of one block that are wanted, and where they go.
+struct RowJob {
+  BandShape band;
+  uint32_t first;
+  uint32_t count;
+  uint32_t row;
+};
+
+void scatter_block(const RowJob& job, ByteView content, const Section& target, uint32_t target_row, Sink& file) {
+  for (size_t p = 0; p < job.band.shape.planes.size(); ++p) {
+    const size_t row_bytes = job.band.shape.planes[p].row_bytes;
+    scatter_rows(file, target, target.planes[job.band.first_plane + p], target_row,
+                 content.subspan(job.first * row_bytes, job.count * row_bytes));
+    content = content.subspan(job.band.shape.plane_bytes(p));
+  }
+}
+
+}  // namespace
+
+RowSums SessionReader::verified_sums(const BandShape& band, Workspace& space) {
+  // A block is verified for one shape and place, which a malformed archive could vary.
+  const Digest key = block_id_of(band.shape, {band.block, {.low = band.first_plane, .high = band.shape.rows}});
+  {
+    const std::scoped_lock lock(mutex_);
+    if (const auto found = verified_.find(key); found != verified_.end()) return found->second;
+  }
+  RowSums sums = load_block(archive_, band, space).sums;
+  const std::scoped_lock lock(mutex_);
+  if (verified_rows_ > kMostVerifiedRows) {
+    verified_.clear();
+    verified_rows_ = 0;
+  }
+  verified_rows_ += sums.size() + 8;  // an entry itself takes about as much as 8 sums
+  return verified_[key] = std::move(sums);
+}
+
+Digest SessionReader::decode_rows(const Session& session, size_t section, uint32_t first_row,
+                                  const Section& target, Sink* file) {
+  const std::vector<PlaneShape> shapes = session.layout.sections[section].plane_shapes();
+  Digest digest;
+  std::vector<RowJob> jobs;
+  const auto run_jobs = [&] {
+    workers_.run(jobs.size(), [&](size_t j, Workspace& space) {
+      const RowJob& job = jobs[j];
+      const LoadedBlock block = file != nullptr ? load_block(archive_, job.band, space)
+                                                : LoadedBlock{.content = {}, .sums = verified_sums(job.band, space)};
+      if (file != nullptr) scatter_block(job, block.content, target, job.row - first_row, *file);
+      const Digest term = rows_term(section, job.row, std::span(block.sums).subspan(job.first, job.count));
+      workers_.advance(job.band.shape.size_bytes() / job.band.shape.rows * job.count);
+      const std::scoped_lock lock(mutex_);
+      digest += term;
+    });
+    jobs.clear();
+  };
+  for (const Piece& piece : pieces_of(archive_, session.spans[section])) {
+    const uint32_t begin = std::max(piece.row, first_row);
+    const uint32_t end = std::min(piece.row + piece.count, first_row + target.rows);
+    if (begin >= end) continue;
+    for (const BandShape& band : band_shapes(*piece.segment, shapes)) {
+      jobs.push_back({.band = band, .first = piece.first + begin - piece.row, .count = end - begin, .row = begin});
+    }
+    if (jobs.size() >= kBatchBlocks) run_jobs();
+  }
+  run_jobs();
+  return digest;
+}
+
+Digest SessionReader::decode_array(const Session& session, size_t array, uint64_t offset, Sink* file) {
+  const std::vector<Chunk>& chunks = session.chunks[array];
+  std::vector<uint64_t> offsets;
+  offsets.reserve(chunks.size());
+  Digest digest;
+  for (const Chunk& chunk : chunks) {
+    offsets.push_back(offset);
+    digest += chunk_term(offset, chunk.block);
+    offset += chunk.size_bytes;
+  }
+  workers_.run(chunks.size(), [&](size_t c, Workspace& space) {
+    const ChunkShape shape(session.layout.arrays[array].type, chunks[c].size_bytes);
+    const BandShape band{.shape = shape.block(), .first_plane = 0, .block = chunks[c].block};
+    if (file == nullptr) {
+      verified_sums(band, space);
+    } else {
+      file->write(offsets[c], load_block(archive_, band, space).content);
+    }
+    workers_.advance(chunks[c].size_bytes);
+  });
+  return digest;
+}
+
+Digest SessionReader::decode_tokens(const Session& session, std::vector<Token>& tokens, bool keep) {
+  if (!session.info.tokens) return {};
+  const Section list = token_section(0, *session.info.tokens);
+  tokens.resize(keep ? list.rows : 0);
+  MemorySink sink(writable_bytes_of(tokens));
+  return decode_rows(session, 0, 0, list, keep ? &sink : nullptr);
+}
+
+Digest SessionReader::decode_skeleton(const Session& session, Sink* file) {
+  const bool tables_need_tokens = std::ranges::any_of(session.layout.tables, &Table::token_word);
+  std::vector<Token> tokens;
+  Digest digest = decode_tokens(session, tokens, file != nullptr || tables_need_tokens);
+  NullSink nowhere;
+  Sink& sink = file != nullptr ? *file : nowhere;
+  if (!tokens.empty()) sink.write(session.layout.sections[0].planes[0].offset, bytes_of(tokens));
+  return digest += unpack_skeleton(session.skeleton, session.layout, tokens, sink);
+}
+
+void SessionReader::decode(const Session& session, Sink* file) {
+  const CacheLayout& layout = session.layout;
+  Digest digest = decode_skeleton(session, file);
+  for (size_t s = layout.has_tokens ? 1 : 0; s < layout.sections.size(); ++s) {
+    digest += decode_rows(session, s, 0, layout.sections[s], file);
+  }
+  for (size_t a = 0; a < layout.arrays.size(); ++a) digest += decode_array(session, a, layout.arrays[a].offset, file);
+  if (!digest_matches(digest, session.info.digest)) {
+    fail(ErrorKind::kCorrupt, "it does not decode to the bytes that were packed");
+  }
+}
+
+void SessionReader::unpack(const Session& session, Sink& file) { decode(session, &file); }
+
+void SessionReader::verify(const Session& session) { decode(session, nullptr); }
+
+void SessionReader::verify_quickly(const Session& session, uint32_t end_position) {
+  std::vector<Digest> blocks;
+  const auto check_blocks = [&] {
+    workers_.run(blocks.size(), [&](size_t b, Workspace& space) { archive_.read_block(blocks[b], space.coded); });
+    for (const Digest block : blocks) verified_[block];
+    blocks.clear();
+  };
+  const auto add = [&](Digest block) {
+    if (!verified_.contains(block)) blocks.push_back(block);
+    if (blocks.size() >= kBatchBlocks) check_blocks();
+  };
+  for (size_t s = 0; s < session.spans.size(); ++s) {
+    for (const Piece& piece : pieces_of(archive_, session.spans[s])) {
+      if (session.layout.sections[s].first_position + piece.row >= end_position) break;
+      for (const Band& band : piece.segment->bands) add(band.block);
+    }
+  }
+  for (const std::vector<Chunk>& chunks : session.chunks) {
+    for (const Chunk& chunk : chunks) add(chunk.block);
+  }
+  check_blocks();
+  workers_.advance(session.info.source_bytes);
+}
+
+bool SessionReader::equals(const Session& session, const Source& file) {
+  if (file.size() != session.info.source_bytes) return false;
+  ComparingSink sink(file);
+  unpack(session, sink);
+  return !sink.differs();
+}
+
+std::vector<Token> SessionReader::read_tokens(const Session& session) {
+  std::vector<Token> tokens;
+  decode_tokens(session, tokens, true);
+  return tokens;
+}
+
+void SessionReader::read_skeleton(const Session& session, Sink& file) { decode_skeleton(session, &file); }
+
+void SessionReader::read_rows(const Session& session, size_t section, uint32_t first_row,
+                              const Section& target, Sink& file) {
+  decode_rows(session, section, first_row, target, &file);
+}
+
+void SessionReader::read_array(const Session& session, size_t array, uint64_t offset, Sink& file) {
+  decode_array(session, array, offset, &file);
+}
+
+}  // namespace kvtrie

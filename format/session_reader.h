@@ -1,0 +1,49 @@
+#pragma once
+
+#include <unordered_map>
+
+#include "format/archive.h"
+#include "format/content_hash.h"
+#include "format/workers.h"
+
+namespace kvtrie {
+
+// Decodes sessions, or parts of them. Every block is checked against its id on the way. A sink is
+// written in no particular order, and holds rubbish if the call throws.
+class SessionReader {
+ public:
+  SessionReader(Archive& archive, Workers& workers) : archive_(archive), workers_(workers) {}
+
+  // The whole file, checked against the digest that was taken when it was packed.
+  void unpack(const Session& session, Sink& file);
+  // The same with no output. Blocks that this reader has verified are not decoded again.
+  void verify(const Session& session);
+  // Checks checksums alone, of the arrays and of the rows before `end_position`.
+  void verify_quickly(const Session& session, uint32_t end_position = UINT32_MAX);
+  // Whether `file` has the session's very bytes.
+  bool equals(const Session& session, const Source& file);
+
+  std::vector<Token> read_tokens(const Session& session);
+  // Everything but the arrays and the rows of K and V.
+  void read_skeleton(const Session& session, Sink& file);
+  // Fills `target`, which has the section's plane shapes, with the rows from `first_row` on.
+  void read_rows(const Session& session, size_t section, uint32_t first_row, const Section& target, Sink& file);
+  void read_array(const Session& session, size_t array, uint64_t offset, Sink& file);
+
+ private:
+  // With no sink, these use and fill the record of verified blocks.
+  Digest decode_rows(const Session& session, size_t section, uint32_t first_row, const Section& target, Sink* file);
+  Digest decode_array(const Session& session, size_t array, uint64_t offset, Sink* file);
+  Digest decode_tokens(const Session& session, std::vector<Token>& tokens, bool keep);
+  Digest decode_skeleton(const Session& session, Sink* file);
+  void decode(const Session& session, Sink* file);
+  RowSums verified_sums(const BandShape& band, Workspace& space);
+
+  Archive& archive_;
+  Workers& workers_;
+  std::mutex mutex_;
+  std::unordered_map<Digest, RowSums, DigestHash> verified_;
+  size_t verified_rows_ = 0;
+};
+
+}  // namespace kvtrie

@@ -1,0 +1,145 @@
+#include "format/session_writer.h"
+
+#include <algorithm>
+
+#include "format/block_store.h"
+#include "format/prefix_trie.h"
+#include "format/skeleton.h"
+
+namespace kvtrie {
+namespace {
+
+// A longer gap is shared by content like any array; a shorter one stays in the session's record.
+constexpr uint64_t kLongestInlineGap = 4096;
+
+[[noreturn]] void refuse_other_bytes(const ArchiveWriter& archive, std::string_view name) {
+  fail(ErrorKind::kInvalidArgument,
+       "{} already has a session '{}' with other bytes; give --replace, or another --name",
+       archive.path().string(), name);
+}
+
+// What is known of a session that is packed again with the same bytes.
+SessionInfo merged(const SessionInfo& old, SessionInfo fresh, bool replace) {
+  if (!fresh.identity.is_known()) {
+    const ModelIdentity given = std::exchange(fresh.identity, old.identity);
+    if (given.rotation != Rotation::kUnknown) fresh.identity.rotation = given.rotation;
+    if (given.kv_heads != 0) fresh.identity.kv_heads = given.kv_heads;
+  } else if (old.identity.is_known() && !old.identity.is_same_model(fresh.identity) && !replace) {
+    fail(ErrorKind::kModelMismatch, "'{}' is recorded as made by {}, not {}; `kvtrie label` changes that",
+         old.name, old.identity.describe(), fresh.identity.describe());
+  }
+  if (fresh.identity.rotation == Rotation::kUnknown) fresh.identity.rotation = old.identity.rotation;
+  fresh.labels.insert(old.labels.begin(), old.labels.end());
+  fresh.origin = std::min(fresh.origin, old.origin);
+  fresh.modified_ns = old.modified_ns;
+  fresh.stored_s = old.stored_s;
+  return fresh;
+}
+
+}  // namespace
+
+Digest SessionWriter::store_array(const Source& file, const Array& array, std::vector<Chunk>& chunks) {
+  chunks = plan_chunks(file, array);
+  std::vector<uint64_t> offsets{array.offset};
+  for (const Chunk& chunk : chunks) offsets.push_back(offsets.back() + chunk.size_bytes);
+  workers_.run(chunks.size(), [&](size_t c, Workspace& space) {
+    const ChunkShape shape(array.type, chunks[c].size_bytes);
+    const ByteSpan content = space.content.take(chunks[c].size_bytes);
+    file.read(offsets[c], content);
+    chunks[c].block = block_id_of(shape.block(), row_sums_of(shape.block(), 0, content));
+    store_block(archive_, chunks[c].block, shape.block(), content, space);
+    workers_.advance(content.size());
+  });
+  Digest digest;
+  for (size_t c = 0; c < chunks.size(); ++c) digest += chunk_term(offsets[c], chunks[c].block);
+  return digest;
+}
+
+// Returns the number of shared tokens.
+uint32_t SessionWriter::store_content(const Source& file, Session& session, std::vector<Token>& tokens) {
+  const CacheLayout& layout = session.layout;
+  Digest& digest = session.info.digest = {};
+  session.info.tokens.reset();
+  if (layout.has_tokens) {
+    session.info.tokens = layout.sections.front().rows;
+    tokens.resize(layout.sections.front().rows);
+    file.read(layout.sections.front().planes.front().offset, writable_bytes_of(tokens));
+  }
+  const Digest skeleton = pack_skeleton(file, layout, tokens, session.skeleton);
+  if (session.skeleton.size() <= kMaxSessionBodyBytes) {
+    NullSink nowhere;
+    if (unpack_skeleton(session.skeleton, layout, tokens, nowhere) != skeleton) {
+      fail(ErrorKind::kCorrupt, "the skeleton of '{}' failed its check; nothing was stored", session.info.name);
+    }
+  }
+  digest += skeleton;
+  uint32_t shared_tokens = 0;
+  for (size_t s = 0; s < layout.sections.size(); ++s) {
+    InsertedSection inserted = insert_section(archive_, workers_, file, layout, s);
+    session.spans.push_back(std::move(inserted.spans));
+    digest += inserted.digest;
+    if (s == (layout.has_tokens ? 1 : 0)) shared_tokens = inserted.shared_rows;
+  }
+  for (const Array& array : layout.arrays) digest += store_array(file, array, session.chunks.emplace_back());
+  return shared_tokens;
+}
+
+PackResult SessionWriter::pack(const Source& file, CacheLayout layout, SessionInfo info, bool replace) {
+  info.source_bytes = layout.size_bytes;
+  check_storable(info);
+  archive_.check_session_limit(info);
+  // A session whose own record is damaged has no bytes left to protect.
+  std::optional<Session> old;
+  if (const std::optional<SessionEntry> entry = archive_.find_session(info.name)) {
+    survives_damage([&] { old = archive_.read_session(*entry); });
+  }
+  if (old && !replace && old->info.source_bytes != info.source_bytes) refuse_other_bytes(archive_, info.name);
+
+  for (const Extent gap : gaps_of(layout)) {
+    if (gap.size_bytes > kLongestInlineGap) layout.arrays.push_back({.offset = gap.offset, .size_bytes = gap.size_bytes});
+  }
+  Session session{.info = std::move(info), .layout = std::move(layout), .spans = {}, .chunks = {}, .skeleton = {}};
+  std::vector<Token> tokens;
+  PackResult result;
+  result.shared_tokens = store_content(file, session, tokens);
+
+  if (old) {
+    // Digests follow the layout, which another version's importer may have drawn differently.
+    result.was_present = old->info.digest == session.info.digest && old->layout == session.layout;
+    if (old->layout != session.layout) survives_damage([&] { result.was_present = reader_.equals(*old, file); });
+    if (!result.was_present && !replace) refuse_other_bytes(archive_, session.info.name);
+    if (result.was_present) session.info = merged(old->info, std::move(session.info), replace);
+  }
+  if (old == session) {
+    tokens_.add(session.info, tokens);  // it may have been passed over while it was damaged
+  } else {
+    put(session, tokens);
+  }
+  result.info = std::move(session.info);
+  return result;
+}
+
+void SessionWriter::forget_tokens(std::string_view name) {
+  const std::optional<SessionEntry> entry = archive_.find_session(name);
+  // Entries of a damaged session stay; a search finds that they lead nowhere.
+  survives_damage([&] {
+    if (!entry) return;
+    const Session session = archive_.read_session(*entry);
+    tokens_.remove(session.info, reader_.read_tokens(session));
+  });
+}
+
+void SessionWriter::put(const Session& session, std::span<const Token> tokens) {
+  forget_tokens(session.info.name);
+  archive_.put_session(session);
+  tokens_.add(session.info, tokens);
+}
+
+void SessionWriter::put(const Session& session) { put(session, reader_.read_tokens(session)); }
+
+void SessionWriter::remove(std::string_view name) {
+  forget_tokens(name);
+  archive_.remove_session(name);
+}
+
+}  // namespace kvtrie

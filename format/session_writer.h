@@ -1,0 +1,42 @@
+#pragma once
+
+#include "format/archive_writer.h"
+#include "format/session_reader.h"
+#include "format/token_index.h"
+
+namespace kvtrie {
+
+struct PackResult {
+  SessionInfo info;
+  uint32_t shared_tokens = 0;  // whose rows were in the archive already
+  bool was_present = false;    // under this name, with these bytes
+};
+
+// Adds, changes and removes sessions. It lives inside one ArchiveWriter::transact.
+class SessionWriter {
+ public:
+  SessionWriter(ArchiveWriter& archive, Workers& workers)
+      : archive_(archive), workers_(workers), reader_(archive, workers), tokens_(archive, reader_) {}
+
+  // Stores `file` under info.name; its size, token count and digest are filled in here. If the
+  // session is there already, this heals it and merges in the labels and the identity. Other bytes
+  // under that name need `replace`.
+  PackResult pack(const Source& file, CacheLayout layout, SessionInfo info, bool replace);
+
+  // Stores a session whose rows and chunks are in the archive, in place of any of that name.
+  void put(const Session& session);
+  void remove(std::string_view name);
+
+ private:
+  void put(const Session& session, std::span<const Token> tokens);
+  void forget_tokens(std::string_view name);
+  Digest store_array(const Source& file, const Array& array, std::vector<Chunk>& chunks);
+  uint32_t store_content(const Source& file, Session& session, std::vector<Token>& tokens);
+
+  ArchiveWriter& archive_;
+  Workers& workers_;
+  SessionReader reader_;
+  TokenIndex tokens_;
+};
+
+}  // namespace kvtrie

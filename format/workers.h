@@ -1,0 +1,47 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "codec/block_decoder.h"
+#include "codec/block_encoder.h"
+
+namespace kvtrie {
+
+// One thread's codecs and buffers. Memory follows the size of a block, never that of a file.
+struct Workspace {
+  explicit Workspace(const Kernels& kernels) : encoder(kernels), decoder(kernels) {}
+
+  BlockEncoder encoder;
+  BlockDecoder decoder;
+  Scratch<uint8_t> content;
+  Scratch<uint8_t> coded;
+  Scratch<uint8_t> decoded;
+};
+
+// The threads that code blocks.
+class Workers {
+ public:
+  // Hears of each batch of source bytes done, on any thread. It stops the work by throwing.
+  using Observer = std::function<void(uint64_t bytes)>;
+
+  // 0 threads means one for each core, up to 16.
+  explicit Workers(size_t threads = 1, const Kernels& kernels = default_kernels());
+
+  void set_observer(Observer observer) { observer_ = std::move(observer); }
+  void advance(uint64_t bytes) const;
+  size_t threads() const { return spaces_.size(); }
+
+  // Runs job(0) to job(count - 1), and rethrows the first error once all threads have stopped.
+  void run(size_t count, const std::function<void(size_t, Workspace&)>& job);
+
+ private:
+  Workspace& space(size_t thread);
+
+  const Kernels* kernels_;
+  std::vector<std::unique_ptr<Workspace>> spaces_;
+  Observer observer_;
+};
+
+}  // namespace kvtrie

@@ -1,0 +1,138 @@
+#include "tools/cli/cli.h"
+
+#include <algorithm>
+#include <array>
+
+#include "tools/cli/command.h"
+#include "tools/cli/json.h"
+
+namespace kvtrie {
+namespace {
+
+struct CommandEntry {
+  std::string_view name;
+  std::string_view summary;
+  std::unique_ptr<Command> (*make)();
+};
+
+constexpr std::array<CommandEntry, 12> kCommands{{
+    {"pack", "Add cache files to an archive", make_pack},
+    {"unpack", "Get the files back, byte for byte", make_unpack},
+    {"list", "List the sessions", make_list},
+    {"label", "Record a session's model, or label it", make_label},
+    {"inspect", "Draw an archive's trie, or show a cache file's layout", make_inspect},
+    {"verify", "Check that sessions decode to what was packed", make_verify},
+    {"capture", "Prefill a text with a model, and store its cache", make_capture},
+    {"resume", "Restore a cache, and generate from it", make_resume},
+    {"remove", "Remove sessions", make_remove},
+    {"copy", "Copy some sessions to a new archive", make_copy},
+    {"compact", "Give back the space of removed sessions, or evict to a size", make_compact},
+    {"repair", "Save all that a damaged archive still holds", make_repair},
+}};
+
+constexpr std::string_view kExitStatuses =
+    "Exit status: 0 ok, 1 I/O, 2 usage, 3 corrupt or different, 4 unsupported or past a limit,\n"
+    "5 wrong model.\n";
+
+int exit_status_of(ErrorKind kind) {
+  switch (kind) {
+    case ErrorKind::kIo: return 1;
+    case ErrorKind::kInvalidArgument: return 2;
+    case ErrorKind::kCorrupt: return 3;
+    case ErrorKind::kUnsupported: return 4;
+    case ErrorKind::kModelMismatch: return 5;
+    case ErrorKind::kInterrupted: return 130;
+  }
+  return 1;
+}
+
+std::string overview() {
+  std::string text = "kvtrie keeps saved KV caches in one archive: shared, compressed and checked.\n\n"
+                     "Usage: kvtrie COMMAND [ARGUMENTS]\n\n";
+  for (const CommandEntry& entry : kCommands) text += fmt::format("  {:9}{}\n", entry.name, entry.summary);
+  return text + fmt::format("\nExample:\n  kvtrie pack chats.kvt slots/ --model model.gguf\n\n"
+                            "`kvtrie COMMAND --help` tells more.\n{}", kExitStatuses);
+}
+
+void print_version(Context& context, bool as_json) {
+  const std::string& target = default_kernels().target;
+  if (as_json) return context.print_json({{"version", KVTRIE_VERSION}, {"format_version", kFormatVersion}, {"simd", target}});
+  context.print(fmt::format("kvtrie {} (format {}, {})\n", KVTRIE_VERSION, kFormatVersion, target));
+}
+
+void run_command(const CommandEntry& entry, const std::vector<std::string>& arguments, Context& context) {
+  const std::unique_ptr<Command> command = entry.make();
+  Options options;
+  command->declare(options);
+  context.declare(options);
+  bool help = false;
+  bool version = false;
+  options.flag("version", version, "print the version");
+  options.flag("help,h", help, "print this text");
+  const std::vector<std::string> operands = options.parse(arguments);
+  const Usage usage = command->usage();
+  if (help) {
+    return context.print(fmt::format("{}.\n\nUsage: kvtrie {} {}\n\n{}\n\nOptions:\n{}\nExample:\n  {}\n\n{}", entry.summary,
+                                     entry.name, usage.operands, usage.details, options.help(), usage.example, kExitStatuses));
+  }
+  if (version) return print_version(context, context.wants_json());
+  if (operands.size() < usage.least_operands || operands.size() > usage.most_operands) {
+    fail(ErrorKind::kInvalidArgument, "usage: kvtrie {} {}; --help tells more", entry.name, usage.operands);
+  }
+  context.start();
+  command->run(operands, context);
+}
+
+void dispatch(std::vector<std::string> arguments, Context& context) {
+  // Common flags may come before the command.
+  auto word = arguments.begin();
+  while (word != arguments.end() && word->starts_with('-')) {
+    const bool takes_value = *word == "--threads" || *word == "-t" || *word == "--max-session-size";
+    word += takes_value && word + 1 != arguments.end() ? 2 : 1;
+  }
+  if (word != arguments.end() && *word == "help") {
+    *word = "--help";
+    ++word;
+  }
+  const auto has = [&](std::string_view flag) { return std::ranges::count(arguments, flag) != 0; };
+  if (word == arguments.end()) {
+    if (has("--help") || has("-h")) return context.print(overview());
+    if (has("--version")) return print_version(context, has("--json"));
+    fail(ErrorKind::kInvalidArgument, "usage: kvtrie COMMAND [ARGUMENTS]; `kvtrie --help` lists the commands");
+  }
+  const auto* const entry = std::ranges::find(kCommands, *word, &CommandEntry::name);
+  if (entry == kCommands.end()) fail(ErrorKind::kInvalidArgument, "there is no command '{}'; `kvtrie --help` lists them", *word);
+  arguments.erase(word);
+  run_command(*entry, arguments, context);
+}
+
+}  // namespace
+
+int run_cli(const std::vector<std::string>& arguments, const Environment& environment) {
+  Context context(environment);
+  ErrorKind kind = ErrorKind::kIo;
+  std::string message;
+  try {
+    dispatch(arguments, context);
+    context.close();
+    return 0;
+  } catch (const Error& error) {
+    kind = error.kind();
+    message = error.what();
+    // Damage is found deep down, where no file has a name.
+    const std::string& path = context.archive_path();
+    if (kind == ErrorKind::kCorrupt && !path.empty() && message.find(path) == std::string::npos) {
+      const bool advises = message.find("; ") != std::string::npos;
+      message = fmt::format("{}: {}{}", path, message, advises ? "" : "; `kvtrie verify` lists all damage");
+    }
+  } catch (const std::bad_alloc&) {
+    message = "out of memory; try fewer --threads";
+  } catch (const std::exception& error) {
+    message = error.what();
+  }
+  context.close();
+  context.error(message);
+  return exit_status_of(kind);
+}
+
+}  // namespace kvtrie

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "format/file.h"
+
+namespace kvtrie {
+
+// All that a command touches. Tests pass their own, and run commands in process.
+struct Environment {
+  FileSystem& files;
+  std::function<void(std::string_view)> out;  // throws if it cannot write
+  std::function<void(std::string_view)> err;
+  bool out_is_terminal = false;
+  bool err_is_terminal = false;
+  const std::atomic<bool>* interrupted = nullptr;
+};
+
+// Runs a command line, without the program's name, and returns the exit status.
+int run_cli(const std::vector<std::string>& arguments, const Environment& environment);
+
+}  // namespace kvtrie

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <string>
+
+#include "tools/cli/context.h"
+
+namespace kvtrie {
+
+using Operands = std::span<const std::string>;
+
+struct Usage {
+  std::string_view operands;
+  size_t least_operands;
+  size_t most_operands;
+  std::string_view details;
+  std::string_view example;
+};
+
+// A command's flags are its members. It fails by throwing an Error.
+class Command {
+ public:
+  virtual ~Command() = default;
+  virtual Usage usage() const = 0;
+  virtual void declare(Options& /*options*/) {}
+  virtual void run(Operands operands, Context& context) = 0;
+};
+
+std::unique_ptr<Command> make_pack();
+std::unique_ptr<Command> make_unpack();
+std::unique_ptr<Command> make_list();
+std::unique_ptr<Command> make_label();
+std::unique_ptr<Command> make_inspect();
+std::unique_ptr<Command> make_verify();
+std::unique_ptr<Command> make_capture();
+std::unique_ptr<Command> make_resume();
+std::unique_ptr<Command> make_remove();
+std::unique_ptr<Command> make_copy();
+std::unique_ptr<Command> make_compact();
+std::unique_ptr<Command> make_repair();
+
+}  // namespace kvtrie

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <nlohmann/json.hpp>
+
+#include "format/session.h"
+
+namespace kvtrie {
+
+using Json = nlohmann::ordered_json;
+
+// A session as every command reports it. Keys are only ever added.
+Json json_of(const SessionInfo& info);
+
+}  // namespace kvtrie

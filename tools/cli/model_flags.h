@@ -1,0 +1,46 @@
+#pragma once
+
+#include "tools/cli/command.h"
+#include "tools/engine/engine.h"
+#include "tools/interchange/gguf_model.h"
+
+namespace kvtrie {
+
+// The flags that say which model a cache belongs to.
+class ModelFlags {
+ public:
+  void declare(Options& options);
+  // Reads the model and adapters, if given.
+  void load(Context& context);
+
+  const std::optional<std::string>& model() const { return model_; }
+  const std::vector<Adapter>& adapters() const { return adapters_; }
+  const RopeOptions& rope() const { return rope_; }
+  const ModelIdentity& identity() const { return identity_; }
+
+  // Overwrites what the flags tell.
+  void apply_to(ModelIdentity& identity) const;
+  // Throws, naming `owner`, if the model or the flags contradict the state.
+  void check_fit(const LlamaState& state, std::string_view owner) const;
+  void check_tokens(std::span<const Token> tokens, std::string_view owner) const;
+
+ private:
+  std::optional<std::string> model_;
+  std::vector<Adapter> adapters_;
+  RopeOptions rope_;
+  bool any_shape_ = false;
+  ModelIdentity identity_;
+  std::optional<GgufModel> gguf_;
+};
+
+// The flags of the commands that store sessions.
+struct StoreFlags {
+  bool replace = false;
+  std::map<std::string, std::string> labels;
+
+  void declare(Options& options);
+};
+
+void declare_labels(Options& options, std::map<std::string, std::string>& labels);
+
+}  // namespace kvtrie

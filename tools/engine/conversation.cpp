@@ -1,0 +1,113 @@
+#include "tools/engine/conversation.h"
+
+#include <algorithm>
+#include <cstdlib>
+
+namespace kvtrie {
+namespace {
+
+// llama.cpp pads its caches to this many cells.
+constexpr uint32_t kCellPadding = 256;
+
+uint32_t padded(uint32_t cells) { return (cells + kCellPadding - 1) / kCellPadding * kCellPadding; }
+
+// Those of the first layer; llama.cpp gives all layers the same. With no V, V follows K.
+std::pair<ElementType, ElementType> types_of(const LlamaState& state) {
+  const CellGroup* const group = state.first_attention();
+  if (group == nullptr) return {ElementType::kF16, ElementType::kF16};
+  return {group->keys[0].type, (group->values.empty() ? group->keys : group->values)[0].type};
+}
+
+bool environment_disables_rotation() {
+  static const char* const kValue = std::getenv("LLAMA_ATTN_ROT_DISABLE");
+  static const bool kDisabled = kValue != nullptr && std::strtol(kValue, nullptr, 10) != 0;
+  return kDisabled;
+}
+
+}  // namespace
+
+bool CacheOptions::admits(const StoredState& stored) const {
+  if (stored.state.first_attention() == nullptr) return true;
+  const auto [key, value] = types_of(stored.state);
+  const Rotation recorded = stored.session.info.identity.rotation;
+  const bool rotation_fits = !stored.state.is_quantised() || rotation == Rotation::kUnknown ||
+                             recorded == Rotation::kUnknown || rotation == recorded;
+  return key_type.value_or(key) == key && value_type.value_or(value) == value && rotation_fits;
+}
+
+void Conversation::start(uint32_t room, const StoredState* stored) {
+  const auto [key, value] = stored != nullptr ? types_of(stored->state) : std::pair(ElementType::kF16, ElementType::kF16);
+  Rotation rotation = cache_.rotation;
+  ContextOptions wanted{.tokens = padded(std::max(room, 2U)),
+                        .key_type = ggml_type_of(cache_.key_type.value_or(key)),
+                        .value_type = ggml_type_of(cache_.value_type.value_or(value)),
+                        .flash_attention = cache_.flash_attention};
+  if (const CellGroup* const group = stored != nullptr ? stored->state.first_attention() : nullptr) {
+    // The attention that the session was computed with gives the numbers that its engine would.
+    if (!wanted.flash_attention && group->values_transposed) wanted.flash_attention = false;
+    if (rotation == Rotation::kUnknown && stored->state.is_quantised()) rotation = stored->session.info.identity.rotation;
+  }
+  const bool by_default = !environment_disables_rotation();  // read before the engine sets it
+  wanted.rotation = rotation == Rotation::kUnknown ? by_default : rotation == Rotation::kOn;
+  if (context_) wanted.tokens = std::max(wanted.tokens, context_->tokens);
+  if (context_ != wanted) {
+    context_.reset();
+    dialect_.reset();
+    engine_.open_context(wanted);
+    context_ = wanted;
+  }
+  engine_.clear();
+  tokens_.clear();
+  origin_ = Origin::kComputed;
+}
+
+void Conversation::restore(SessionReader& reader, const StoredState& stored, uint32_t count) {
+  if (!dialect_) {
+    // Build numbers and versions do not tell the layout, so the engine is asked for a sample.
+    engine_.decode(std::array<Token, 2>{0, 0});
+    const ByteSpan sample = buffer_.take(engine_.state_bytes());
+    engine_.save_state(sample);
+    engine_.clear();
+    const uint32_t window_cells = padded(engine_.window() + std::min(options_.micro_batch_tokens, options_.batch_tokens));
+    dialect_ = {.prefix = Bytes(sample.data(), sample.data() + llama_blob_prefix_bytes(sample)),
+                .body = read_llama_blob(sample, engine_.state_version()),
+                .window = engine_.window(),
+                .window_cells = options_.full_window ? UINT32_MAX : window_cells};
+  }
+  engine_.load_state(write_engine_state(reader, stored, count, *dialect_, buffer_));
+  buffer_ = {};
+  tokens_.assign(stored.tokens.begin(), stored.tokens.begin() + count);
+  origin_ = stored.session.info.origin;
+}
+
+void Conversation::append(std::span<const Token> tokens, const std::function<void(size_t)>& on_batch) {
+  // llama.cpp would cut a larger batch into these anyway, and between them the work can be stopped.
+  const size_t step = std::min(options_.micro_batch_tokens, options_.batch_tokens);
+  while (!tokens.empty()) {
+    const std::span<const Token> batch = tokens.first(std::min(step, tokens.size()));
+    engine_.decode(batch);
+    tokens_.insert(tokens_.end(), batch.begin(), batch.end());
+    tokens = tokens.subspan(batch.size());
+    on_batch(batch.size());
+  }
+}
+
+Rotation Conversation::rotation() const { return context_ && !context_->rotation ? Rotation::kOff : Rotation::kOn; }
+
+ByteView Conversation::save() {
+  Bytes header;
+  ByteWriter out(header);
+  out.u32(kLlamaSequenceMagic);
+  out.u32(engine_.state_version());
+  out.u32(static_cast<uint32_t>(tokens_.size()));
+  out.bytes(bytes_of(tokens_));
+  const ByteSpan room = buffer_.take(header.size() + engine_.state_bytes());
+  const ByteSpan state = room.subspan(header.size());
+  engine_.save_state(state);
+  // The file's header takes the place of the prefix that the state has in memory.
+  const ByteSpan file = room.subspan(llama_blob_prefix_bytes(state));
+  std::ranges::copy(header, file.begin());
+  return file;
+}
+
+}  // namespace kvtrie

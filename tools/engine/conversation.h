@@ -1,0 +1,54 @@
+#pragma once
+
+#include <functional>
+
+#include "format/token_index.h"
+#include "tools/engine/engine.h"
+#include "tools/interchange/llama_restore.h"
+
+namespace kvtrie {
+
+// The user's wishes for the cache. What is unset follows the stored session, or else llama.cpp.
+struct CacheOptions {
+  std::optional<ElementType> key_type;
+  std::optional<ElementType> value_type;
+  std::optional<bool> flash_attention;
+  Rotation rotation = Rotation::kUnknown;
+
+  // Whether the session has the types and rotation that were asked for.
+  bool admits(const StoredState& stored) const;
+};
+
+// The tokens that an engine holds, and the ways in which they get there and back out.
+class Conversation {
+ public:
+  Conversation(Engine& engine, const EngineOptions& options, CacheOptions cache)
+      : engine_(engine), options_(options), cache_(cache) {}
+
+  // Begins afresh, with room for so many tokens, and with the cache types of `stored` if given.
+  void start(uint32_t room, const StoredState* stored);
+  // After `start`. `count` is what StoredState::restorable allows, and not 0.
+  void restore(SessionReader& reader, const StoredState& stored, uint32_t count);
+
+  // `on_batch` hears how many tokens each batch had.
+  void append(std::span<const Token> tokens, const std::function<void(size_t)>& on_batch);
+
+  std::span<const Token> tokens() const { return tokens_; }
+  Origin origin() const { return origin_; }
+  Rotation rotation() const;
+
+  // The slot file that llama-server would save now. Valid until the next call that starts or saves.
+  ByteView save();
+
+ private:
+  Engine& engine_;
+  const EngineOptions& options_;
+  CacheOptions cache_;
+  std::optional<ContextOptions> context_;
+  std::optional<EngineDialect> dialect_;
+  std::vector<Token> tokens_;
+  Origin origin_ = Origin::kComputed;
+  Scratch<uint8_t> buffer_;
+};
+
+}  // namespace kvtrie

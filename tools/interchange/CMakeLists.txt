@@ -1,0 +1,10 @@
+add_library(kvtrie_interchange
+  fingerprint.cpp
+  gguf_model.cpp
+  importer.cpp
+  llama_body.cpp
+  llama_restore.cpp
+  llama_state.cpp
+  source_cursor.cpp
+  text_file.cpp)
+target_link_libraries(kvtrie_interchange PUBLIC kvtrie_format PRIVATE nlohmann_json::nlohmann_json)

@@ -1,0 +1,107 @@
+#include "tools/interchange/fingerprint.h"
+
+#include <chrono>
+#include <cstdlib>
+
+namespace kvtrie {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr uint64_t kPieceBytes = uint64_t{1} << 20;
+// A file changed within one tick of the file system's clock could change again unnoticed.
+constexpr std::chrono::milliseconds kSettledAfter{20};
+
+fs::path cache_folder() {
+  const char* const cache = std::getenv("XDG_CACHE_HOME");
+  if (cache != nullptr && *cache != '\0') return fs::path(cache) / "kvtrie" / "fingerprints";
+  const char* const home = std::getenv("HOME");
+  return home != nullptr && *home != '\0' ? fs::path(home) / ".cache" / "kvtrie" / "fingerprints" : fs::path();
+}
+
+Bytes cache_entry(const FileStatus& status, Digest digest) {
+  Bytes bytes;
+  ByteWriter out(bytes);
+  write_digest(digest, out);
+  out.u64(status.size_bytes);
+  out.u64(static_cast<uint64_t>(status.modified_ns));
+  out.u64(static_cast<uint64_t>(status.changed_ns));
+  out.u64(checksum_of(bytes));
+  return bytes;
+}
+
+// The cache only saves time, so no trouble with it is an error.
+std::optional<Digest> recall(const fs::path& entry, const FileStatus& status) try {
+  Bytes bytes = cache_entry(status, {});
+  local_file_system().open(entry, Access::kRead)->read(0, bytes);
+  ByteReader in(bytes, "a cached fingerprint");
+  const Digest digest = read_digest(in);
+  return bytes == cache_entry(status, digest) ? std::optional(digest) : std::nullopt;
+} catch (const Error&) {
+  return std::nullopt;
+}
+
+bool remember(const fs::path& entry, const FileStatus& status, Digest digest) try {
+  std::error_code ignored;
+  fs::create_directories(entry.parent_path(), ignored);
+  const std::unique_ptr<File> file = local_file_system().create(entry);
+  file->write(0, cache_entry(status, digest));
+  return file->publish(true);
+} catch (const Error&) {
+  return false;
+}
+
+Digest weights_digest(const File& file, uint64_t data_offset, Workers& workers) {
+  const FileStatus status = file.status();
+  const fs::path folder = cache_folder();
+  const fs::path entry = folder / fmt::format("{:x}-{:x}", status.device, status.inode);
+  if (const std::optional<Digest> known = folder.empty() ? std::nullopt : recall(entry, status)) return *known;
+
+  const auto age = std::chrono::system_clock::now().time_since_epoch() - std::chrono::nanoseconds(status.changed_ns);
+  const uint64_t size = status.size_bytes - std::min(data_offset, status.size_bytes);
+  std::vector<Digest> pieces((size + kPieceBytes - 1) / kPieceBytes);
+  workers.run(pieces.size(), [&](size_t i, Workspace& space) {
+    const ByteSpan bytes = space.content.take(std::min(kPieceBytes, size - i * kPieceBytes));
+    file.read(data_offset + i * kPieceBytes, bytes);
+    pieces[i] = digest_of(bytes);
+    workers.advance(0);
+  });
+  if (file.status() != status) fail(ErrorKind::kIo, "{} changed while it was being read", file.path().string());
+  const Digest digest = digest_of(bytes_of(pieces));
+  if (!folder.empty() && age > kSettledAfter) remember(entry, status, digest);
+  return digest;
+}
+
+Fingerprinted fingerprint_file(const fs::path& path, Workers& workers) {
+  if (std::error_code ignored; fs::is_directory(path, ignored)) {
+    fail(ErrorKind::kUnsupported, "{} is a folder; give the model's GGUF file", path.string());
+  }
+  const std::unique_ptr<File> file = local_file_system().open(path, Access::kRead);
+  Fingerprinted result;
+  try {
+    result.model = read_gguf(*file);
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::kCorrupt) throw;
+    fail(ErrorKind::kUnsupported, "{} is not a GGUF model: {}", path.string(), error.what());
+  }
+  result.fingerprint = result.model.header_digest;
+  result.fingerprint += weights_digest(*file, result.model.data_offset, workers);
+  return result;
+}
+
+}  // namespace
+
+Fingerprinted fingerprint_gguf(const fs::path& path, Workers& workers) {
+  Fingerprinted result = fingerprint_file(path, workers);
+  const auto suffix = [&](uint32_t part) { return fmt::format("-{:05}-of-{:05}.gguf", part, result.model.files); };
+  const std::string& first = path.native();
+  for (uint32_t part = 2; part <= result.model.files; ++part) {
+    if (!first.ends_with(suffix(1))) {
+      fail(ErrorKind::kInvalidArgument, "{} is part of a split model; give the file that ends in {}", first, suffix(1));
+    }
+    result.fingerprint += fingerprint_file(first.substr(0, first.size() - suffix(1).size()) + suffix(part), workers).fingerprint;
+  }
+  return result;
+}
+
+}  // namespace kvtrie

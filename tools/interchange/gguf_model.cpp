@@ -1,0 +1,153 @@
+#include "tools/interchange/gguf_model.h"
+
+#include <algorithm>
+#include <array>
+
+#include "format/limits.h"
+
+namespace kvtrie {
+namespace {
+
+constexpr uint32_t kGgufMagic = 0x46554747;
+constexpr uint32_t kString = 8;
+constexpr uint32_t kList = 9;
+// By GGUF value type.
+constexpr std::array<uint32_t, 13> kScalarBytes{1, 1, 2, 2, 4, 4, 4, 1, 0, 0, 8, 8, 8};
+constexpr uint64_t kMostEntries = 1 << 16;
+constexpr uint64_t kLongestText = 1 << 16;
+constexpr uint64_t kLongestSetting = 1 << 24;
+constexpr uint64_t kMostNumbers = 1 << 20;
+
+void expect(bool holds, std::string_view otherwise) { SourceCursor::expect(holds, otherwise); }
+
+std::string read_text(SourceCursor& in) {
+  const uint64_t size = in.u64();
+  expect(size <= kLongestText, "a name in it is too long");
+  return std::string(text_of(in.bytes(size)));
+}
+
+struct Value {
+  uint32_t type = 0;
+  uint64_t count = 1;
+  uint64_t offset = 0;
+};
+
+Value skip_value(SourceCursor& in) {
+  Value value{.type = in.u32()};
+  if (value.type == kList) {
+    value.type = in.u32();
+    value.count = in.u64();
+  }
+  expect(value.type < kScalarBytes.size() && value.type != kList, "it has a value of an unknown type");
+  value.offset = in.offset();
+  if (value.type != kString) in.skip(value.count, kScalarBytes[value.type]);
+  for (uint64_t i = 0; i < value.count && value.type == kString; ++i) in.skip(in.u64());
+  return value;
+}
+
+// A new name, licence, tokenizer or chat template leaves every cache valid.
+bool affects_cache(std::string_view key) {
+  return key == "general.architecture" ||
+         std::ranges::none_of(std::array{"general.", "tokenizer.", "split.", "quantize."},
+                              [&](std::string_view prefix) { return key.starts_with(prefix); });
+}
+
+Digest digest_since(SourceCursor& in, uint64_t start, uint64_t seed) {
+  const uint64_t size = in.offset() - start;
+  expect(size <= kLongestSetting, "a setting in it is too long");
+  in.seek(start);
+  return digest_of(in.bytes(size), seed);
+}
+
+void read_setting(SourceCursor& in, GgufModel& model, uint64_t& numbers_left) {
+  const uint64_t start = in.offset();
+  const std::string key = read_text(in);
+  const Value value = skip_value(in);
+  const uint64_t end = in.offset();
+  if (affects_cache(key)) model.header_digest += digest_since(in, start, 0);
+  in.seek(value.offset);
+  if (key == "tokenizer.ggml.tokens") model.vocabulary = value.count;
+  if (value.type == kString && value.count == 1) {
+    if (key == "general.architecture") model.architecture = read_text(in);
+    if (key == "general.name") model.name = read_text(in).substr(0, kMaxLabelBytes);
+  } else if (value.type != kString && !key.starts_with("tokenizer.") && value.count <= std::min<uint64_t>(kMaxSectionPlanes, numbers_left)) {
+    numbers_left -= value.count;
+    std::vector<uint64_t>& numbers = model.numbers[key.substr(key.find('.') + 1)];
+    numbers.assign(value.count, 0);
+    for (uint64_t& number : numbers) std::memcpy(&number, in.bytes(kScalarBytes[value.type]).data(), kScalarBytes[value.type]);
+    if (key == "split.count") model.files = static_cast<uint32_t>(std::clamp<uint64_t>(model.number("count"), 1, 99999));
+  }
+  in.seek(end);
+}
+
+bool is_key_width(const GgufModel& model, uint64_t width) {
+  const uint64_t heads = model.number("attention.head_count");
+  const uint64_t usual = model.number("attention.key_length", heads == 0 ? 0 : model.number("embedding_length") / heads);
+  const uint64_t latent = model.number("attention.kv_lora_rank");
+  if (latent != 0 && width == latent + model.number("rope.dimension_count")) return true;
+  const auto counts = model.numbers.find("attention.head_count_kv");
+  return std::ranges::any_of(counts != model.numbers.end() ? counts->second : std::vector{heads}, [&](uint64_t count) {
+    return width == count * usual || width == count * model.number("attention.key_length_swa", usual);
+  });
+}
+
+}  // namespace
+
+uint64_t GgufModel::number(std::string_view key, uint64_t otherwise) const {
+  const auto found = numbers.find(key);
+  return found == numbers.end() || found->second.empty() ? otherwise : std::ranges::max(found->second);
+}
+
+GgufModel read_gguf(const Source& file) {
+  SourceCursor in(file);
+  expect(in.remaining() >= 4 && in.u32() == kGgufMagic, "it does not begin with GGUF");
+  const uint32_t version = in.u32();
+  expect(version == 2 || version == 3, "its version is unknown");
+  const uint64_t tensors = in.u64();
+  const uint64_t settings = in.u64();
+  expect(settings <= kMostEntries, "it has too many settings");
+  GgufModel model;
+  uint64_t numbers_left = kMostNumbers;
+  for (uint64_t i = 0; i < settings; ++i) read_setting(in, model, numbers_left);
+  for (uint64_t i = 0; i < tensors; ++i) {
+    const uint64_t start = in.offset();
+    in.skip(in.u64());
+    in.skip(in.u32(), 8);  // its dimensions
+    in.skip(12);           // its type and offset
+    model.header_digest += digest_since(in, start, 1);
+  }
+  const uint64_t alignment = std::clamp<uint64_t>(model.number("alignment", 32), 1, kLongestSetting);
+  model.data_offset = std::min((in.offset() + alignment - 1) / alignment * alignment, in.end());
+  return model;
+}
+
+std::string shape_misfit(const GgufModel& model, const LlamaState& state) {
+  if (!state.architecture.empty() && state.architecture != model.architecture) {
+    return fmt::format("it is of the architecture {}, and the model of {}", state.architecture, model.architecture);
+  }
+  const uint64_t blocks = model.number("block_count");
+  uint64_t without_cache = model.number("nextn_predict_layers") + model.number("attention.shared_kv_layers");
+  if (const auto heads = model.numbers.find("attention.head_count_kv"); heads != model.numbers.end()) {
+    without_cache += static_cast<uint64_t>(std::ranges::count(heads->second, 0U));
+  }
+  const auto fits = [&](uint64_t layers) { return layers <= blocks && layers + without_cache >= blocks; };
+  // A recurrent section counts all layers. Else window sections add up, while an indexer repeats layers.
+  uint64_t layers = 0;
+  bool fitted = false;
+  for (const LlamaSection& section : state.body) {
+    if (section.groups.empty()) return {};  // an empty cache shows no shape
+    layers = section.groups.front().layers + (section.recurrent ? 0 : layers);
+    const bool may_repeat = model.number("attention.indexer.head_count") != 0;
+    fitted = fits(layers) || (fitted && may_repeat);
+  }
+  if (!fitted) return fmt::format("it has {} layers, and the model {}", layers, blocks);
+  if (const CellGroup* const group = state.first_attention()) {
+    for (const TensorRecord& record : group->keys) {
+      const uint64_t width = values_in(record.type, record.row_bytes);
+      if (!is_key_width(model, width)) return fmt::format("its K rows have {} values, which the model's have not", width);
+    }
+  }
+  return {};
+}
+
+}  // namespace kvtrie

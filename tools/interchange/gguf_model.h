@@ -1,0 +1,35 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "format/digest.h"
+#include "format/file.h"
+#include "tools/interchange/llama_state.h"
+
+namespace kvtrie {
+
+// What kvtrie needs from a GGUF file's header. It links no llama.cpp.
+struct GgufModel {
+  std::string architecture;
+  std::string name;  // may be empty
+  uint64_t vocabulary = 0;
+  uint32_t files = 1;  // into which the model is split
+  // Integers and short lists of them, by key without the architecture's prefix.
+  std::map<std::string, std::vector<uint64_t>, std::less<>> numbers;
+  // Of the settings that affect the cache, and of the tensors' names, shapes and types.
+  Digest header_digest;
+  uint64_t data_offset = 0;
+
+  // The largest value under the key.
+  uint64_t number(std::string_view key, uint64_t otherwise = 0) const;
+};
+
+// Throws if the file is no GGUF.
+GgufModel read_gguf(const Source& file);
+
+// Why this model cannot have written that state; empty if it can have.
+std::string shape_misfit(const GgufModel& model, const LlamaState& state);
+
+}  // namespace kvtrie
