@@ -56,7 +56,8 @@ void BlockDecoder::decode(const BlockShape& shape, ByteView coded, ByteSpan cont
   }
 }
 
-void BlockDecoder::decode_plane(PlaneShape shape, size_t rows, RangeDecoder& coder, ByteSpan plane) {
+void BlockDecoder::decode_plane(PlaneShape shape, size_t rows, RangeDecoder& coder,
+                                ByteSpan plane) {
   read_plane_model(streams_, rows, shape.width(), model_);
   values_.reset(shape, rows, *kernels_);
   values_.open_output(plane.data());

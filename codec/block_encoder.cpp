@@ -20,7 +20,8 @@ ByteView BlockEncoder::encode(const BlockShape& shape, ByteView content) {
   const bool predictable = std::ranges::any_of(shape.planes, &PlaneShape::predictable);
   if (predictable) {
     encode_predicted(shape, content);
-    if (static_cast<double>(predicted_.size()) < kUsualRatio * static_cast<double>(content.size())) {
+    if (static_cast<double>(predicted_.size()) <
+        kUsualRatio * static_cast<double>(content.size())) {
       return predicted_;
     }
   }

@@ -13,6 +13,14 @@ namespace kvtrie {
 
 static_assert(std::endian::native == std::endian::little, "kvtrie needs a little-endian CPU");
 
+// A fuzzing build trusts every checksum and compresses nothing with zstd, so that the fuzzer's
+// changes reach the fields behind them.
+#ifdef FUZZING_BUILD_MODE_UNSAFE_FOR_PRODUCTION
+constexpr bool kFuzzing = true;
+#else
+constexpr bool kFuzzing = false;
+#endif
+
 using Bytes = std::vector<uint8_t>;
 using ByteView = std::span<const uint8_t>;
 using ByteSpan = std::span<uint8_t>;

@@ -27,5 +27,15 @@ add_library(kvtrie_format
   verify.cpp
   workers.cpp)
 find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
-target_include_directories(kvtrie_format SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
+foreach(variant baseline avx2)
+  add_library(kvtrie_xxh3_${variant} OBJECT xxh3.cpp)
+  target_include_directories(kvtrie_xxh3_${variant} PRIVATE ${PROJECT_SOURCE_DIR})
+  target_include_directories(kvtrie_xxh3_${variant} SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
+  target_compile_definitions(kvtrie_xxh3_${variant} PRIVATE
+    KVTRIE_XXH64=xxh64_${variant} KVTRIE_XXH128=xxh128_${variant})
+  target_sources(kvtrie_format PRIVATE $<TARGET_OBJECTS:kvtrie_xxh3_${variant}>)
+endforeach()
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+  target_compile_options(kvtrie_xxh3_avx2 PRIVATE -mavx2)
+endif()
 target_link_libraries(kvtrie_format PUBLIC kvtrie_codec Threads::Threads)

@@ -73,10 +73,12 @@ void Archive::enter(const RecordHeader& header, ByteView payload) {
       const Segment segment = decode_segment(payload);
       put(IndexTable::kSegments, header.key, offset_value(header.offset));
       if (segment.lead != 0) {
-        put(IndexTable::kEdges, edge_key(segment.parent, segment.lead), place_value({header.key, 1}));
+        put(IndexTable::kEdges, edge_key(segment.parent, segment.lead),
+            place_value({header.key, 1}));
       }
       for (const Anchor& anchor : segment.anchors) {
-        put(IndexTable::kAnchors, anchor_key(anchor.probe), place_value({header.key, anchor.row + 1}));
+        put(IndexTable::kAnchors, anchor_key(anchor.probe),
+            place_value({header.key, anchor.row + 1}));
       }
       return;
     }
@@ -149,8 +151,9 @@ std::vector<SessionEntry> Archive::sessions() {
   std::vector<SessionEntry> entries;
   with_index([&] {
     entries.clear();
-    index_.for_each([&](const IndexKey&, const std::string& value) { entries.push_back(entry_from(value)); },
-                    IndexTable::kSessions);
+    index_.for_each(
+        [&](const IndexKey&, const std::string& value) { entries.push_back(entry_from(value)); },
+        IndexTable::kSessions);
   });
   std::ranges::sort(entries, {}, &SessionEntry::name);
   return entries;
@@ -200,15 +203,17 @@ Session Archive::read_session(const SessionEntry& entry) {
 
 void Archive::check_session_limit(const SessionInfo& info) const {
   if (info.source_bytes > session_limit_bytes_) {
-    fail(ErrorKind::kUnsupported, "'{}' has {} bytes, past the limit of {}; --max-session-size raises it",
-         info.name, info.source_bytes, session_limit_bytes_);
+    fail(ErrorKind::kUnsupported,
+         "'{}' has {} bytes, past the limit of {}; --max-session-size raises it", info.name,
+         info.source_bytes, session_limit_bytes_);
   }
 }
 
 std::optional<RecordHeader> Archive::find_record(IndexTable table, RecordKind kind, Digest key) {
   const std::optional<std::string> value = look_up(table, key);
   if (!value) return std::nullopt;
-  const std::optional<RecordHeader> header = read_record_header(*file_, entry_from(*value).offset, end_);
+  const std::optional<RecordHeader> header =
+      read_record_header(*file_, entry_from(*value).offset, end_);
   return header && header->kind == kind && header->key == key ? header : std::nullopt;
 }
 

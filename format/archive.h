@@ -44,7 +44,9 @@ class Archive {
   // By name.
   std::vector<SessionEntry> sessions();
   std::optional<SessionEntry> find_session(Digest key);
-  std::optional<SessionEntry> find_session(std::string_view name) { return find_session(session_key(name)); }
+  std::optional<SessionEntry> find_session(std::string_view name) {
+    return find_session(session_key(name));
+  }
   // Throws if there is none.
   SessionEntry require_session(std::string_view name);
 

@@ -36,7 +36,8 @@ std::unique_ptr<ArchiveWriter> ArchiveWriter::open(const std::filesystem::path& 
     auto writer = std::unique_ptr<ArchiveWriter>(new ArchiveWriter(std::move(file), system));
     if (writer->health().commits_lost) {
       fail(ErrorKind::kCorrupt,
-           "{} is cut short or has lost its header; `kvtrie repair` saves what is left", path.string());
+           "{} is cut short or has lost its header; `kvtrie repair` saves what is left",
+           path.string());
     }
     return writer;
   }
@@ -44,7 +45,8 @@ std::unique_ptr<ArchiveWriter> ArchiveWriter::open(const std::filesystem::path& 
 
 std::unique_ptr<ArchiveWriter> ArchiveWriter::draft(const std::filesystem::path& path,
                                                     FileSystem& system) {
-  auto writer = std::unique_ptr<ArchiveWriter>(new ArchiveWriter(create_empty(path, system), system));
+  auto writer =
+      std::unique_ptr<ArchiveWriter>(new ArchiveWriter(create_empty(path, system), system));
   writer->is_draft_ = true;
   return writer;
 }
@@ -55,7 +57,8 @@ ArchiveWriter::ArchiveWriter(std::unique_ptr<File> file, FileSystem& system)
 ArchiveWriter::~ArchiveWriter() {
   try {
     if (remove_if_unused_) system_.remove(path());
-  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): an empty archive is left, which is whole
+  } catch (
+      const Error&) {  // NOLINT(bugprone-empty-catch): an empty archive is left, which is whole
   }
 }
 
@@ -87,11 +90,12 @@ void ArchiveWriter::transact(const std::function<void()>& change) {
 }
 
 void ArchiveWriter::attempt(const std::function<void()>& change) {
-  if (slots_touched_) fail(ErrorKind::kIo, "an earlier write to {} failed; open it again", path().string());
+  if (slots_touched_)
+    fail(ErrorKind::kIo, "an earlier write to {} failed; open it again", path().string());
   // A new index would hide that loss for good.
   if (health().records_lost) {
-    fail(ErrorKind::kCorrupt, "{} has lost its index and some records; `kvtrie repair` saves the rest",
-         path().string());
+    fail(ErrorKind::kCorrupt,
+         "{} has lost its index and some records; `kvtrie repair` saves the rest", path().string());
   }
   rebuilds_on_damage_ = false;
   pending_ = commit_;
@@ -114,7 +118,11 @@ void ArchiveWriter::append(RecordKind kind, Digest key, ByteView payload) {
     file_->start_sync((from - 1) * kWriteBehindBytes, (to - from) * kWriteBehindBytes);
   }
   const std::scoped_lock lock(index_mutex_);
-  enter({.kind = kind, .payload_bytes = static_cast<uint32_t>(payload.size()), .key = key, .checksum = 0, .offset = offset},
+  enter({.kind = kind,
+         .payload_bytes = static_cast<uint32_t>(payload.size()),
+         .key = key,
+         .checksum = 0,
+         .offset = offset},
         payload);
 }
 
@@ -123,7 +131,9 @@ bool ArchiveWriter::claim_block(Digest id) {
   return claimed_.insert(id).second;
 }
 
-void ArchiveWriter::append_block(Digest id, ByteView coded) { append(RecordKind::kBlock, id, coded); }
+void ArchiveWriter::append_block(Digest id, ByteView coded) {
+  append(RecordKind::kBlock, id, coded);
+}
 
 Digest ArchiveWriter::put_segment(const Segment& segment) {
   const Bytes payload = encode_segment(segment);
@@ -137,7 +147,8 @@ Digest ArchiveWriter::put_segment(const Segment& segment) {
 void ArchiveWriter::put_session(const Session& session) {
   const Bytes payload = encode_session(session);
   if (decode_session(payload) != session) {
-    fail(ErrorKind::kCorrupt, "the record of '{}' failed its check; nothing was stored", session.info.name);
+    fail(ErrorKind::kCorrupt, "the record of '{}' failed its check; nothing was stored",
+         session.info.name);
   }
   const Use use = read_use(session.info.name);
   if (find_session(session.info.name)) remove_session(session.info.name);
@@ -194,7 +205,8 @@ void ArchiveWriter::commit() {
   remove_if_unused_ = false;
 }
 
-// The slot that does not hold the last commit goes first, so a torn write never takes the only copy.
+// The slot that does not hold the last commit goes first, so a torn write never takes the only
+// copy.
 void ArchiveWriter::write_slots(const Commit& commit) {
   const size_t first = slots_[1] == commit_ ? 0 : 1;
   for (const size_t slot : {first, 1 - first}) {
@@ -212,7 +224,8 @@ void ArchiveWriter::roll_back() noexcept {
     // name the new records, so they stay.
     for (const bool failed : {true, false}) {
       for (const size_t slot : {0U, 1U}) {
-        if (!slots_touched_ || slots_[slot] == commit_ || slots_[slot].has_value() == failed) continue;
+        if (!slots_touched_ || slots_[slot] == commit_ || slots_[slot].has_value() == failed)
+          continue;
         write_slot(*file_, slot, commit_);
         file_->sync();
         slots_[slot] = commit_;
@@ -220,7 +233,8 @@ void ArchiveWriter::roll_back() noexcept {
     }
     slots_touched_ = false;
     if (end_ != commit_.end) file_->truncate(commit_.end);
-  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the first error is the one to report
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the first error is the one to
+                                     // report
   }
   claimed_.clear();
   rebuilds_on_damage_ = true;

@@ -18,7 +18,8 @@ class ArchiveWriter final : public Archive {
   };
 
   // An archive that this call creates is removed again if nothing is ever committed to it.
-  static std::unique_ptr<ArchiveWriter> open(const std::filesystem::path& path, const Options& options,
+  static std::unique_ptr<ArchiveWriter> open(const std::filesystem::path& path,
+                                             const Options& options,
                                              FileSystem& system = local_file_system());
   // An empty archive that has no name until `publish`.
   static std::unique_ptr<ArchiveWriter> draft(const std::filesystem::path& path,
@@ -33,7 +34,9 @@ class ArchiveWriter final : public Archive {
 
   // For a draft: gives it its name. False if that is taken and `replace` is not set.
   bool publish(bool replace);
-  void copy_permissions_of(const std::filesystem::path& other) { file_->copy_permissions_of(other); }
+  void copy_permissions_of(const std::filesystem::path& other) {
+    file_->copy_permissions_of(other);
+  }
   FileSystem& file_system() const { return system_; }
 
   // The rest belong inside `transact`. Those for blocks may be called from several threads.

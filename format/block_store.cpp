@@ -7,13 +7,15 @@ namespace kvtrie {
 void store_block(ArchiveWriter& archive, Digest id, const BlockShape& shape, ByteView content,
                  Workspace& space) {
   if (!archive.claim_block(id)) return;
-  if (archive.find_block(id) && survives_damage([&] { archive.read_block(id, space.coded); })) return;
+  if (archive.find_block(id) && survives_damage([&] { archive.read_block(id, space.coded); }))
+    return;
   const ByteView coded = space.encoder.encode(shape, content);
   const ByteSpan decoded = space.decoded.take(content.size());
   if (!survives_damage([&] { space.decoder.decode(shape, coded, decoded); }) ||
       std::memcmp(decoded.data(), content.data(), content.size()) != 0) {
     fail(ErrorKind::kCorrupt,
-         "a new block did not decode to its input, so nothing was stored; test this machine's memory");
+         "a new block did not decode to its input, so nothing was stored; test this machine's "
+         "memory");
   }
   archive.append_block(id, coded);
 }

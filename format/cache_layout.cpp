@@ -51,7 +51,8 @@ std::vector<Extent> extents_of(const CacheLayout& layout) {
     }
   }
   for (const Table& table : layout.tables) {
-    require(table.records <= kMaxRows && table.words <= kMaxTableWords && table.token_word < table.words,
+    require(table.records <= kMaxRows && table.words <= kMaxTableWords &&
+                table.token_word < table.words,
             "a table has an impossible shape");
     extents.push_back({table.offset, uint64_t{table.records} * table.words * 4});
   }
@@ -60,7 +61,8 @@ std::vector<Extent> extents_of(const CacheLayout& layout) {
             "an array has an impossible type or size");
     extents.push_back({array.offset, array.size_bytes});
   }
-  require(layout.sections.size() <= kMaxSections && extents.size() <= kMaxExtents && runs <= kMaxCellRuns,
+  require(layout.sections.size() <= kMaxSections && extents.size() <= kMaxExtents &&
+              runs <= kMaxCellRuns,
           "it has too many parts");
   return extents;
 }
@@ -141,7 +143,8 @@ std::vector<CellRun> cells_in_order(uint32_t count) {
 }
 
 Section token_section(uint64_t offset, uint32_t count) {
-  const Plane plane{.shape = {.type = ElementType::kI32, .row_bytes = sizeof(Token)}, .offset = offset};
+  const Plane plane{.shape = {.type = ElementType::kI32, .row_bytes = sizeof(Token)},
+                    .offset = offset};
   return {.rows = count, .planes = {plane}, .order = cells_in_order(count)};
 }
 

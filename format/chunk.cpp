@@ -74,7 +74,8 @@ std::vector<Chunk> plan_chunks(const Source& file, const Array& array) {
   std::vector<Chunk> chunks;
   for (uint64_t left = array.size_bytes; left > 0; left -= chunks.back().size_bytes) {
     const uint64_t rows = std::min<uint64_t>(left / row_bytes, kMaxBlockRows);
-    chunks.push_back({.size_bytes = static_cast<uint32_t>(rows == 0 ? left : rows * row_bytes), .block = {}});
+    chunks.push_back(
+        {.size_bytes = static_cast<uint32_t>(rows == 0 ? left : rows * row_bytes), .block = {}});
   }
   return chunks;
 }

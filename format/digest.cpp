@@ -1,33 +1,32 @@
 #include "format/digest.h"
 
-#define XXH_INLINE_ALL
-#include <xxhash.h>
+#include "format/xxh3.h"
 
 namespace kvtrie {
 namespace {
 
-#ifdef FUZZING_BUILD_MODE_UNSAFE_FOR_PRODUCTION
-constexpr bool kTrustEverything = true;
+#ifdef __x86_64__
+const bool kHasAvx2 = __builtin_cpu_supports("avx2") != 0;
 #else
-constexpr bool kTrustEverything = false;
+constexpr bool kHasAvx2 = false;
 #endif
 
 }  // namespace
 
 Digest digest_of(ByteView bytes, uint64_t seed) {
-  const XXH128_hash_t hash = XXH3_128bits_withSeed(bytes.data(), bytes.size(), seed);
-  return {.low = hash.low64, .high = hash.high64};
+  const Xxh128 hash = (kHasAvx2 ? xxh128_avx2 : xxh128_baseline)(bytes.data(), bytes.size(), seed);
+  return {.low = hash.low, .high = hash.high};
 }
 
 uint64_t checksum_of(ByteView bytes, uint64_t seed) {
-  return XXH3_64bits_withSeed(bytes.data(), bytes.size(), seed);
+  return (kHasAvx2 ? xxh64_avx2 : xxh64_baseline)(bytes.data(), bytes.size(), seed);
 }
 
 bool checksum_matches(ByteView bytes, uint64_t seed, uint64_t expected, uint64_t mask) {
-  return kTrustEverything || (checksum_of(bytes, seed) & mask) == expected;
+  return kFuzzing || (checksum_of(bytes, seed) & mask) == expected;
 }
 
-bool digest_matches(Digest actual, Digest expected) { return kTrustEverything || actual == expected; }
+bool digest_matches(Digest actual, Digest expected) { return kFuzzing || actual == expected; }
 
 std::string to_hex(Digest digest) { return fmt::format("{:016x}{:016x}", digest.high, digest.low); }
 

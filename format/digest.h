@@ -37,9 +37,9 @@ struct DigestHash {
 Digest digest_of(ByteView bytes, uint64_t seed = 0);
 uint64_t checksum_of(ByteView bytes, uint64_t seed = 0);
 
-// Whether `bytes` have this checksum, of which `mask` selects the stored bits. A fuzzing build
-// says yes, so that the fuzzer reaches what lies behind.
-bool checksum_matches(ByteView bytes, uint64_t seed, uint64_t expected, uint64_t mask = ~uint64_t{0});
+// Whether `bytes` have this checksum, of which `mask` selects the stored bits.
+bool checksum_matches(ByteView bytes, uint64_t seed, uint64_t expected,
+                      uint64_t mask = ~uint64_t{0});
 bool digest_matches(Digest actual, Digest expected);
 
 std::string to_hex(Digest digest);

@@ -13,9 +13,12 @@ constexpr double kSecondsPerDay = 86400;
 constexpr double kGuessedBytesPerToken = 100e3;
 
 double worth_of(const SessionInfo& info, Use use, int64_t now_s) {
-  const double tokens = info.tokens ? *info.tokens : static_cast<double>(info.source_bytes) / kGuessedBytesPerToken;
-  const double idle_s = static_cast<double>(now_s) - static_cast<double>(std::max(info.stored_s, use.last_s));
-  return tokens * (1 + static_cast<double>(use.count)) / (1 + std::max(idle_s, 0.0) / kSecondsPerDay);
+  const double tokens =
+      info.tokens ? *info.tokens : static_cast<double>(info.source_bytes) / kGuessedBytesPerToken;
+  const double idle_s =
+      static_cast<double>(now_s) - static_cast<double>(std::max(info.stored_s, use.last_s));
+  return tokens * (1 + static_cast<double>(use.count)) /
+         (1 + std::max(idle_s, 0.0) / kSecondsPerDay);
 }
 
 struct Candidate {
@@ -25,7 +28,9 @@ struct Candidate {
   int64_t modified_ns = 0;
   size_t session = 0;
 
-  auto rank() const { return std::tuple(!superseded, worth / static_cast<double>(own_bytes), modified_ns, session); }
+  auto rank() const {
+    return std::tuple(!superseded, worth / static_cast<double>(own_bytes), modified_ns, session);
+  }
   bool operator<(const Candidate& other) const { return rank() < other.rank(); }
 };
 
@@ -51,8 +56,10 @@ std::vector<Eviction> eviction_order(Archive& archive, Workers& workers, const F
   std::set<Candidate> queue;
   for (const Footprint::Holder& holder : footprint.sessions) {
     const SessionInfo& info = holder.info;
-    Candidate candidate{.worth = worth_of(info, archive.read_use(info.name), now_s), .own_bytes = holder.record_bytes,
-                        .modified_ns = info.modified_ns, .session = candidates.size()};
+    Candidate candidate{.worth = worth_of(info, archive.read_use(info.name), now_s),
+                        .own_bytes = holder.record_bytes,
+                        .modified_ns = info.modified_ns,
+                        .session = candidates.size()};
     survives_damage([&] {
       const Session session = archive.read_session(archive.require_session(info.name));
       candidate.superseded = tokens.is_continued(info.identity, reader.read_tokens(session));
@@ -69,7 +76,9 @@ std::vector<Eviction> eviction_order(Archive& archive, Workers& workers, const F
     const Candidate victim = queue.extract(queue.begin()).value();
     const Footprint::Holder& holder = footprint.sessions[victim.session];
     remaining -= victim.own_bytes;
-    order.push_back({.name = holder.info.name, .superseded = victim.superseded, .freed_bytes = victim.own_bytes,
+    order.push_back({.name = holder.info.name,
+                     .superseded = victim.superseded,
+                     .freed_bytes = victim.own_bytes,
                      .remaining_bytes = remaining});
     for (const uint32_t share : holder.shares) {
       holders[share].mixed ^= victim.session;

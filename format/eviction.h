@@ -11,8 +11,8 @@ namespace kvtrie {
 
 struct Eviction {
   std::string name;
-  bool superseded = false;     // a later turn of the same conversation is stored
-  uint64_t freed_bytes = 0;    // what only it held when its turn came
+  bool superseded = false;       // a later turn of the same conversation is stored
+  uint64_t freed_bytes = 0;      // what only it held when its turn came
   uint64_t remaining_bytes = 0;  // the archive's size without it and those before it
 };
 

@@ -41,7 +41,8 @@ class Survey {
   void add(const SessionEntry& entry) {
     std::vector<Range> ranges;
     Footprint::Holder holder;
-    if (!survives_damage([&] { read(entry, holder, ranges); })) return result_.unreadable.push_back(entry.name);
+    if (!survives_damage([&] { read(entry, holder, ranges); }))
+      return result_.unreadable.push_back(entry.name);
     for (const Range& range : ranges) range.segment->cuts.insert({range.begin, range.end});
     ranges_.push_back(std::move(ranges));
     result_.sessions.push_back(std::move(holder));
@@ -50,9 +51,11 @@ class Survey {
   Footprint finish() {
     for (auto& [id, use] : segments_) {
       use.first_share = static_cast<uint32_t>(result_.shares.size());
-      for (auto cut = use.cuts.begin(); cut != use.cuts.end() && std::next(cut) != use.cuts.end(); ++cut) {
+      for (auto cut = use.cuts.begin(); cut != use.cuts.end() && std::next(cut) != use.cuts.end();
+           ++cut) {
         const uint32_t rows = *std::next(cut) - *cut;
-        result_.shares.push_back({.size_bytes = use.size_bytes * rows / use.rows, .content = use.content, .rows = rows});
+        result_.shares.push_back(
+            {.size_bytes = use.size_bytes * rows / use.rows, .content = use.content, .rows = rows});
       }
     }
     for (size_t s = 0; s < ranges_.size(); ++s) {
@@ -75,7 +78,8 @@ class Survey {
   // A block that several segments or chunks have in common counts for the first.
   uint64_t block_bytes(Digest id) {
     if (!counted_.insert(id).second) return 0;
-    return archive_.find_block(id).value_or(RecordHeader()).payload_bytes + kRecordHeaderBytes + kIndexEntryBytes;
+    return archive_.find_block(id).value_or(RecordHeader()).payload_bytes + kRecordHeaderBytes +
+           kIndexEntryBytes;
   }
 
   SegmentUse& use_of(const Piece& piece, const Section& section, Content content) {
@@ -98,22 +102,30 @@ class Survey {
     const Session session = archive_.read_session(entry);
     const CacheLayout& layout = session.layout;
     holder.info = session.info;
-    holder.record_bytes = read_record_header(archive_.file(), entry.offset, archive_.size_bytes()).value_or(RecordHeader()).payload_bytes +
-                          kRecordHeaderBytes + kIndexEntryBytes + entry.name.size() + (layout.has_tokens ? kTokenEntriesBytes : 0);
-    const size_t path_section = layout.has_tokens && layout.sections.size() > 1 && !layout.sections[1].sliding ? 1 : 0;
+    holder.record_bytes = read_record_header(archive_.file(), entry.offset, archive_.size_bytes())
+                              .value_or(RecordHeader())
+                              .payload_bytes +
+                          kRecordHeaderBytes + kIndexEntryBytes + entry.name.size() +
+                          (layout.has_tokens ? kTokenEntriesBytes : 0);
+    const size_t path_section =
+        layout.has_tokens && layout.sections.size() > 1 && !layout.sections[1].sliding ? 1 : 0;
     for (size_t s = 0; s < layout.sections.size(); ++s) {
       const Content content = layout.has_tokens && s == 0 ? Content::kTokens : Content::kRows;
       for (const Piece& piece : pieces_of(archive_, session.spans[s])) {
-        ranges.push_back({.segment = &use_of(piece, layout.sections[s], content), .begin = piece.first,
-                          .end = piece.first + piece.count, .on_path = s == path_section});
+        ranges.push_back({.segment = &use_of(piece, layout.sections[s], content),
+                          .begin = piece.first,
+                          .end = piece.first + piece.count,
+                          .on_path = s == path_section});
       }
     }
     for (size_t a = 0; a < layout.arrays.size(); ++a) {
       for (const Chunk& chunk : session.chunks[a]) {
-        const auto [place, is_new] = chunks_.try_emplace(chunk.block, static_cast<uint32_t>(result_.shares.size()));
+        const auto [place, is_new] =
+            chunks_.try_emplace(chunk.block, static_cast<uint32_t>(result_.shares.size()));
         if (is_new) {
           const bool typed = layout.arrays[a].type != ElementType::kBytes;
-          result_.shares.push_back({.size_bytes = block_bytes(chunk.block), .content = typed ? Content::kStates : Content::kOpaque});
+          result_.shares.push_back({.size_bytes = block_bytes(chunk.block),
+                                    .content = typed ? Content::kStates : Content::kOpaque});
         }
         holder.shares.push_back(place->second);
       }
@@ -137,7 +149,8 @@ std::array<uint64_t, kContentKinds> Footprint::bytes_by_content() const {
   for (const Holder& holder : sessions) {
     records += holder.record_bytes;
     for (const uint32_t share : holder.shares) {
-      if (!counted[share]) sizes[static_cast<size_t>(shares[share].content)] += shares[share].size_bytes;
+      if (!counted[share])
+        sizes[static_cast<size_t>(shares[share].content)] += shares[share].size_bytes;
       counted[share] = true;
     }
   }

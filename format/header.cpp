@@ -17,11 +17,14 @@ SlotBytes slot_bytes(const Source& file, size_t slot) {
   SlotBytes bytes{};
   const uint64_t offset = slot * kSectorBytes;
   const uint64_t size = file.size();
-  if (size > offset) file.read(offset, ByteSpan(bytes).first(std::min<uint64_t>(kSlotBytes, size - offset)));
+  if (size > offset)
+    file.read(offset, ByteSpan(bytes).first(std::min<uint64_t>(kSlotBytes, size - offset)));
   return bytes;
 }
 
-bool has_magic(const SlotBytes& bytes) { return std::equal(kMagic.begin(), kMagic.end(), bytes.begin()); }
+bool has_magic(const SlotBytes& bytes) {
+  return std::equal(kMagic.begin(), kMagic.end(), bytes.begin());
+}
 
 std::optional<Commit> read_slot(const File& file, size_t slot) {
   const SlotBytes bytes = slot_bytes(file, slot);
@@ -34,9 +37,10 @@ std::optional<Commit> read_slot(const File& file, size_t slot) {
     return std::nullopt;
   }
   if (version != kFormatVersion || features != 0) {
-    fail(ErrorKind::kUnsupported,
-         "{} has format version {} and features {:#x}, and this kvtrie reads version {}; upgrade it",
-         file.path().string(), version, features, kFormatVersion);
+    fail(
+        ErrorKind::kUnsupported,
+        "{} has format version {} and features {:#x}, and this kvtrie reads version {}; upgrade it",
+        file.path().string(), version, features, kFormatVersion);
   }
   if (commit.end < kFirstRecordOffset || commit.index_root >= commit.end) return std::nullopt;
   return commit;
@@ -45,11 +49,16 @@ std::optional<Commit> read_slot(const File& file, size_t slot) {
 }  // namespace
 
 Commit read_commit(ByteReader& in) {
-  return {.sequence = in.u64(), .end = in.u64(), .index_root = in.u64(), .sessions = in.u64(), .removals = in.u64()};
+  return {.sequence = in.u64(),
+          .end = in.u64(),
+          .index_root = in.u64(),
+          .sessions = in.u64(),
+          .removals = in.u64()};
 }
 
 void write_commit(const Commit& commit, ByteWriter& out) {
-  for (const uint64_t field : {commit.sequence, commit.end, commit.index_root, commit.sessions, commit.removals}) {
+  for (const uint64_t field :
+       {commit.sequence, commit.end, commit.index_root, commit.sessions, commit.removals}) {
     out.u64(field);
   }
 }

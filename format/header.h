@@ -20,7 +20,8 @@ struct Commit {
   uint64_t sequence = 0;
   uint64_t end = kFirstRecordOffset;  // of the last record
   uint64_t index_root = 0;            // 0 for an empty index
-  // With these, a reader that rebuilds the index can tell whether it found every record that counts.
+  // With these, a reader that rebuilds the index can tell whether it found every record that
+  // counts.
   uint64_t sessions = 0;
   uint64_t removals = 0;
 

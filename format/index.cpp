@@ -35,7 +35,8 @@ void fork(Child& child, size_t depth, Child other) {
   node->prefix = other.key;
   node->children.push_back(std::move(child));
   node->children.insert(place_of(*node, other.key), std::move(other));
-  child = {.key = node->prefix, .is_leaf = false, .value = {}, .offset = 0, .node = std::move(node)};
+  child = {
+      .key = node->prefix, .is_leaf = false, .value = {}, .offset = 0, .node = std::move(node)};
 }
 
 void flush_subtree(Child& subtree, const std::function<uint64_t(const IndexNode&)>& append) {
@@ -61,7 +62,8 @@ IndexNode& Index::node_of(Child& child, int parent_depth) {
             ? node.depth == 0
             : node.depth > parent_depth && node.children.size() > 1 &&
                   node.prefix.common_nibbles(child.key) > static_cast<size_t>(parent_depth);
-    if (!belongs) fail(ErrorKind::kCorrupt, "the index node at byte {} is out of place", child.offset);
+    if (!belongs)
+      fail(ErrorKind::kCorrupt, "the index node at byte {} is out of place", child.offset);
     child.key = node.prefix;
     child.node = std::make_unique<IndexNode>(std::move(node));
   } catch (const Error& error) {
@@ -82,7 +84,8 @@ std::optional<std::string> Index::find(const IndexKey& key) {
   return at->value;
 }
 
-const Child* Index::first_from(Child& subtree, int parent_depth, const IndexKey& key, bool bounded) {
+const Child* Index::first_from(Child& subtree, int parent_depth, const IndexKey& key,
+                               bool bounded) {
   if (subtree.is_leaf) return subtree.key >= key ? &subtree : nullptr;
   IndexNode& node = node_of(subtree, parent_depth);
   if (bounded && node.prefix.common_nibbles(key) < node.depth) {

@@ -75,7 +75,8 @@ IndexNode read_index_node(const Source& file, uint64_t offset, uint64_t end) {
   Bytes bytes(std::min<uint64_t>(kUsualNodeBytes, end - offset));
   file.read(offset, bytes);
   ByteReader start(bytes, "the index");
-  const size_t body_bytes = start.bounded(std::min<uint64_t>(kMaxNodeBytes, end - offset), "node size");
+  const size_t body_bytes =
+      start.bounded(std::min<uint64_t>(kMaxNodeBytes, end - offset), "node size");
   const size_t checked_bytes = bytes.size() - start.remaining() + body_bytes;
   if (checked_bytes + 4 > end - offset) start.corrupt("a node runs past the end");
   if (checked_bytes + 4 > bytes.size()) {

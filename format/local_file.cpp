@@ -29,7 +29,9 @@ constexpr mode_t kPrivate = 0600;
        std::generic_category().message(error), full ? "; free some space and try again" : "");
 }
 
-fs::path folder_of(const fs::path& path) { return path.has_parent_path() ? path.parent_path() : "."; }
+fs::path folder_of(const fs::path& path) {
+  return path.has_parent_path() ? path.parent_path() : ".";
+}
 
 FileStatus status_from(const struct stat& info) {
   // Wraps instead of overflowing for a date beyond the year 2262.
@@ -67,7 +69,8 @@ class LocalFile final : public File {
 
   void read(uint64_t offset, ByteSpan bytes) const override {
     while (!bytes.empty()) {
-      const ssize_t done = pread(descriptor_, bytes.data(), bytes.size(), static_cast<off_t>(offset));
+      const ssize_t done =
+          pread(descriptor_, bytes.data(), bytes.size(), static_cast<off_t>(offset));
       if (done < 0 && errno == EINTR) continue;
       if (done < 0) fail_io("read", path_);
       if (done == 0) {
@@ -81,7 +84,8 @@ class LocalFile final : public File {
 
   void write(uint64_t offset, ByteView bytes) override {
     while (!bytes.empty()) {
-      const ssize_t done = pwrite(descriptor_, bytes.data(), bytes.size(), static_cast<off_t>(offset));
+      const ssize_t done =
+          pwrite(descriptor_, bytes.data(), bytes.size(), static_cast<off_t>(offset));
       if (done < 0 && errno == EINTR) continue;
       if (done <= 0) fail_io("write", path_, done == 0 ? ENOSPC : errno);
       offset += static_cast<uint64_t>(done);
@@ -90,7 +94,8 @@ class LocalFile final : public File {
   }
 
   void allocate(uint64_t size_bytes) override {
-    if (size_bytes == 0 || fallocate(descriptor_, 0, 0, static_cast<off_t>(size_bytes)) == 0) return;
+    if (size_bytes == 0 || fallocate(descriptor_, 0, 0, static_cast<off_t>(size_bytes)) == 0)
+      return;
     if (errno == ENOSPC || errno == EDQUOT) fail_io("write", path_);
     truncate(size_bytes);
   }
@@ -139,7 +144,8 @@ class LocalFile final : public File {
       // A link cannot replace a file, so the name is taken in two steps. The second name depends on
       // the first alone, so what a kill leaves between the steps goes at the next attempt.
       const fs::path step =
-          folder_of(path_) / fmt::format(".kvtrie-{:016x}", checksum_of(bytes_of(path_.filename().native())));
+          folder_of(path_) /
+          fmt::format(".kvtrie-{:016x}", checksum_of(bytes_of(path_.filename().native())));
       unlink(step.c_str());
       if (!link_as(step)) fail_io("create", step, EEXIST);
       temporary_ = step;
@@ -184,13 +190,15 @@ class LocalFileSystem final : public FileSystem {
     auto file = std::make_unique<LocalFile>(descriptor, path);
     const mode_t mode = file->info().st_mode;
     if (S_ISDIR(mode)) fail_io("open", path, EISDIR);
-    if (!S_ISREG(mode)) fail(ErrorKind::kIo, "cannot open {}: it is not a regular file", path.string());
+    if (!S_ISREG(mode))
+      fail(ErrorKind::kIo, "cannot open {}: it is not a regular file", path.string());
     return file;
   }
 
   std::unique_ptr<File> create(const fs::path& path) override {
     if (::access("/proc/self/fd", X_OK) == 0) {
-      const int descriptor = ::open(folder_of(path).c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, kPrivate);
+      const int descriptor =
+          ::open(folder_of(path).c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, kPrivate);
       if (descriptor >= 0) return std::make_unique<LocalFile>(descriptor, path);
     }
     std::string name = folder_of(path) / ".kvtrie-XXXXXX";

@@ -14,8 +14,8 @@ uint64_t ModelIdentity::key() const {
 
 std::string ModelIdentity::describe() const {
   if (!is_known()) return "an unrecorded model";
-  return fmt::format("{} ({}{}{})", name, to_hex(weights).substr(0, 16), settings.empty() ? "" : ", ",
-                     settings);
+  return fmt::format("{} ({}{}{})", name, to_hex(weights).substr(0, 16),
+                     settings.empty() ? "" : ", ", settings);
 }
 
 ModelIdentity read_identity(ByteReader& in) {

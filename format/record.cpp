@@ -57,7 +57,8 @@ void write_record(Sink& file, uint64_t offset, RecordKind kind, Digest key, Byte
 }
 
 std::optional<RecordHeader> read_record_header(const Source& file, uint64_t offset, uint64_t end) {
-  if (offset < kFirstRecordOffset || offset > end || end - offset < kRecordHeaderBytes) return std::nullopt;
+  if (offset < kFirstRecordOffset || offset > end || end - offset < kRecordHeaderBytes)
+    return std::nullopt;
   std::array<uint8_t, kRecordHeaderBytes> bytes{};
   file.read(offset, bytes);
   return parse_header(bytes, offset, end);

@@ -48,17 +48,21 @@ struct Group {
   Digest id;
 
   const std::vector<PlaneShape>& shapes() const { return *strands.front().old->shapes; }
-  bool is_copy() const { return strands.size() == 1 && segment.rows == strands.front().old->segment->rows; }
+  bool is_copy() const {
+    return strands.size() == 1 && segment.rows == strands.front().old->segment->rows;
+  }
 };
 
 class Rewrite {
  public:
-  Rewrite(Archive& from, ArchiveWriter& to, Workers& workers) : from_(from), to_(to), workers_(workers) {}
+  Rewrite(Archive& from, ArchiveWriter& to, Workers& workers)
+      : from_(from), to_(to), workers_(workers) {}
 
   void run(std::span<const SessionEntry> sessions) {
     // The longest session first, so that merged segments follow its path.
     std::vector<std::pair<uint64_t, const SessionEntry*>> by_size;
-    for (const SessionEntry& entry : sessions) by_size.emplace_back(from_.read_info(entry).source_bytes, &entry);
+    for (const SessionEntry& entry : sessions)
+      by_size.emplace_back(from_.read_info(entry).source_bytes, &entry);
     std::ranges::stable_sort(by_size, std::greater(), [](const auto& pair) { return pair.first; });
     for (const auto& [size, entry] : by_size) mark(from_.read_session(*entry));
     for (OldSegment* const old : order_) place_with_ancestors(*old);
@@ -113,7 +117,8 @@ class Rewrite {
   }
 
   TriePlace trie_place(NewPlace place) const {
-    return place.rows == 0 ? TriePlace() : TriePlace{.segment = groups_[place.group].id, .rows = place.rows};
+    return place.rows == 0 ? TriePlace()
+                           : TriePlace{.segment = groups_[place.group].id, .rows = place.rows};
   }
 
   void place_with_ancestors(OldSegment& last) {
@@ -135,8 +140,8 @@ class Rewrite {
     if (parent.rows == 0) return false;
     const Group& group = groups_[parent.group];
     const uint32_t grid = segment_grid(*old.shapes);
-    return parent.rows == group.segment.rows && parent.rows + rows <= grid && old.position % grid != 0 &&
-           group.shapes() == *old.shapes;
+    return parent.rows == group.segment.rows && parent.rows + rows <= grid &&
+           old.position % grid != 0 && group.shapes() == *old.shapes;
   }
 
   void place(OldSegment& old, uint32_t begin, uint32_t end) {
@@ -149,14 +154,16 @@ class Rewrite {
       fresh.segment.lead = begin == 0 ? old.segment->lead : 0;
     }
     Group& group = groups_[index];
-    const Strand strand{.old = &old, .begin = begin, .end = end, .group = index, .offset = group.segment.rows};
+    const Strand strand{
+        .old = &old, .begin = begin, .end = end, .group = index, .offset = group.segment.rows};
     old.strands.push_back(strand);
     group.strands.push_back(strand);
     group.segment.rows += end - begin;
     // Anchors that only marked the ends of segments go, where those ends are no more.
     std::vector<Anchor>& anchors = group.segment.anchors;
     const auto is_inner = [&](const Anchor& anchor) {
-      return anchor.row != 0 && (old.position + begin + anchor.row - strand.offset) % kAnchorStride != 0;
+      return anchor.row != 0 &&
+             (old.position + begin + anchor.row - strand.offset) % kAnchorStride != 0;
     };
     if (!anchors.empty() && is_inner(anchors.back())) anchors.pop_back();
     for (const Anchor& anchor : old.segment->anchors) {
@@ -195,16 +202,19 @@ class Rewrite {
     }
     copy_blocks();
     std::vector<std::vector<Digest>> ids(assemblies.size());
-    workers_.run(assemblies.size(), [&](size_t a, Workspace& space) { ids[a] = assemble(assemblies[a], space); });
+    workers_.run(assemblies.size(),
+                 [&](size_t a, Workspace& space) { ids[a] = assemble(assemblies[a], space); });
     for (size_t a = 0; a < assemblies.size(); ++a) {
-      for (size_t b = 0; b < ids[a].size(); ++b) assemblies[a].group->segment.bands[assemblies[a].first + b].block = ids[a][b];
+      for (size_t b = 0; b < ids[a].size(); ++b)
+        assemblies[a].group->segment.bands[assemblies[a].first + b].block = ids[a][b];
     }
   }
 
   // In the order in which they lie, which keeps a session's blocks together.
   void copy_blocks() {
     std::vector<std::pair<uint64_t, Digest>> blocks;
-    for (const Digest id : copied_) blocks.emplace_back(from_.find_block(id).value_or(RecordHeader()).offset, id);
+    for (const Digest id : copied_)
+      blocks.emplace_back(from_.find_block(id).value_or(RecordHeader()).offset, id);
     std::ranges::sort(blocks);
     workers_.run(blocks.size(), [&](size_t b, Workspace& space) {
       to_.claim_block(blocks[b].second);
@@ -216,30 +226,37 @@ class Rewrite {
   std::vector<Digest> assemble(const Assembly& assembly, Workspace& space) {
     const Group& group = *assembly.group;
     const std::vector<BandShape> all_bands = band_shapes(group.segment, group.shapes());
-    const std::span<const BandShape> bands = std::span(all_bands).subspan(assembly.first, assembly.end - assembly.first);
+    const std::span<const BandShape> bands =
+        std::span(all_bands).subspan(assembly.first, assembly.end - assembly.first);
     const size_t first_plane = bands.front().first_plane;
     std::vector<size_t> starts{0};  // of each plane in `content`
     for (const BandShape& band : bands) {
-      for (size_t p = 0; p < band.shape.planes.size(); ++p) starts.push_back(starts.back() + band.shape.plane_bytes(p));
+      for (size_t p = 0; p < band.shape.planes.size(); ++p)
+        starts.push_back(starts.back() + band.shape.plane_bytes(p));
     }
     const size_t end_plane = first_plane + starts.size() - 1;
     const ByteSpan content = space.content.take(starts.back());
     for (const Strand& strand : group.strands) {
       for (const BandShape& old : band_shapes(*strand.old->segment, group.shapes())) {
-        if (old.first_plane >= end_plane || old.first_plane + old.shape.planes.size() <= first_plane) continue;
+        if (old.first_plane >= end_plane ||
+            old.first_plane + old.shape.planes.size() <= first_plane)
+          continue;
         ByteView rows = load_block(from_, old, space).content;
-        for (size_t p = 0; p < old.shape.planes.size(); rows = rows.subspan(old.shape.plane_bytes(p++))) {
+        for (size_t p = 0; p < old.shape.planes.size();
+             rows = rows.subspan(old.shape.plane_bytes(p++))) {
           const size_t plane = old.first_plane + p;
           const size_t row_bytes = old.shape.planes[p].row_bytes;
           if (plane < first_plane || plane >= end_plane) continue;
-          std::ranges::copy(rows.subspan(strand.begin * row_bytes, (strand.end - strand.begin) * row_bytes),
-                            &content[starts[plane - first_plane] + strand.offset * row_bytes]);
+          std::ranges::copy(
+              rows.subspan(strand.begin * row_bytes, (strand.end - strand.begin) * row_bytes),
+              &content[starts[plane - first_plane] + strand.offset * row_bytes]);
         }
       }
     }
     std::vector<Digest> ids;
     for (const BandShape& band : bands) {
-      const ByteView bytes = content.subspan(starts[band.first_plane - first_plane], band.shape.size_bytes());
+      const ByteView bytes =
+          content.subspan(starts[band.first_plane - first_plane], band.shape.size_bytes());
       ids.push_back(block_id_of(band.shape, row_sums_of(band.shape, band.first_plane, bytes)));
       store_block(to_, ids.back(), band.shape, bytes, space);
     }
@@ -258,11 +275,14 @@ class Rewrite {
 
 }  // namespace
 
-void rewrite(Archive& from, std::span<const SessionEntry> sessions, ArchiveWriter& to, Workers& workers) {
+void rewrite(Archive& from, std::span<const SessionEntry> sessions, ArchiveWriter& to,
+             Workers& workers) {
   to.transact([&] { Rewrite(from, to, workers).run(sessions); });
-  const std::vector<DamagedSession> damaged = find_damaged(to, workers, to.sessions(), VerifyDepth::kContent);
+  const std::vector<DamagedSession> damaged =
+      find_damaged(to, workers, to.sessions(), VerifyDepth::kContent);
   if (!damaged.empty()) {
-    fail(ErrorKind::kCorrupt, "the copy of '{}' failed its check: {}", damaged.front().name, damaged.front().cause);
+    fail(ErrorKind::kCorrupt, "the copy of '{}' failed its check: {}", damaged.front().name,
+         damaged.front().cause);
   }
 }
 

@@ -27,8 +27,8 @@ struct Strides {
   size_t inner;
 };
 
-void copy_matrix(size_t unit_bytes, size_t outer, size_t inner, const uint8_t* from, Strides from_strides,
-                 uint8_t* to, Strides to_strides) {
+void copy_matrix(size_t unit_bytes, size_t outer, size_t inner, const uint8_t* from,
+                 Strides from_strides, uint8_t* to, Strides to_strides) {
   const auto copy = [&](auto unit) {
     for (size_t i = 0; i < outer; ++i) {
       for (size_t j = 0; j < inner; ++j) {
@@ -52,7 +52,9 @@ struct Strip {
   ByteSpan bytes;
 
   uint64_t offset_of(size_t channel) const { return start_in_file + channel * channel_stride; }
-  ByteSpan channel(size_t i) const { return bytes.subspan(i * rows * unit_bytes, rows * unit_bytes); }
+  ByteSpan channel(size_t i) const {
+    return bytes.subspan(i * rows * unit_bytes, rows * unit_bytes);
+  }
   Strides strides() const { return {.outer = unit_bytes, .inner = rows * unit_bytes}; }
 };
 
@@ -82,10 +84,11 @@ void gather_rows(const Source& file, const Section& section, const Plane& plane,
                  ByteSpan rows) {
   const size_t row_bytes = plane.shape.row_bytes;
   if (!plane.transposed) {
-    return for_each_stretch(
-        section, first_row, rows.size() / row_bytes, [&](size_t cell, size_t done, size_t count) {
-          file.read(plane.offset + cell * row_bytes, rows.subspan(done * row_bytes, count * row_bytes));
-        });
+    return for_each_stretch(section, first_row, rows.size() / row_bytes,
+                            [&](size_t cell, size_t done, size_t count) {
+                              file.read(plane.offset + cell * row_bytes,
+                                        rows.subspan(done * row_bytes, count * row_bytes));
+                            });
   }
   for_each_strip(section, plane, first_row, rows.size() / row_bytes, [&](const Strip& strip) {
     for (size_t c = 0; c < strip.channels; ++c) file.read(strip.offset_of(c), strip.channel(c));
@@ -98,14 +101,16 @@ void scatter_rows(Sink& file, const Section& section, const Plane& plane, uint32
                   ByteView rows) {
   const size_t row_bytes = plane.shape.row_bytes;
   if (!plane.transposed) {
-    return for_each_stretch(
-        section, first_row, rows.size() / row_bytes, [&](size_t cell, size_t done, size_t count) {
-          file.write(plane.offset + cell * row_bytes, rows.subspan(done * row_bytes, count * row_bytes));
-        });
+    return for_each_stretch(section, first_row, rows.size() / row_bytes,
+                            [&](size_t cell, size_t done, size_t count) {
+                              file.write(plane.offset + cell * row_bytes,
+                                         rows.subspan(done * row_bytes, count * row_bytes));
+                            });
   }
   for_each_strip(section, plane, first_row, rows.size() / row_bytes, [&](const Strip& strip) {
     copy_matrix(strip.unit_bytes, strip.rows, strip.channels, &rows[strip.start_in_rows],
-                {.outer = row_bytes, .inner = strip.unit_bytes}, strip.bytes.data(), strip.strides());
+                {.outer = row_bytes, .inner = strip.unit_bytes}, strip.bytes.data(),
+                strip.strides());
     for (size_t c = 0; c < strip.channels; ++c) file.write(strip.offset_of(c), strip.channel(c));
   });
 }

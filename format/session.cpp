@@ -66,8 +66,10 @@ std::vector<Span> read_spans(ByteReader& in, uint32_t rows, size_t& budget) {
 std::vector<Chunk> read_chunks(ByteReader& in, const Array& array, size_t& budget) {
   std::vector<Chunk> chunks;
   for (uint64_t left = array.size_bytes; left > 0; left -= chunks.back().size_bytes) {
-    const auto size = static_cast<uint32_t>(in.bounded(std::min<uint64_t>(left, kMaxRowBytes), "chunk size"));
-    if (size == 0 || size % traits(array.type).unit_bytes != 0) in.corrupt("a chunk has an impossible size");
+    const auto size =
+        static_cast<uint32_t>(in.bounded(std::min<uint64_t>(left, kMaxRowBytes), "chunk size"));
+    if (size == 0 || size % traits(array.type).unit_bytes != 0)
+      in.corrupt("a chunk has an impossible size");
     if (budget-- == 0) in.corrupt("it has too many chunks");
     chunks.push_back({.size_bytes = size, .block = read_digest(in)});
   }
@@ -81,7 +83,8 @@ void check_storable(const SessionInfo& info) {
     fail(ErrorKind::kInvalidArgument, "a session's name cannot be empty or hold a NUL");
   }
   const auto check = [](size_t size, size_t limit, std::string_view what) {
-    if (size > limit) fail(ErrorKind::kUnsupported, "{} is {}, past the limit of {}", what, size, limit);
+    if (size > limit)
+      fail(ErrorKind::kUnsupported, "{} is {}, past the limit of {}", what, size, limit);
   };
   check(info.name.size(), kMaxNameBytes, "the length of a name");
   check(info.source_bytes, kMaxSourceBytes, "the size of a file");
@@ -146,7 +149,8 @@ Session decode_session(ByteView payload) {
   for (const Section& section : session.layout.sections) {
     session.spans.push_back(read_spans(in, section.rows, budget));
   }
-  for (const Array& array : session.layout.arrays) session.chunks.push_back(read_chunks(in, array, budget));
+  for (const Array& array : session.layout.arrays)
+    session.chunks.push_back(read_chunks(in, array, budget));
   const ByteView skeleton = in.rest();
   session.skeleton.assign(skeleton.begin(), skeleton.end());
   return session;

@@ -38,7 +38,8 @@ struct RowJob {
   uint32_t row;
 };
 
-void scatter_block(const RowJob& job, ByteView content, const Section& target, uint32_t target_row, Sink& file) {
+void scatter_block(const RowJob& job, ByteView content, const Section& target, uint32_t target_row,
+                   Sink& file) {
   for (size_t p = 0; p < job.band.shape.planes.size(); ++p) {
     const size_t row_bytes = job.band.shape.planes[p].row_bytes;
     scatter_rows(file, target, target.planes[job.band.first_plane + p], target_row,
@@ -51,7 +52,8 @@ void scatter_block(const RowJob& job, ByteView content, const Section& target, u
 
 RowSums SessionReader::verified_sums(const BandShape& band, Workspace& space) {
   // A block is verified for one shape and place, which a malformed archive could vary.
-  const Digest key = block_id_of(band.shape, {band.block, {.low = band.first_plane, .high = band.shape.rows}});
+  const Digest key =
+      block_id_of(band.shape, {band.block, {.low = band.first_plane, .high = band.shape.rows}});
   {
     const std::scoped_lock lock(mutex_);
     if (const auto found = verified_.find(key); found != verified_.end()) return found->second;
@@ -74,10 +76,12 @@ Digest SessionReader::decode_rows(const Session& session, size_t section, uint32
   const auto run_jobs = [&] {
     workers_.run(jobs.size(), [&](size_t j, Workspace& space) {
       const RowJob& job = jobs[j];
-      const LoadedBlock block = file != nullptr ? load_block(archive_, job.band, space)
-                                                : LoadedBlock{.content = {}, .sums = verified_sums(job.band, space)};
+      const LoadedBlock block =
+          file != nullptr ? load_block(archive_, job.band, space)
+                          : LoadedBlock{.content = {}, .sums = verified_sums(job.band, space)};
       if (file != nullptr) scatter_block(job, block.content, target, job.row - first_row, *file);
-      const Digest term = rows_term(section, job.row, std::span(block.sums).subspan(job.first, job.count));
+      const Digest term =
+          rows_term(section, job.row, std::span(block.sums).subspan(job.first, job.count));
       workers_.advance(job.band.shape.size_bytes() / job.band.shape.rows * job.count);
       const std::scoped_lock lock(mutex_);
       digest += term;
@@ -89,7 +93,10 @@ Digest SessionReader::decode_rows(const Session& session, size_t section, uint32
     const uint32_t end = std::min(piece.row + piece.count, first_row + target.rows);
     if (begin >= end) continue;
     for (const BandShape& band : band_shapes(*piece.segment, shapes)) {
-      jobs.push_back({.band = band, .first = piece.first + begin - piece.row, .count = end - begin, .row = begin});
+      jobs.push_back({.band = band,
+                      .first = piece.first + begin - piece.row,
+                      .count = end - begin,
+                      .row = begin});
     }
     if (jobs.size() >= kBatchBlocks) run_jobs();
   }
@@ -97,7 +104,8 @@ Digest SessionReader::decode_rows(const Session& session, size_t section, uint32
   return digest;
 }
 
-Digest SessionReader::decode_array(const Session& session, size_t array, uint64_t offset, Sink* file) {
+Digest SessionReader::decode_array(const Session& session, size_t array, uint64_t offset,
+                                   Sink* file) {
   const std::vector<Chunk>& chunks = session.chunks[array];
   std::vector<uint64_t> offsets;
   offsets.reserve(chunks.size());
@@ -144,7 +152,8 @@ void SessionReader::decode(const Session& session, Sink* file) {
   for (size_t s = layout.has_tokens ? 1 : 0; s < layout.sections.size(); ++s) {
     digest += decode_rows(session, s, 0, layout.sections[s], file);
   }
-  for (size_t a = 0; a < layout.arrays.size(); ++a) digest += decode_array(session, a, layout.arrays[a].offset, file);
+  for (size_t a = 0; a < layout.arrays.size(); ++a)
+    digest += decode_array(session, a, layout.arrays[a].offset, file);
   if (!digest_matches(digest, session.info.digest)) {
     fail(ErrorKind::kCorrupt, "it does not decode to the bytes that were packed");
   }
@@ -157,7 +166,8 @@ void SessionReader::verify(const Session& session) { decode(session, nullptr); }
 void SessionReader::verify_quickly(const Session& session, uint32_t end_position) {
   std::vector<Digest> blocks;
   const auto check_blocks = [&] {
-    workers_.run(blocks.size(), [&](size_t b, Workspace& space) { archive_.read_block(blocks[b], space.coded); });
+    workers_.run(blocks.size(),
+                 [&](size_t b, Workspace& space) { archive_.read_block(blocks[b], space.coded); });
     for (const Digest block : blocks) verified_[block];
     blocks.clear();
   };
@@ -191,7 +201,9 @@ std::vector<Token> SessionReader::read_tokens(const Session& session) {
   return tokens;
 }
 
-void SessionReader::read_skeleton(const Session& session, Sink& file) { decode_skeleton(session, &file); }
+void SessionReader::read_skeleton(const Session& session, Sink& file) {
+  decode_skeleton(session, &file);
+}
 
 void SessionReader::read_rows(const Session& session, size_t section, uint32_t first_row,
                               const Section& target, Sink& file) {

@@ -27,12 +27,14 @@ class SessionReader {
   // Everything but the arrays and the rows of K and V.
   void read_skeleton(const Session& session, Sink& file);
   // Fills `target`, which has the section's plane shapes, with the rows from `first_row` on.
-  void read_rows(const Session& session, size_t section, uint32_t first_row, const Section& target, Sink& file);
+  void read_rows(const Session& session, size_t section, uint32_t first_row, const Section& target,
+                 Sink& file);
   void read_array(const Session& session, size_t array, uint64_t offset, Sink& file);
 
  private:
   // With no sink, these use and fill the record of verified blocks.
-  Digest decode_rows(const Session& session, size_t section, uint32_t first_row, const Section& target, Sink* file);
+  Digest decode_rows(const Session& session, size_t section, uint32_t first_row,
+                     const Section& target, Sink* file);
   Digest decode_array(const Session& session, size_t array, uint64_t offset, Sink* file);
   Digest decode_tokens(const Session& session, std::vector<Token>& tokens, bool keep);
   Digest decode_skeleton(const Session& session, Sink* file);

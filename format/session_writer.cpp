@@ -25,10 +25,12 @@ SessionInfo merged(const SessionInfo& old, SessionInfo fresh, bool replace) {
     if (given.rotation != Rotation::kUnknown) fresh.identity.rotation = given.rotation;
     if (given.kv_heads != 0) fresh.identity.kv_heads = given.kv_heads;
   } else if (old.identity.is_known() && !old.identity.is_same_model(fresh.identity) && !replace) {
-    fail(ErrorKind::kModelMismatch, "'{}' is recorded as made by {}, not {}; `kvtrie label` changes that",
-         old.name, old.identity.describe(), fresh.identity.describe());
+    fail(ErrorKind::kModelMismatch,
+         "'{}' is recorded as made by {}, not {}; `kvtrie label` changes that", old.name,
+         old.identity.describe(), fresh.identity.describe());
   }
-  if (fresh.identity.rotation == Rotation::kUnknown) fresh.identity.rotation = old.identity.rotation;
+  if (fresh.identity.rotation == Rotation::kUnknown)
+    fresh.identity.rotation = old.identity.rotation;
   fresh.labels.insert(old.labels.begin(), old.labels.end());
   fresh.origin = std::min(fresh.origin, old.origin);
   fresh.modified_ns = old.modified_ns;
@@ -38,7 +40,8 @@ SessionInfo merged(const SessionInfo& old, SessionInfo fresh, bool replace) {
 
 }  // namespace
 
-Digest SessionWriter::store_array(const Source& file, const Array& array, std::vector<Chunk>& chunks) {
+Digest SessionWriter::store_array(const Source& file, const Array& array,
+                                  std::vector<Chunk>& chunks) {
   chunks = plan_chunks(file, array);
   std::vector<uint64_t> offsets{array.offset};
   for (const Chunk& chunk : chunks) offsets.push_back(offsets.back() + chunk.size_bytes);
@@ -56,7 +59,8 @@ Digest SessionWriter::store_array(const Source& file, const Array& array, std::v
 }
 
 // Returns the number of shared tokens.
-uint32_t SessionWriter::store_content(const Source& file, Session& session, std::vector<Token>& tokens) {
+uint32_t SessionWriter::store_content(const Source& file, Session& session,
+                                      std::vector<Token>& tokens) {
   const CacheLayout& layout = session.layout;
   Digest& digest = session.info.digest = {};
   session.info.tokens.reset();
@@ -69,7 +73,8 @@ uint32_t SessionWriter::store_content(const Source& file, Session& session, std:
   if (session.skeleton.size() <= kMaxSessionBodyBytes) {
     NullSink nowhere;
     if (unpack_skeleton(session.skeleton, layout, tokens, nowhere) != skeleton) {
-      fail(ErrorKind::kCorrupt, "the skeleton of '{}' failed its check; nothing was stored", session.info.name);
+      fail(ErrorKind::kCorrupt, "the skeleton of '{}' failed its check; nothing was stored",
+           session.info.name);
     }
   }
   digest += skeleton;
@@ -80,11 +85,13 @@ uint32_t SessionWriter::store_content(const Source& file, Session& session, std:
     digest += inserted.digest;
     if (s == (layout.has_tokens ? 1 : 0)) shared_tokens = inserted.shared_rows;
   }
-  for (const Array& array : layout.arrays) digest += store_array(file, array, session.chunks.emplace_back());
+  for (const Array& array : layout.arrays)
+    digest += store_array(file, array, session.chunks.emplace_back());
   return shared_tokens;
 }
 
-PackResult SessionWriter::pack(const Source& file, CacheLayout layout, SessionInfo info, bool replace) {
+PackResult SessionWriter::pack(const Source& file, CacheLayout layout, SessionInfo info,
+                               bool replace) {
   info.source_bytes = layout.size_bytes;
   check_storable(info);
   archive_.check_session_limit(info);
@@ -93,12 +100,18 @@ PackResult SessionWriter::pack(const Source& file, CacheLayout layout, SessionIn
   if (const std::optional<SessionEntry> entry = archive_.find_session(info.name)) {
     survives_damage([&] { old = archive_.read_session(*entry); });
   }
-  if (old && !replace && old->info.source_bytes != info.source_bytes) refuse_other_bytes(archive_, info.name);
+  if (old && !replace && old->info.source_bytes != info.source_bytes)
+    refuse_other_bytes(archive_, info.name);
 
   for (const Extent gap : gaps_of(layout)) {
-    if (gap.size_bytes > kLongestInlineGap) layout.arrays.push_back({.offset = gap.offset, .size_bytes = gap.size_bytes});
+    if (gap.size_bytes > kLongestInlineGap)
+      layout.arrays.push_back({.offset = gap.offset, .size_bytes = gap.size_bytes});
   }
-  Session session{.info = std::move(info), .layout = std::move(layout), .spans = {}, .chunks = {}, .skeleton = {}};
+  Session session{.info = std::move(info),
+                  .layout = std::move(layout),
+                  .spans = {},
+                  .chunks = {},
+                  .skeleton = {}};
   std::vector<Token> tokens;
   PackResult result;
   result.shared_tokens = store_content(file, session, tokens);
@@ -106,7 +119,8 @@ PackResult SessionWriter::pack(const Source& file, CacheLayout layout, SessionIn
   if (old) {
     // Digests follow the layout, which another version's importer may have drawn differently.
     result.was_present = old->info.digest == session.info.digest && old->layout == session.layout;
-    if (old->layout != session.layout) survives_damage([&] { result.was_present = reader_.equals(*old, file); });
+    if (old->layout != session.layout)
+      survives_damage([&] { result.was_present = reader_.equals(*old, file); });
     if (!result.was_present && !replace) refuse_other_bytes(archive_, session.info.name);
     if (result.was_present) session.info = merged(old->info, std::move(session.info), replace);
   }

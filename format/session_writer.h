@@ -16,7 +16,10 @@ struct PackResult {
 class SessionWriter {
  public:
   SessionWriter(ArchiveWriter& archive, Workers& workers)
-      : archive_(archive), workers_(workers), reader_(archive, workers), tokens_(archive, reader_) {}
+      : archive_(archive),
+        workers_(workers),
+        reader_(archive, workers),
+        tokens_(archive, reader_) {}
 
   // Stores `file` under info.name; its size, token count and digest are filled in here. If the
   // session is there already, this heals it and merges in the labels and the identity. Other bytes

@@ -73,7 +73,8 @@ Digest unpack_table(ByteReader& in, const Table& table, std::span<const Token> t
       if (length == 0) {
         length = in.bounded(table.records, "length of a run");
         if (length == 0) in.corrupt("a run is empty");
-        for (uint32_t w = 0; w < table.words; ++w) step[w] = static_cast<uint32_t>(in.signed_varint());
+        for (uint32_t w = 0; w < table.words; ++w)
+          step[w] = static_cast<uint32_t>(in.signed_varint());
       }
       for (uint32_t w = 0; w < table.words; ++w) last[w] += step[w];
       Record record = last;

@@ -6,14 +6,17 @@
 namespace kvtrie {
 namespace {
 
-// A node's entries share the high half of their keys. Sessions that end there come first, then edges.
+// A node's entries share the high half of their keys. Sessions that end there come first, then
+// edges.
 constexpr uint64_t kFirstEdge = uint64_t{1} << 63;
 // One search reads at most this many sessions along the prompt, and as many off it.
 constexpr int kMostCandidates = 64;
 // Present unless the index was rebuilt and this table not yet filled again.
 const IndexKey kCompleteMark(IndexTable::kTokens, {});  // NOLINT(*-throwing-static-initialization)
 
-IndexKey key_of(uint64_t node, uint64_t entry) { return {IndexTable::kTokens, {.low = entry, .high = node}}; }
+IndexKey key_of(uint64_t node, uint64_t entry) {
+  return {IndexTable::kTokens, {.low = entry, .high = node}};
+}
 uint64_t edge_entry(Token token) { return kFirstEdge | static_cast<uint32_t>(token); }
 uint64_t session_entry(const SessionInfo& info) { return session_key(info.name).low >> 1; }
 
@@ -23,7 +26,10 @@ size_t common_length(std::span<const Token> a, std::span<const Token> b) {
 
 }  // namespace
 
-TokenIndex::TokenIndex(Archive& archive, SessionReader& reader) : archive_(archive), reader_(reader) { refill(); }
+TokenIndex::TokenIndex(Archive& archive, SessionReader& reader)
+    : archive_(archive), reader_(reader) {
+  refill();
+}
 
 void TokenIndex::refill() {
   if (archive_.look_up(IndexTable::kTokens, kCompleteMark.digest())) return;
@@ -37,12 +43,14 @@ void TokenIndex::refill() {
 }
 
 TokenIndex::Node TokenIndex::advance(Node node, std::span<const Token> tokens, size_t depth) {
-  for (; node.depth < depth; ++node.depth) node.hash = checksum_of(bytes_of(tokens.subspan(node.depth, 1)), node.hash);
+  for (; node.depth < depth; ++node.depth)
+    node.hash = checksum_of(bytes_of(tokens.subspan(node.depth, 1)), node.hash);
   return node;
 }
 
 std::optional<TokenIndex::Node> TokenIndex::edge(Node from, Token token) {
-  const std::optional<std::string> value = archive_.index().find(key_of(from.hash, edge_entry(token)));
+  const std::optional<std::string> value =
+      archive_.index().find(key_of(from.hash, edge_entry(token)));
   if (!value) return std::nullopt;
   ByteReader in(bytes_of(*value), "the index");
   const Node to{.depth = in.bounded(kMaxRows, "depth"), .hash = in.u64()};
@@ -64,11 +72,13 @@ std::optional<IndexEntry> TokenIndex::entry_of(Node node, uint64_t from) {
   return std::nullopt;
 }
 
-std::vector<TokenIndex::Node> TokenIndex::path_of(const ModelIdentity& identity, std::span<const Token> tokens) {
+std::vector<TokenIndex::Node> TokenIndex::path_of(const ModelIdentity& identity,
+                                                  std::span<const Token> tokens) {
   std::vector<Node> path{{.depth = 0, .hash = identity.key()}};
   while (path.back().depth < tokens.size()) {
     const std::optional<Node> next = edge(path.back(), tokens[path.back().depth]);
-    if (!next || next->depth > tokens.size() || advance(path.back(), tokens, next->depth) != *next) break;
+    if (!next || next->depth > tokens.size() || advance(path.back(), tokens, next->depth) != *next)
+      break;
     path.push_back(*next);
   }
   return path;
@@ -107,7 +117,8 @@ void TokenIndex::visit_sessions_below(Node node, int& budget, const Visit& visit
       continue;
     }
     stack.back().next_entry = entry->key.digest().low + 1;
-    const std::optional<Node> child = edge(stack.back().node, static_cast<Token>(entry->key.digest().low));
+    const std::optional<Node> child =
+        edge(stack.back().node, static_cast<Token>(entry->key.digest().low));
     if (!child) continue;
     if (!visit_sessions_at(*child, budget, visit)) return;
     stack.push_back({.node = *child, .next_entry = kFirstEdge});
@@ -135,7 +146,8 @@ void TokenIndex::add(const SessionInfo& info, std::span<const Token> tokens) {
   if (tokens.empty()) return;
   Node node = path_of(info.identity, tokens).back();
   if (node.depth < tokens.size()) {
-    if (const std::optional<Node> next = edge(node, tokens[node.depth])) node = split(node, *next, tokens);
+    if (const std::optional<Node> next = edge(node, tokens[node.depth]))
+      node = split(node, *next, tokens);
   }
   const Node end = advance(node, tokens, tokens.size());
   if (end != node) put_edge(node, tokens[node.depth], end);
@@ -174,8 +186,8 @@ bool TokenIndex::is_continued(const ModelIdentity& identity, std::span<const Tok
   return !tokens.empty() && node.depth == tokens.size() && entry_of(node, kFirstEdge).has_value();
 }
 
-std::optional<PrefixMatch> TokenIndex::search(const ModelIdentity& identity, std::span<const Token> prompt,
-                                              const Usable& usable) {
+std::optional<PrefixMatch> TokenIndex::search(const ModelIdentity& identity,
+                                              std::span<const Token> prompt, const Usable& usable) {
   std::optional<PrefixMatch> best;
   const auto supplied = [&] { return best ? best->tokens : 0; };
   // Each walk is over sessions that share equally many tokens, so it ends at one that supplies all.
@@ -192,7 +204,8 @@ std::optional<PrefixMatch> TokenIndex::search(const ModelIdentity& identity, std
   int on_path = kMostCandidates;
   int off_path = kMostCandidates;
   if (const Node last = path.back(); last.depth < prompt.size()) {
-    if (const std::optional<Node> next = edge(last, prompt[last.depth])) visit_sessions_below(*next, off_path, consider);
+    if (const std::optional<Node> next = edge(last, prompt[last.depth]))
+      visit_sessions_below(*next, off_path, consider);
   }
   for (const Node node : std::views::reverse(path)) {
     if (node.depth > supplied()) visit_sessions_at(node, on_path, consider);
@@ -201,12 +214,15 @@ std::optional<PrefixMatch> TokenIndex::search(const ModelIdentity& identity, std
   return best;
 }
 
-std::optional<PrefixMatch> TokenIndex::longest_prefix(const ModelIdentity& identity, std::span<const Token> prompt,
+std::optional<PrefixMatch> TokenIndex::longest_prefix(const ModelIdentity& identity,
+                                                      std::span<const Token> prompt,
                                                       const Usable& usable) {
   std::optional<PrefixMatch> best;
   const bool was_rebuilt = archive_.health().index_rebuilt;
-  if (!survives_damage([&] { best = search(identity, prompt, usable); })) archive_.rebuild_index();
-  else if (archive_.health().index_rebuilt == was_rebuilt) return best;
+  if (!survives_damage([&] { best = search(identity, prompt, usable); }))
+    archive_.rebuild_index();
+  else if (archive_.health().index_rebuilt == was_rebuilt)
+    return best;
   refill();
   return search(identity, prompt, usable);
 }

@@ -29,8 +29,8 @@ class TokenIndex {
   // How many tokens a session can supply, of the `common` that it shares with the prompt.
   using Usable = std::function<uint32_t(const Session&, uint32_t common)>;
   // The session that supplies the most, if any does. Damaged sessions are passed over.
-  std::optional<PrefixMatch> longest_prefix(const ModelIdentity& identity, std::span<const Token> prompt,
-                                            const Usable& usable);
+  std::optional<PrefixMatch> longest_prefix(const ModelIdentity& identity,
+                                            std::span<const Token> prompt, const Usable& usable);
 
  private:
   struct Node {
@@ -55,7 +55,8 @@ class TokenIndex {
   bool visit_sessions_at(Node node, int& budget, const Visit& visit);
   void visit_sessions_below(Node node, int& budget, const Visit& visit);
   Node split(Node from, Node to, std::span<const Token> tokens);
-  std::optional<PrefixMatch> search(const ModelIdentity& identity, std::span<const Token> prompt, const Usable& usable);
+  std::optional<PrefixMatch> search(const ModelIdentity& identity, std::span<const Token> prompt,
+                                    const Usable& usable);
 
   Archive& archive_;
   SessionReader& reader_;

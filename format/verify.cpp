@@ -5,7 +5,8 @@
 namespace kvtrie {
 
 std::vector<DamagedSession> find_damaged(Archive& archive, Workers& workers,
-                                         std::span<const SessionEntry> sessions, VerifyDepth depth) {
+                                         std::span<const SessionEntry> sessions,
+                                         VerifyDepth depth) {
   SessionReader reader(archive, workers);
   std::vector<DamagedSession> damaged;
   for (const SessionEntry& entry : sessions) {
@@ -26,7 +27,8 @@ std::vector<DamagedSession> find_damaged(Archive& archive, Workers& workers,
 
 uint64_t source_bytes_of(Archive& archive, std::span<const SessionEntry> sessions) {
   uint64_t total = 0;
-  for (const SessionEntry& entry : sessions) survives_damage([&] { total += archive.read_info(entry).source_bytes; });
+  for (const SessionEntry& entry : sessions)
+    survives_damage([&] { total += archive.read_info(entry).source_bytes; });
   return total;
 }
 

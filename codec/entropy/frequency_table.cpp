@@ -41,7 +41,7 @@ constexpr FrequencyTables build() {
     const Frequencies table = frequencies(static_cast<int>(t) + kNarrowestTable);
     int32_t start = 0;
     for (size_t i = 0; i < table.size(); ++i) {
-      if (table[i] != 0) tables.by_symbol[(t << kSymbolBits) + i] = start << 12 | table[i];
+      tables.by_symbol[(t << kSymbolBits) + i] = table[i] != 0 ? start << 12 | table[i] : table[0];
       for (int32_t offset = 0; offset < table[i]; ++offset) {
         tables.by_slot[(t << kSlotBits) + static_cast<size_t>(start + offset)] =
             (static_cast<int32_t>(i) + kEscape) << 24 | offset << 12 | table[i];

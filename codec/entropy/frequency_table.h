@@ -23,7 +23,8 @@ constexpr int kSymbolBits = 6;
 struct FrequencyTables {
   // By table and slot: symbol << 24 | (slot - start) << 12 | frequency.
   std::array<int32_t, size_t{kTableCount} << kSlotBits> by_slot;
-  // By table and symbol - kEscape: start << 12 | frequency. 0 for a symbol that must escape.
+  // By table and symbol - kEscape: start << 12 | frequency. A symbol that the table lacks has the
+  // escape's entry.
   std::array<int32_t, size_t{kTableCount} << kSymbolBits> by_symbol;
 };
 

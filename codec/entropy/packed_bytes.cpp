@@ -24,7 +24,7 @@ auto* thread_context() {
 void write_packed(ByteView bytes, ByteWriter& out) {
   thread_local Scratch<uint8_t> scratch;
   ByteView stored = bytes;
-  if (bytes.size() > kSmallestFrameBytes) {
+  if (bytes.size() > kSmallestFrameBytes && !kFuzzing) {
     const ByteSpan frame = scratch.take(ZSTD_compressBound(bytes.size()));
     const size_t size =
         ZSTD_compressCCtx(thread_context<ZSTD_createCCtx, ZSTD_freeCCtx>(), frame.data(),

@@ -23,7 +23,8 @@ void for_each_byte(size_t units, Spread spread, uint32_t way, const Visit& visit
   }
   size_t next = 0;
   for (size_t unit = 0; unit < units; ++unit) {
-    for (size_t i = way; i < spread.taken; i += spread.ways) visit(next++, unit * spread.stride + i);
+    for (size_t i = way; i < spread.taken; i += spread.ways)
+      visit(next++, unit * spread.stride + i);
   }
 }
 

@@ -15,8 +15,8 @@ inline void sum_channels(const float* __restrict rows, size_t count, size_t widt
   }
 }
 
-inline void centre(float* __restrict rows, size_t count, size_t width, const float* __restrict means,
-                   float* __restrict deviation_sums) noexcept {
+inline void centre(float* __restrict rows, size_t count, size_t width,
+                   const float* __restrict means, float* __restrict deviation_sums) noexcept {
   for (size_t r = 0; r < count; ++r) {
     for (size_t c = 0; c < width; ++c) {
       rows[r * width + c] -= means[c];
@@ -25,7 +25,8 @@ inline void centre(float* __restrict rows, size_t count, size_t width, const flo
   }
 }
 
-inline void scale_row(float* __restrict row, size_t width, const float* __restrict factors) noexcept {
+inline void scale_row(float* __restrict row, size_t width,
+                      const float* __restrict factors) noexcept {
   for (size_t c = 0; c < width; ++c) row[c] *= factors[c];
 }
 
@@ -78,7 +79,8 @@ inline void take_residual(const FitRow& fit_row, size_t width, const float* prev
   }
 }
 
-inline size_t nearest_sketch(const Sketch* candidates, size_t count, const Sketch& sketch) noexcept {
+inline size_t nearest_sketch(const Sketch* candidates, size_t count,
+                             const Sketch& sketch) noexcept {
   // The distance above the complement of the index, so that one minimum finds both.
   uint32_t best = UINT32_MAX;
   for (size_t i = 0; i < count; ++i) {

@@ -30,7 +30,8 @@ HWY_INLINE Floats load_widened(const uint8_t* patterns) {
     constexpr hn::RebindToSigned<decltype(kF)> kI;
     const auto size = hn::ShiftLeft<13>(hn::And(bits, hn::Set(kI, 0x7fff)));
     const auto finite = hn::BitCast(kI, hn::Mul(hn::BitCast(kF, size), hn::Set(kF, 0x1p112F)));
-    const auto top = hn::IfThenElseZero(hn::Ge(size, hn::Set(kI, 0x7c00 << 13)), hn::Set(kI, 0xff << 23));
+    const auto top =
+        hn::IfThenElseZero(hn::Ge(size, hn::Set(kI, 0x7c00 << 13)), hn::Set(kI, 0xff << 23));
     return hn::BitCast(kF, hn::Or3(finite, top, hn::ShiftLeft<31>(hn::ShiftRight<15>(bits))));
   }
 }

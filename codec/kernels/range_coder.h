@@ -19,7 +19,9 @@ constexpr int kLowestRowLevel = -64;
 constexpr int kHighestRowLevel = 32;
 constexpr int finest_grid(Half half) { return half == Half::kF16 ? -24 : -40; }
 // The exponent field, less one, of a value that fills all 16 bits below a grid of 1.
-constexpr int field_at_unit_grid(Half half) { return mantissa_bits(half) + exponent_bias(half) - 17; }
+constexpr int field_at_unit_grid(Half half) {
+  return mantissa_bits(half) + exponent_bias(half) - 17;
+}
 constexpr int kMagnitudeBits = 28;
 
 // What is known of a row before it is coded. The scale of channel c is

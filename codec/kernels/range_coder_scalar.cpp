@@ -45,8 +45,10 @@ Code code_of(const RowForecast& row, size_t channel, uint16_t pattern) {
   const int32_t spare_bits = field - context.field;
   if (spare_bits < 0 || spare_bits >= kMagnitudeBits - bits) return escape;
   const int32_t magnitude = ((pattern & 0x7fff) - (field << bits)) << spare_bits;
-  const int32_t symbol = (pattern >= 0x8000 ? ~(magnitude >> 16) : magnitude >> 16) - context.bucket;
-  if (symbol <= kEscape || symbol >= -kEscape || entries[symbol - kEscape] == 0) return escape;
+  const int32_t symbol =
+      (pattern >= 0x8000 ? ~(magnitude >> 16) : magnitude >> 16) - context.bucket;
+  if (symbol <= kEscape || symbol >= -kEscape || entries[symbol - kEscape] == entries[0])
+    return escape;
   return {.entry = static_cast<uint32_t>(entries[symbol - kEscape]),
           .tail = static_cast<uint32_t>(magnitude & 0xffff),
           .spare_bits = std::min(spare_bits, 16)};
@@ -80,7 +82,8 @@ void pop(RangeDecoder& coder, size_t lane, uint32_t offset, uint32_t frequency, 
   uint32_t state = (coder.states[lane] >> slot_bits) * frequency + offset;
   if (state < kLowestState) {
     --coder.words_left;
-    state = state << 16 | load<uint16_t>(coder.words + 2 * std::max<ptrdiff_t>(coder.words_left, 0));
+    state =
+        state << 16 | load<uint16_t>(coder.words + 2 * std::max<ptrdiff_t>(coder.words_left, 0));
   }
   coder.states[lane] = state;
 }
@@ -111,8 +114,9 @@ void decode_row(const RowForecast& row, RangeDecoder& coder, uint8_t* patterns) 
     std::array<int32_t, kLanes> symbols{};
     for (size_t lane = lanes; lane-- > 0;) {
       contexts[lane] = context_of(row, first + lane);
-      const int32_t entry = frequency_tables().by_slot[(contexts[lane].table << kSlotBits) +
-                                                       coder.states[lane] % kSlotCount];
+      const int32_t entry =
+          frequency_tables()
+              .by_slot[(contexts[lane].table << kSlotBits) + coder.states[lane] % kSlotCount];
       symbols[lane] = entry >> 24;
       pop(coder, lane, entry >> 12 & 0xfff, entry & 0xfff, kSlotBits);
     }

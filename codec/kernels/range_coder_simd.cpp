@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <bit>
 
-#include "codec/block_shape.h"
 #include "codec/entropy/frequency_table.h"
 #include "codec/kernels/range_coder.h"
 
@@ -44,7 +43,8 @@ HWY_INLINE Ints load_words(const uint8_t* bytes) {
 }
 
 HWY_INLINE void store_words(Ints v, uint8_t* bytes) {
-  hn::StoreU(hn::BitCast(kWordBytes, hn::TruncateTo(kWords, hn::BitCast(kU, v))), kWordBytes, bytes);
+  hn::StoreU(hn::BitCast(kWordBytes, hn::TruncateTo(kWords, hn::BitCast(kU, v))), kWordBytes,
+             bytes);
 }
 
 #if HWY_TARGET == HWY_AVX2
@@ -59,6 +59,18 @@ alignas(32) constexpr auto kDealWords = [] {
   }
   return shuffles;
 }();
+
+// The reverse: the shuffle that packs those lanes' words together.
+alignas(16) constexpr auto kCollectWords = [] {
+  std::array<uint8_t, size_t{256} * 16> shuffles{};
+  for (uint32_t lanes = 0; lanes < 256; ++lanes) {
+    for (uint32_t byte = 0, next = 0; byte < 16; ++byte) {
+      if ((lanes >> (byte / 2) & 1) != 0)
+        shuffles[lanes * 16 + next++] = static_cast<uint8_t>(byte);
+    }
+  }
+  return shuffles;
+}();
 #endif
 
 template <bool kNearStart>
@@ -66,7 +78,8 @@ HWY_INLINE Ints refill(Ints state, const uint8_t* words, ptrdiff_t& words_left) 
   const Mask low = hn::Eq(shift_down<16>(state), hn::Zero(kI));
   const uint64_t lanes = hn::BitsFromMask(kI, low);
   words_left -= std::popcount(lanes);
-  const uint8_t* const next = words + 2 * (kNearStart ? std::max<ptrdiff_t>(words_left, 0) : words_left);
+  const uint8_t* const next =
+      words + 2 * (kNearStart ? std::max<ptrdiff_t>(words_left, 0) : words_left);
 #if HWY_TARGET == HWY_AVX2
   const Ints dealt =
       hn::TableLookupBytesOr0(hn::LoadDup128(hn::Repartition<uint8_t, decltype(kI)>(), next),
@@ -77,24 +90,37 @@ HWY_INLINE Ints refill(Ints state, const uint8_t* words, ptrdiff_t& words_left) 
   return hn::Or(hn::Shl(state, hn::IfThenElseZero(low, all(16))), dealt);
 }
 
-HWY_INLINE Ints spill(Ints state, Mask high, uint16_t*& next_word) {
-  store_words(hn::Compress(state, high), reinterpret_cast<uint8_t*>(next_word));
-  next_word += hn::CountTrue(kI, high);
-  return shift_down(state, hn::IfThenElseZero(high, all(16)));
+// Moves the low word of each state that does not `fit` to the output.
+HWY_INLINE Ints spill(Ints state, Mask fits, uint16_t*& next_word) {
+  auto* const bytes = reinterpret_cast<uint8_t*>(next_word);
+  const uint64_t lanes = hn::BitsFromMask(kI, fits) ^ ((1U << kStep) - 1);
+#if HWY_TARGET == HWY_AVX2
+  const auto words = hn::BitCast(kWordBytes, hn::TruncateTo(kWords, hn::BitCast(kU, state)));
+  hn::StoreU(hn::TableLookupBytes(words, hn::Load(kWordBytes, &kCollectWords[lanes * 16])),
+             kWordBytes, bytes);
+#else
+  store_words(hn::Compress(state, hn::Not(fits)), bytes);
+#endif
+  next_word += std::popcount(lanes);
+  return shift_down(state, hn::IfThenZeroElse(fits, all(16)));
 }
 
-// Replaces indices by the table's entries. Below AVX-512, scalar loads beat the gather instruction.
-HWY_INLINE void look_up(const int32_t* table, int32_t* entries, size_t count) {
-  for (size_t i = count; i > 0;) {
-    i -= kChannelMultiple;
-    if constexpr (kStep == kChannelMultiple) {
-      hn::Store(hn::GatherIndex(kI, table, hn::Load(kI, entries + i)), kI, entries + i);
-    } else {
-      volatile int32_t* const run = entries + i;  // keeps the compiler from vectorising the loop
-      HWY_UNROLL(16)
-      for (size_t j = kChannelMultiple; j-- > 0;) run[j] = table[static_cast<uint32_t>(run[j])];
-    }
-  }
+// Below AVX-512, loading lane by lane beats the gather instruction.
+HWY_INLINE Ints look_up(const int32_t* table, const int32_t* indices) {
+#if HWY_TARGET == HWY_AVX2
+  const volatile int32_t* const from = indices;  // else they would be extracted from a register
+  const auto lane = [&](size_t i)
+                        HWY_ATTR { return hn::Set(kI, table[static_cast<uint32_t>(from[i])]); };
+  const auto pair = [&](size_t i) HWY_ATTR { return hn::OddEven(lane(i + 1), lane(i)); };
+  const auto four = [&](size_t i) HWY_ATTR {
+    const hn::Repartition<uint64_t, decltype(kI)> pairs;
+    return hn::BitCast(kI,
+                       hn::OddEven(hn::BitCast(pairs, pair(i + 2)), hn::BitCast(pairs, pair(i))));
+  };
+  return hn::ConcatUpperLower(kI, four(4), four(0));
+#else
+  return hn::GatherIndex(kI, table, hn::Load(kI, indices));
+#endif
 }
 
 struct Context {
@@ -111,8 +137,8 @@ template <Half kHalf>
 HWY_INLINE Context context_of(const float* predictions, const int32_t* levels, Ints row_level) {
   const auto prediction = hn::LoadU(kF, predictions);
   // Compared as integers, a NaN is above every number.
-  const Ints size =
-      hn::Min(hn::BitCast(kI, hn::Abs(prediction)), hn::BitCast(kI, hn::Set(kF, kLargestPrediction)));
+  const Ints size = hn::Min(hn::BitCast(kI, hn::Abs(prediction)),
+                            hn::BitCast(kI, hn::Set(kF, kLargestPrediction)));
   const Ints level = hn::Add(hn::ShiftLeft<21>(hn::LoadU(kI, levels)), row_level);
   const Ints spacing = hn::Sub(size, all(mantissa_bits(kHalf) << 23));
   const Ints grid = hn::And(hn::Max(hn::Max(level, all((finest_grid(kHalf) + 127) << 23)), spacing),
@@ -136,123 +162,186 @@ HWY_INLINE Ints push_symbol(Ints state, Ints start, Ints frequency) {
   return hn::Add(hn::Add(state, start), hn::Mul(quotient, hn::Sub(all(kSlotCount), frequency)));
 }
 
+struct Code {
+  Ints index;  // in FrequencyTables::by_symbol
+  Ints tail;
+  Ints spare;
+};
+
 template <Half kHalf>
-void encode(const RowForecast& forecast, const uint8_t* patterns, RangeEncoder& coder) {
+HWY_INLINE Code code_of(const Context& context, Ints pattern) {
   constexpr int kBits = mantissa_bits(kHalf);
-  const RowForecast row = forecast;
-  const int32_t* const by_symbol = frequency_tables().by_symbol.data();
+  const Ints size = hn::And(pattern, all(0x7fff));
+  const Ints field = hn::Max(hn::Sub(hn::ShiftRight<kBits>(size), all(1)), hn::Zero(kI));
+  const Ints wanted = hn::Sub(field, context.field);
+  const Ints spare = hn::Clamp(wanted, hn::Zero(kI), all(kMagnitudeBits - kBits - 1));
+  const Ints magnitude = hn::Shl(hn::Sub(size, hn::ShiftLeft<kBits>(field)), spare);
+  const Ints sign = hn::BroadcastSignBit(hn::ShiftLeft<16>(pattern));
+  const Ints symbol = hn::Sub(hn::Xor(hn::ShiftRight<16>(magnitude), sign), context.bucket);
+  const Mask fits = hn::And(hn::Eq(wanted, spare), hn::Lt(hn::Abs(symbol), all(-kEscape)));
+  return {.index = hn::Add(hn::ShiftRight<kSlotBits - kSymbolBits>(context.table),
+                           hn::IfThenElseZero(fits, hn::Sub(symbol, all(kEscape)))),
+          .tail = hn::And(magnitude, all(0xffff)),
+          .spare = hn::Min(spare, all(16))};
+}
+
+// Calls step(first lane) for each vector of the lanes, lowest first.
+template <class Lanes, class Step>
+HWY_INLINE void for_each_vector_up(Lanes lanes, const Step& step) {
+  HWY_UNROLL(8)
+  for (size_t i = 0, end = lanes; i < end; i += kStep) step(i);
+}
+
+template <Half kHalf, class Lanes>
+HWY_INLINE void encode_group(const RowForecast& row, size_t first, Lanes lanes,
+                             const uint8_t* patterns, const int32_t* by_symbol,
+                             RangeEncoder& coder) {
   auto* const states = reinterpret_cast<int32_t*>(coder.states.data());
   uint16_t* next_word = coder.next_word;
+  const float* const predictions = row.predictions + first;
+  const int32_t* const levels = row.levels + first;
+  const Ints row_level = level_bits(row.row_level);
   alignas(64) int32_t entries[kLanes];
   alignas(64) int32_t tails[kLanes];
   alignas(64) int32_t spares[kLanes];
-  for (size_t end = row.width; end > 0;) {
-    const size_t first = (end - 1) / kLanes * kLanes;
-    const size_t lanes = end - first;
-    for (size_t i = 0; i < lanes; i += kStep) {
-      const Context context = context_of<kHalf>(row.predictions + first + i, row.levels + first + i,
-                                                level_bits(row.row_level));
-      const Ints pattern = load_words(patterns + 2 * (first + i));
-      const Ints size = hn::And(pattern, all(0x7fff));
-      const Ints field = hn::Max(hn::Sub(hn::ShiftRight<kBits>(size), all(1)), hn::Zero(kI));
-      const Ints wanted = hn::Sub(field, context.field);
-      const Ints spare = hn::Clamp(wanted, hn::Zero(kI), all(kMagnitudeBits - kBits - 1));
-      const Ints magnitude = hn::Shl(hn::Sub(size, hn::ShiftLeft<kBits>(field)), spare);
-      const Ints sign = hn::BroadcastSignBit(hn::ShiftLeft<16>(pattern));
-      const Ints symbol = hn::Sub(hn::Xor(hn::ShiftRight<16>(magnitude), sign), context.bucket);
-      const Mask fits = hn::And(hn::Eq(wanted, spare), hn::Lt(hn::Abs(symbol), all(-kEscape)));
-      const Ints index = hn::Add(hn::ShiftRight<kSlotBits - kSymbolBits>(context.table),
-                                 hn::IfThenElseZero(fits, hn::Sub(symbol, all(kEscape))));
-      const Ints entry = hn::GatherIndex(kI, by_symbol, index);
-      // Only the escape starts at slot 0, and its entry is the same in every table.
-      const Mask escapes = hn::Lt(entry, all(1 << 12));
-      hn::Store(hn::IfThenElse(escapes, all(by_symbol[0]), entry), kI, entries + i);
-      hn::Store(hn::IfThenElse(escapes, pattern, hn::And(magnitude, all(0xffff))), kI, tails + i);
-      hn::Store(hn::IfThenZeroElse(escapes, hn::Min(spare, all(16))), kI, spares + i);
-    }
-    for (size_t i = 0; i < lanes; i += kStep) {
-      const Ints spare = hn::Load(kI, spares + i);
-      const Ints frequency = hn::Shl(all(1), spare);
-      Ints state = hn::Load(kI, states + i);
-      state = spill(state, hn::Ge(shift_down<16>(state), frequency), next_word);
-      hn::Store(hn::Or3(hn::ShiftLeft<16>(shift_down(state, spare)), hn::Load(kI, tails + i),
-                        hn::And(state, hn::Sub(frequency, all(1)))),
-                kI, states + i);
-    }
-    for (size_t i = 0; i < lanes; i += kStep) {
-      const Ints entry = hn::Load(kI, entries + i);
-      const Ints frequency = hn::And(entry, all(0xfff));
-      Ints state = hn::Load(kI, states + i);
-      state = spill(state, hn::Ge(shift_down<32 - kSlotBits>(state), frequency), next_word);
-      hn::Store(push_symbol(state, hn::ShiftRight<12>(entry), frequency), kI, states + i);
-    }
-    end = first;
-  }
+  for_each_vector_up(lanes, [&](size_t i) HWY_ATTR {
+    const Code code = code_of<kHalf>(context_of<kHalf>(predictions + i, levels + i, row_level),
+                                     load_words(patterns + 2 * (first + i)));
+    hn::Store(code.index, kI, entries + i);
+    hn::Store(code.tail, kI, tails + i);
+    hn::Store(code.spare, kI, spares + i);
+  });
+  for_each_vector_up(lanes, [&](size_t i) HWY_ATTR {
+    hn::Store(look_up(by_symbol, entries + i), kI, entries + i);
+  });
+  for_each_vector_up(lanes, [&](size_t i) HWY_ATTR {
+    const Mask escapes =
+        hn::Lt(hn::Load(kI, entries + i), all(1 << 12));  // only the escape starts at slot 0
+    const Ints tail =
+        hn::IfThenElse(escapes, load_words(patterns + 2 * (first + i)), hn::Load(kI, tails + i));
+    const Ints spare = hn::IfThenZeroElse(escapes, hn::Load(kI, spares + i));
+    const Ints frequency = hn::Shl(all(1), spare);
+    Ints state = hn::Load(kI, states + i);
+    state = spill(state, hn::Gt(frequency, shift_down<16>(state)), next_word);
+    hn::Store(hn::Or3(hn::ShiftLeft<16>(shift_down(state, spare)), tail,
+                      hn::And(state, hn::Sub(frequency, all(1)))),
+              kI, states + i);
+  });
+  for_each_vector_up(lanes, [&](size_t i) HWY_ATTR {
+    const Ints state = hn::Load(kI, states + i);
+    const Ints frequency = hn::And(hn::Load(kI, entries + i), all(0xfff));
+    hn::Store(spill(state, hn::Gt(frequency, shift_down<32 - kSlotBits>(state)), next_word), kI,
+              states + i);
+  });
+  for_each_vector_up(lanes, [&](size_t i) HWY_ATTR {
+    const Ints entry = hn::Load(kI, entries + i);
+    hn::Store(push_symbol(hn::Load(kI, states + i), hn::ShiftRight<12>(entry),
+                          hn::And(entry, all(0xfff))),
+              kI, states + i);
+  });
   coder.next_word = next_word;
 }
 
-// Far from the start of the words, no row can run out of them.
-template <Half kHalf, bool kNearStart>
-void decode(const RowForecast& forecast, RangeDecoder& coder, uint8_t* patterns) {
+template <Half kHalf>
+HWY_FLATTEN void encode(const RowForecast& row, const uint8_t* patterns, RangeEncoder& coder) {
+  const int32_t* const by_symbol = frequency_tables().by_symbol.data();
+  size_t first = row.width / kLanes * kLanes;
+  if (first != row.width)
+    encode_group<kHalf>(row, first, row.width - first, patterns, by_symbol, coder);
+  while (first != 0) {
+    first -= kLanes;
+    encode_group<kHalf>(row, first, std::integral_constant<size_t, kLanes>(), patterns, by_symbol,
+                        coder);
+  }
+}
+
+// Calls step(first lane) for each vector of the lanes, highest first.
+template <class Lanes, class Step>
+HWY_INLINE void for_each_vector_down(Lanes lanes, const Step& step) {
+  HWY_UNROLL(8)
+  for (size_t i = lanes; i > 0; i -= kStep) step(i - kStep);
+}
+
+// The value whose bucket is known, from the low 16 bits of the state, which gives up those it used.
+template <Half kHalf>
+HWY_INLINE Ints take_tail(Ints symbol, Ints predicted_bucket, Ints field, Ints& state) {
   constexpr int kBits = mantissa_bits(kHalf);
-  const RowForecast row = forecast;
-  const int32_t* const by_slot = frequency_tables().by_slot.data();
+  constexpr hn::Repartition<uint16_t, decltype(kI)> kHalves;
+  const Ints bucket = hn::Add(predicted_bucket, symbol);
+  const Ints sign = hn::BroadcastSignBit(bucket);
+  const Ints magnitude =
+      hn::BitCast(kI, hn::OddEven(hn::BitCast(kHalves, hn::ShiftLeft<16>(hn::Xor(bucket, sign))),
+                                  hn::BitCast(kHalves, state)));
+  // Without its low byte the magnitude converts exactly, and the exponent is its bit length.
+  const Ints exponent =
+      hn::ShiftRight<23>(hn::BitCast(kI, hn::ConvertTo(kF, hn::ShiftRight<8>(magnitude))));
+  const Ints spare =
+      hn::Max(hn::Sub(exponent, all(127 - 8 + kBits)), hn::Max(hn::Neg(field), hn::Zero(kI)));
+  const Ints size =
+      hn::Add(hn::ShiftLeft<kBits>(hn::Add(field, spare)), shift_down(magnitude, spare));
+  const Mask escapes = hn::Eq(symbol, all(kEscape));
+  const Ints pattern = hn::IfThenElse(escapes, state, hn::Xor(size, hn::ShiftLeft<15>(sign)));
+  const Ints kept = hn::IfThenZeroElse(escapes, hn::Min(spare, all(16)));
+  state = hn::Or(hn::Shl(shift_down<16>(state), kept), hn::AndNot(hn::Shl(all(-1), kept), state));
+  return pattern;
+}
+
+// Far from the start of the words no group can run out of them, and kNearStart is false.
+template <Half kHalf, bool kNearStart, class Lanes>
+HWY_INLINE void decode_group(const RowForecast& row, size_t first, Lanes lanes, RangeDecoder& coder,
+                             const int32_t* by_slot, uint8_t* patterns) {
   auto* const states = reinterpret_cast<int32_t*>(coder.states.data());
   const uint8_t* const words = coder.words;
   ptrdiff_t words_left = coder.words_left;
+  const float* const predictions = row.predictions + first;
+  const int32_t* const levels = row.levels + first;
+  const Ints row_level = level_bits(row.row_level);
   alignas(64) int32_t entries[kLanes];
   alignas(64) int32_t buckets[kLanes];
   alignas(64) int32_t fields[kLanes];
+  for_each_vector_down(lanes, [&](size_t i) HWY_ATTR {
+    const Context context = context_of<kHalf>(predictions + i, levels + i, row_level);
+    hn::Store(hn::OrAnd(context.table, hn::Load(kI, states + i), all(kSlotCount - 1)), kI,
+              entries + i);
+    hn::Store(context.bucket, kI, buckets + i);
+    hn::Store(context.field, kI, fields + i);
+  });
+  for_each_vector_down(lanes, [&](size_t i) HWY_ATTR {
+    const Ints entry = look_up(by_slot, entries + i);
+    hn::Store(entry, kI, entries + i);
+    hn::Store(hn::Add(hn::Mul(shift_down<kSlotBits>(hn::Load(kI, states + i)),
+                              hn::And(entry, all(0xfff))),
+                      hn::And(hn::ShiftRight<12>(entry), all(0xfff))),
+              kI, states + i);
+  });
+  const auto refill_all = [&](size_t i) HWY_ATTR {
+    hn::Store(refill<kNearStart>(hn::Load(kI, states + i), words, words_left), kI, states + i);
+  };
+  for_each_vector_down(lanes, refill_all);
+  for_each_vector_down(lanes, [&](size_t i) HWY_ATTR {
+    Ints state = hn::Load(kI, states + i);
+    const Ints pattern =
+        take_tail<kHalf>(hn::ShiftRight<24>(hn::Load(kI, entries + i)), hn::Load(kI, buckets + i),
+                         hn::Load(kI, fields + i), state);
+    hn::Store(state, kI, states + i);
+    store_words(pattern, patterns + 2 * (first + i));
+  });
+  for_each_vector_down(lanes, refill_all);
+  coder.words_left = words_left;
+}
+
+template <Half kHalf>
+HWY_FLATTEN void decode(const RowForecast& row, RangeDecoder& coder, uint8_t* patterns) {
+  const int32_t* const by_slot = frequency_tables().by_slot.data();
   for (size_t first = 0; first < row.width; first += kLanes) {
-    const size_t lanes = std::min(kLanes, row.width - first);
-    for (size_t i = lanes; i > 0;) {
-      i -= kStep;
-      const Context context = context_of<kHalf>(row.predictions + first + i, row.levels + first + i,
-                                                level_bits(row.row_level));
-      const Ints slot = hn::And(hn::Load(kI, states + i), all(kSlotCount - 1));
-      hn::Store(hn::Or(context.table, slot), kI, entries + i);
-      hn::Store(context.bucket, kI, buckets + i);
-      hn::Store(context.field, kI, fields + i);
-    }
-    look_up(by_slot, entries, lanes);
-    for (size_t i = lanes; i > 0;) {
-      i -= kStep;
-      const Ints entry = hn::Load(kI, entries + i);
-      const Ints state = hn::Add(
-          hn::Mul(shift_down<kSlotBits>(hn::Load(kI, states + i)), hn::And(entry, all(0xfff))),
-          hn::And(hn::ShiftRight<12>(entry), all(0xfff)));
-      hn::Store(refill<kNearStart>(state, words, words_left), kI, states + i);
-    }
-    for (size_t i = lanes; i > 0;) {
-      i -= kStep;
-      const Ints state = hn::Load(kI, states + i);
-      const Ints symbol = hn::ShiftRight<24>(hn::Load(kI, entries + i));
-      const Ints field = hn::Load(kI, fields + i);
-      const Ints bucket = hn::Add(hn::Load(kI, buckets + i), symbol);
-      const Ints sign = hn::BroadcastSignBit(bucket);
-      const Ints magnitude =
-          hn::OrAnd(hn::ShiftLeft<16>(hn::Xor(bucket, sign)), state, all(0xffff));
-      // Without its low byte the magnitude converts exactly, and the exponent is its bit length.
-      const Ints exponent =
-          hn::ShiftRight<23>(hn::BitCast(kI, hn::ConvertTo(kF, hn::ShiftRight<8>(magnitude))));
-      const Ints spare = hn::Max(hn::Sub(exponent, all(127 - 8 + kBits)),
-                                 hn::Max(hn::Neg(field), hn::Zero(kI)));
-      const Ints size =
-          hn::Add(hn::ShiftLeft<kBits>(hn::Add(field, spare)), shift_down(magnitude, spare));
-      const Ints pattern = hn::Xor(size, hn::ShiftLeft<15>(sign));
-      const Mask escapes = hn::Eq(symbol, all(kEscape));
-      store_words(hn::IfThenElse(escapes, state, pattern), patterns + 2 * (first + i));
-      const Ints kept = hn::IfThenZeroElse(escapes, hn::Min(spare, all(16)));
-      hn::Store(hn::Or(hn::Shl(shift_down<16>(state), kept),
-                       hn::AndNot(hn::Shl(all(-1), kept), state)),
-                kI, states + i);
-    }
-    for (size_t i = lanes; i > 0;) {
-      i -= kStep;
-      hn::Store(refill<kNearStart>(hn::Load(kI, states + i), words, words_left), kI, states + i);
+    if (row.width - first >= kLanes && coder.words_left >= static_cast<ptrdiff_t>(2 * kLanes)) {
+      decode_group<kHalf, false>(row, first, std::integral_constant<size_t, kLanes>(), coder,
+                                 by_slot, patterns);
+    } else {
+      decode_group<kHalf, true>(row, first, std::min(kLanes, row.width - first), coder, by_slot,
+                                patterns);
     }
   }
-  coder.words_left = words_left;
 }
 
 void encode_row(const RowForecast& row, const uint8_t* patterns, RangeEncoder& coder) noexcept {
@@ -260,12 +349,7 @@ void encode_row(const RowForecast& row, const uint8_t* patterns, RangeEncoder& c
 }
 
 void decode_row(const RowForecast& row, RangeDecoder& coder, uint8_t* patterns) noexcept {
-  const bool f16 = row.half == Half::kF16;
-  if (coder.words_left < static_cast<ptrdiff_t>(2 * row.width)) {
-    (f16 ? decode<Half::kF16, true> : decode<Half::kBf16, true>)(row, coder, patterns);
-  } else {
-    (f16 ? decode<Half::kF16, false> : decode<Half::kBf16, false>)(row, coder, patterns);
-  }
+  (row.half == Half::kF16 ? decode<Half::kF16> : decode<Half::kBf16>)(row, coder, patterns);
 }
 
 RangeKernels range_kernels() { return {.encode_row = encode_row, .decode_row = decode_row}; }

@@ -1,5 +1,7 @@
 #include "codec/predict/forecaster.h"
 
+#include <algorithm>
+
 namespace kvtrie {
 
 void Forecaster::reset(const PlaneValues& plane, const PlaneModel& model,
@@ -24,7 +26,7 @@ void Forecaster::reset(const PlaneValues& plane, const PlaneModel& model,
 RowForecast Forecaster::forecast(size_t row) {
   const size_t width = plane_->width();
   if (row == 0) {
-    predictions_ = means_;
+    std::ranges::copy(means_, predictions_.begin());
   } else {
     kernels_->predictor.predict_row(
         {.half = plane_->value_half(),

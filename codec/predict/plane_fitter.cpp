@@ -65,7 +65,8 @@ void PlaneFitter::standardise(const PlaneValues& plane) {
   kernels_->predictor.widen_for_fit(plane.value_half(), plane.values(0), values_.size(), values(0));
   const auto rows = static_cast<float>(rows_);
   means_.assign(width_, 0);
-  if (rows_ >= kRowsForChannels) kernels_->loops.sum_channels(values(0), rows_, width_, means_.data());
+  if (rows_ >= kRowsForChannels)
+    kernels_->loops.sum_channels(values(0), rows_, width_, means_.data());
   for (float& mean : means_) mean /= rows;
   deviations_.assign(width_, 0);
   kernels_->loops.centre(values(0), rows_, width_, means_.data(), deviations_.data());
@@ -172,7 +173,8 @@ void PlaneFitter::fit_levels() {
   for (size_t r = 0; r < rows_; ++r) {
     if (is_copy(r)) continue;
     const int level = level_of(kernels_->loops.dot(values(r), factors.data(), width_));
-    model_->row_levels[r] = static_cast<int8_t>(std::clamp(level, kLowestRowLevel, kHighestRowLevel));
+    model_->row_levels[r] =
+        static_cast<int8_t>(std::clamp(level, kLowestRowLevel, kHighestRowLevel));
   }
 }
 

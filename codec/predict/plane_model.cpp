@@ -15,7 +15,8 @@ void take(StreamReader& in, Stream stream, size_t count, std::vector<int8_t>& va
 void write_plane_model(const PlaneModel& model, StreamWriter& out) {
   std::vector<uint16_t> folded;
   folded.reserve(model.means.size());
-  for (const int16_t mean : model.means) folded.push_back(static_cast<uint16_t>(mean * 2 ^ mean >> 15));
+  for (const int16_t mean : model.means)
+    folded.push_back(static_cast<uint16_t>(mean * 2 ^ mean >> 15));
   out.put_wide(Stream::kMeanLow, folded);
   out.put(Stream::kChannelLevel, bytes_of(model.levels));
   out.put(Stream::kPreviousGain, bytes_of(model.previous_gains));

@@ -13,7 +13,8 @@ void split_group(const ElementTraits& type, const uint8_t* __restrict group,
                  uint16_t* __restrict patterns) {
   const uint8_t* const codes = group + type.scale_bytes;
   if (type.code_bits == 8) {
-    for (size_t i = 0; i < kGroupValues; ++i) patterns[i] = pattern_of(static_cast<int8_t>(codes[i]));
+    for (size_t i = 0; i < kGroupValues; ++i)
+      patterns[i] = pattern_of(static_cast<int8_t>(codes[i]));
     return;
   }
   const uint8_t* const nibbles = group + type.unit_bytes - kNibbleBytes;
@@ -121,7 +122,8 @@ void PlaneValues::begin_row(size_t row) {
 }
 
 uint8_t* PlaneValues::output_patterns(size_t row) {
-  return (own_patterns_.empty() ? output_ : writable_bytes_of(own_patterns_).data()) + 2 * row * width_;
+  return (own_patterns_.empty() ? output_ : writable_bytes_of(own_patterns_).data()) +
+         2 * row * width_;
 }
 
 void PlaneValues::end_row(size_t row) {
@@ -141,7 +143,8 @@ void PlaneValues::end_row(size_t row) {
 
 void PlaneValues::copy_row(size_t from, size_t to) {
   std::copy_n(row_bytes(from), shape_.row_bytes, output_ + to * shape_.row_bytes);
-  if (!own_values_.empty()) std::copy_n(&own_values_[from * width_], width_, &own_values_[to * width_]);
+  if (!own_values_.empty())
+    std::copy_n(&own_values_[from * width_], width_, &own_values_[to * width_]);
 }
 
 const GroupScale* PlaneValues::groups(size_t row) const {

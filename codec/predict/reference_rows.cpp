@@ -51,8 +51,8 @@ Distances find_reference_rows(std::span<const PlaneValues> planes, const Kernels
   distances[0] = 0;
   // The previous row is a predictor already, so it is no candidate.
   for (size_t r = 2; r < rows; ++r) {
-    distances[r] =
-        static_cast<uint16_t>(r - kernels.loops.nearest_sketch(sketches.data(), r - 1, sketches[r]));
+    distances[r] = static_cast<uint16_t>(
+        r - kernels.loops.nearest_sketch(sketches.data(), r - 1, sketches[r]));
   }
   return distances;
 }

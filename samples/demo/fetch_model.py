@@ -66,7 +66,10 @@ def main() -> int:
         try:
             fetch(name, args.target, args.llama_debug)
         except Exception as error:  # the hub's client raises many unrelated types
-            print(f"{name} is not to be had: {str(error).splitlines()[0]}", file=sys.stderr)
+            print(
+                f"{name} is not to be had: {str(error).splitlines()[0]}",
+                file=sys.stderr,
+            )
         else:
             return 0
     return 1

@@ -36,31 +36,44 @@ constexpr std::string_view kExitStatuses =
 
 int exit_status_of(ErrorKind kind) {
   switch (kind) {
-    case ErrorKind::kIo: return 1;
-    case ErrorKind::kInvalidArgument: return 2;
-    case ErrorKind::kCorrupt: return 3;
-    case ErrorKind::kUnsupported: return 4;
-    case ErrorKind::kModelMismatch: return 5;
-    case ErrorKind::kInterrupted: return 130;
+    case ErrorKind::kIo:
+      return 1;
+    case ErrorKind::kInvalidArgument:
+      return 2;
+    case ErrorKind::kCorrupt:
+      return 3;
+    case ErrorKind::kUnsupported:
+      return 4;
+    case ErrorKind::kModelMismatch:
+      return 5;
+    case ErrorKind::kInterrupted:
+      return 130;
   }
   return 1;
 }
 
 std::string overview() {
-  std::string text = "kvtrie keeps saved KV caches in one archive: shared, compressed and checked.\n\n"
-                     "Usage: kvtrie COMMAND [ARGUMENTS]\n\n";
-  for (const CommandEntry& entry : kCommands) text += fmt::format("  {:9}{}\n", entry.name, entry.summary);
-  return text + fmt::format("\nExample:\n  kvtrie pack chats.kvt slots/ --model model.gguf\n\n"
-                            "`kvtrie COMMAND --help` tells more.\n{}", kExitStatuses);
+  std::string text =
+      "kvtrie keeps saved KV caches in one archive: shared, compressed and checked.\n\n"
+      "Usage: kvtrie COMMAND [ARGUMENTS]\n\n";
+  for (const CommandEntry& entry : kCommands)
+    text += fmt::format("  {:9}{}\n", entry.name, entry.summary);
+  return text + fmt::format(
+                    "\nExample:\n  kvtrie pack chats.kvt slots/ --model model.gguf\n\n"
+                    "`kvtrie COMMAND --help` tells more.\n{}",
+                    kExitStatuses);
 }
 
 void print_version(Context& context, bool as_json) {
   const std::string& target = default_kernels().target;
-  if (as_json) return context.print_json({{"version", KVTRIE_VERSION}, {"format_version", kFormatVersion}, {"simd", target}});
+  if (as_json)
+    return context.print_json(
+        {{"version", KVTRIE_VERSION}, {"format_version", kFormatVersion}, {"simd", target}});
   context.print(fmt::format("kvtrie {} (format {}, {})\n", KVTRIE_VERSION, kFormatVersion, target));
 }
 
-void run_command(const CommandEntry& entry, const std::vector<std::string>& arguments, Context& context) {
+void run_command(const CommandEntry& entry, const std::vector<std::string>& arguments,
+                 Context& context) {
   const std::unique_ptr<Command> command = entry.make();
   Options options;
   command->declare(options);
@@ -72,12 +85,14 @@ void run_command(const CommandEntry& entry, const std::vector<std::string>& argu
   const std::vector<std::string> operands = options.parse(arguments);
   const Usage usage = command->usage();
   if (help) {
-    return context.print(fmt::format("{}.\n\nUsage: kvtrie {} {}\n\n{}\n\nOptions:\n{}\nExample:\n  {}\n\n{}", entry.summary,
-                                     entry.name, usage.operands, usage.details, options.help(), usage.example, kExitStatuses));
+    return context.print(fmt::format(
+        "{}.\n\nUsage: kvtrie {} {}\n\n{}\n\nOptions:\n{}\nExample:\n  {}\n\n{}", entry.summary,
+        entry.name, usage.operands, usage.details, options.help(), usage.example, kExitStatuses));
   }
   if (version) return print_version(context, context.wants_json());
   if (operands.size() < usage.least_operands || operands.size() > usage.most_operands) {
-    fail(ErrorKind::kInvalidArgument, "usage: kvtrie {} {}; --help tells more", entry.name, usage.operands);
+    fail(ErrorKind::kInvalidArgument, "usage: kvtrie {} {}; --help tells more", entry.name,
+         usage.operands);
   }
   context.start();
   command->run(operands, context);
@@ -98,10 +113,13 @@ void dispatch(std::vector<std::string> arguments, Context& context) {
   if (word == arguments.end()) {
     if (has("--help") || has("-h")) return context.print(overview());
     if (has("--version")) return print_version(context, has("--json"));
-    fail(ErrorKind::kInvalidArgument, "usage: kvtrie COMMAND [ARGUMENTS]; `kvtrie --help` lists the commands");
+    fail(ErrorKind::kInvalidArgument,
+         "usage: kvtrie COMMAND [ARGUMENTS]; `kvtrie --help` lists the commands");
   }
   const auto* const entry = std::ranges::find(kCommands, *word, &CommandEntry::name);
-  if (entry == kCommands.end()) fail(ErrorKind::kInvalidArgument, "there is no command '{}'; `kvtrie --help` lists them", *word);
+  if (entry == kCommands.end())
+    fail(ErrorKind::kInvalidArgument, "there is no command '{}'; `kvtrie --help` lists them",
+         *word);
   arguments.erase(word);
   run_command(*entry, arguments, context);
 }
@@ -123,7 +141,8 @@ int run_cli(const std::vector<std::string>& arguments, const Environment& enviro
     const std::string& path = context.archive_path();
     if (kind == ErrorKind::kCorrupt && !path.empty() && message.find(path) == std::string::npos) {
       const bool advises = message.find("; ") != std::string::npos;
-      message = fmt::format("{}: {}{}", path, message, advises ? "" : "; `kvtrie verify` lists all damage");
+      message = fmt::format("{}: {}{}", path, message,
+                            advises ? "" : "; `kvtrie verify` lists all damage");
     }
   } catch (const std::bad_alloc&) {
     message = "out of memory; try fewer --threads";

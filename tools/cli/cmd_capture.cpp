@@ -24,8 +24,10 @@ class Capture final : public Command {
  public:
   Usage usage() const override {
     return {"ARCHIVE --model GGUF --name NAME (--prompt TEXT | --file FILE)", 1, 1,
-            "Restores the longest stored prefix of the text, prefills the rest, and stores the cache. A .jsonl\n"
-            "file holds a chat on each line, {\"name\": ..., \"messages\": [{\"role\": ..., \"content\": ...}]}, and\n"
+            "Restores the longest stored prefix of the text, prefills the rest, and stores the "
+            "cache. A .jsonl\n"
+            "file holds a chat on each line, {\"name\": ..., \"messages\": [{\"role\": ..., "
+            "\"content\": ...}]}, and\n"
             "gives a session for each; --name then goes before their names, as a folder.",
             "kvtrie capture chats.kvt --model model.gguf --name manual --file manual.txt"};
   }
@@ -38,29 +40,35 @@ class Capture final : public Command {
   void run(Operands operands, Context& context) override {
     const std::string& path = operands[0];
     const std::optional<std::string> prompt = run_.read_prompt();
-    if (!prompt || prompt->empty()) fail(ErrorKind::kInvalidArgument, "capture needs some text, from --prompt or --file");
+    if (!prompt || prompt->empty())
+      fail(ErrorKind::kInvalidArgument, "capture needs some text, from --prompt or --file");
     std::vector<Text> texts = texts_of(*prompt);
     run_.identify_model(context);
-    context.write(path, true);  // so that an archive that cannot be written is noticed before the prefill
+    context.write(path,
+                  true);  // so that an archive that cannot be written is noticed before the prefill
     context.close();
     run_.load_engine(context);
     for (Text& text : texts) {
-      text.tokens = run_.engine().tokenize(text.messages.empty() ? *prompt : run_.engine().format_chat(text.messages, false), true);
+      text.tokens = run_.engine().tokenize(
+          text.messages.empty() ? *prompt : run_.engine().format_chat(text.messages, false), true);
       run_.check_length(text.tokens.size(), "'" + text.name + "'");
     }
     if (context.files().status(path)) refuse_other_texts(context.read(path), texts, context);
 
     std::vector<PackResult> results;
     uint64_t bytes_added = 0;
+    Prefill total;
     for (const Text& text : texts) {
       Archive* const archive = context.files().status(path) ? &context.read(path) : nullptr;
-      const Prefill prefill = run_.prefill(archive, archive != nullptr ? best_start(*archive, text, context) : std::nullopt,
-                                           text.tokens, text.tokens.size(), 0, context);
+      const Prefill prefill = run_.prefill(
+          archive, archive != nullptr ? best_start(*archive, text, context) : std::nullopt,
+          text.tokens, text.tokens.size(), 0, context);
+      total += prefill;
       results.push_back(run_.store(path, text.name, bytes_added, context));
       if (!context.wants_json()) context.note(fmt::format("{}: {}", text.name, prefill.describe()));
       report_session(context, results.back());
     }
-    report_totals(context, results, bytes_added);
+    report_totals(context, results, bytes_added, total.json());
   }
 
  private:
@@ -69,39 +77,51 @@ class Capture final : public Command {
     std::vector<Text> texts;
     if (is_chat_file(file)) {
       for (Chat& chat : parse_chats(prompt, file.string())) {
-        const std::string name = chat.name.empty() ? fmt::format("{}-{}", name_.value_or(file.stem().string()), chat.line)
-                                                   : (name_ ? *name_ + "/" : "") + chat.name;
+        const std::string name =
+            chat.name.empty()
+                ? fmt::format("{}-{}", name_.value_or(file.stem().string()), chat.line)
+                : (name_ ? *name_ + "/" : "") + chat.name;
         texts.push_back({.name = name, .messages = std::move(chat.messages), .tokens = {}});
       }
     } else {
-      if (!name_ && file == "-") fail(ErrorKind::kInvalidArgument, "capture needs a --name for the session");
-      texts.push_back({.name = name_.value_or(file.filename().string()), .messages = {}, .tokens = {}});
+      if (!name_ && file == "-")
+        fail(ErrorKind::kInvalidArgument, "capture needs a --name for the session");
+      texts.push_back(
+          {.name = name_.value_or(file.filename().string()), .messages = {}, .tokens = {}});
     }
     std::set<std::string> names;
     for (const Text& text : texts) {
       check_new_name(text.name);
-      if (!names.insert(text.name).second) fail(ErrorKind::kInvalidArgument, "{} has two chats named '{}'", file.string(), text.name);
+      if (!names.insert(text.name).second)
+        fail(ErrorKind::kInvalidArgument, "{} has two chats named '{}'", file.string(), text.name);
     }
     return texts;
   }
 
   // The session of this name, if it is this very text from this model.
-  std::optional<Session> captured_before(Archive& archive, const Text& text, Context& context) const {
+  std::optional<Session> captured_before(Archive& archive, const Text& text,
+                                         Context& context) const {
     std::optional<Session> same;
     const std::optional<SessionEntry> entry = archive.find_session(text.name);
     if (!entry) return same;
     Session session = archive.read_session(*entry);
-    if (session.info.identity.is_same_model(run_.identity()) && SessionReader(archive, context.workers()).read_tokens(session) == text.tokens) {
+    if (session.info.identity.is_same_model(run_.identity()) &&
+        SessionReader(archive, context.workers()).read_tokens(session) == text.tokens) {
       same = std::move(session);
     }
     return same;
   }
 
-  void refuse_other_texts(Archive& archive, const std::vector<Text>& texts, Context& context) const {
+  void refuse_other_texts(Archive& archive, const std::vector<Text>& texts,
+                          Context& context) const {
     for (const Text& text : texts) {
       survives_damage([&] {
-        if (run_.replaces() || !archive.find_session(text.name) || captured_before(archive, text, context)) return;
-        fail(ErrorKind::kInvalidArgument, "{} already has a session '{}' of another text or model; give --replace, or another --name",
+        if (run_.replaces() || !archive.find_session(text.name) ||
+            captured_before(archive, text, context))
+          return;
+        fail(ErrorKind::kInvalidArgument,
+             "{} already has a session '{}' of another text or model; give --replace, or another "
+             "--name",
              archive.path().string(), text.name);
       });
     }
@@ -111,7 +131,8 @@ class Capture final : public Command {
   std::optional<StoredState> best_start(Archive& archive, const Text& text, Context& context) {
     std::optional<StoredState> own;
     survives_damage([&] {
-      if (std::optional<Session> session = run_.replaces() ? std::nullopt : captured_before(archive, text, context)) {
+      if (std::optional<Session> session =
+              run_.replaces() ? std::nullopt : captured_before(archive, text, context)) {
         SessionReader reader(archive, context.workers());
         reader.verify_quickly(*session);
         own = run_.read_named(archive, text.name, context);

@@ -41,24 +41,33 @@ class Compact final : public Command {
  public:
   Usage usage() const override {
     return {"ARCHIVE", 1, 1,
-            "Writes the archive anew, without anything of removed or replaced sessions, verifies that copy,\n"
-            "and puts it in the old one's place. It needs free space for the copy. Readers go on meanwhile.\n"
-            "--max-size evicts superseded turns first, then the sessions that save the least prefill, were\n"
+            "Writes the archive anew, without anything of removed or replaced sessions, verifies "
+            "that copy,\n"
+            "and puts it in the old one's place. It needs free space for the copy. Readers go on "
+            "meanwhile.\n"
+            "--max-size evicts superseded turns first, then the sessions that save the least "
+            "prefill, were\n"
             "resumed least often and longest ago, for each byte that only they hold.",
             "kvtrie compact chats.kvt --max-size 20G --pin manual --dry-run"};
   }
 
   void declare(Options& options) override {
-    options.value("max-size", "SIZE", [this](const std::string& word) { max_bytes_ = parse_size(word, "--max-size"); },
-                  "evict sessions until the archive is no larger");
-    options.values("pin", "NAME", [this](const std::string& name) { pins_.push_back(name); }, "never evict this session");
+    options.value(
+        "max-size", "SIZE",
+        [this](const std::string& word) { max_bytes_ = parse_size(word, "--max-size"); },
+        "evict sessions until the archive is no larger");
+    options.values(
+        "pin", "NAME", [this](const std::string& name) { pins_.push_back(name); },
+        "never evict this session");
     options.flag("dry-run", dry_run_, "show the plan, and change nothing");
   }
 
   void run(Operands operands, Context& context) override {
     // The new file must take the place of a link's target, not of the link.
     std::error_code error;
-    const std::string path = std::filesystem::is_symlink(operands[0], error) ? std::filesystem::canonical(operands[0], error).string() : operands[0];
+    const std::string path = std::filesystem::is_symlink(operands[0], error)
+                                 ? std::filesystem::canonical(operands[0], error).string()
+                                 : operands[0];
     Archive& archive = dry_run_ ? context.read(operands[0]) : context.write(operands[0], false);
     const uint64_t bytes_before = archive.file().size();
     Plan plan = make_plan(archive, context);
@@ -66,16 +75,21 @@ class Compact final : public Command {
 
     const uint64_t free_bytes = context.files().free_bytes_beside(path);
     if (free_bytes < plan.size_bytes()) {
-      fail(ErrorKind::kIo, "compacting {} needs about {} of free space, and there is {}; free some, or give a smaller --max-size", path,
-           human_size(plan.size_bytes()), human_size(free_bytes));
+      fail(ErrorKind::kIo,
+           "compacting {} needs about {} of free space, and there is {}; free some, or give a "
+           "smaller --max-size",
+           path, human_size(plan.size_bytes()), human_size(free_bytes));
     }
-    if (!context.wants_json()) context.note(fmt::format("compacting needs about {} of free space", human_size(plan.size_bytes())));
+    if (!context.wants_json())
+      context.note(
+          fmt::format("compacting needs about {} of free space", human_size(plan.size_bytes())));
     std::unique_ptr<ArchiveWriter> fresh = build(archive, plan, path, context);
     // The plan's sizes are estimates, and the limit is a promise.
     while (fresh->size_bytes() > max_bytes_) {
       const uint64_t excess = fresh->size_bytes() - max_bytes_;
       fresh.reset();
-      if (!plan.shrink_to(plan.size_bytes() - std::min(excess, plan.size_bytes()))) refuse_size(max_bytes_ + excess);
+      if (!plan.shrink_to(plan.size_bytes() - std::min(excess, plan.size_bytes())))
+        refuse_size(max_bytes_ + excess);
       fresh = build(archive, plan, path, context);
     }
     fresh->copy_permissions_of(path);
@@ -85,7 +99,9 @@ class Compact final : public Command {
 
  private:
   [[noreturn]] void refuse_size(uint64_t least_bytes) const {
-    fail(ErrorKind::kUnsupported, "the header and the pinned sessions take {}, more than --max-size {}; raise it, or pin fewer",
+    fail(ErrorKind::kUnsupported,
+         "the header and the pinned sessions take {}, more than --max-size {}; raise it, or pin "
+         "fewer",
          human_size(least_bytes), human_size(max_bytes_));
   }
 
@@ -93,44 +109,62 @@ class Compact final : public Command {
     archive.check_index();
     std::vector<SessionEntry> sessions = archive.sessions();
     if (archive.health().commits_lost || archive.health().records_lost) {
-      fail(ErrorKind::kCorrupt, "{} has lost records, which compacting would hide; run `kvtrie repair`", archive.path().string());
+      fail(ErrorKind::kCorrupt,
+           "{} has lost records, which compacting would hide; run `kvtrie repair`",
+           archive.path().string());
     }
     std::set<std::string> pinned;
     if (!pins_.empty()) {
-      for (const SessionEntry& entry : select_sessions(archive, pins_, true)) pinned.insert(entry.name);
+      for (const SessionEntry& entry : select_sessions(archive, pins_, true))
+        pinned.insert(entry.name);
     }
     const Footprint footprint = measure_footprint(archive, sessions);
     // Compacting does not make an archive larger, whatever the estimate says.
     const uint64_t size_bytes = std::min(footprint.size_bytes(), archive.size_bytes());
     Plan plan(std::move(sessions), size_bytes,
-              max_bytes_ == UINT64_MAX ? std::vector<Eviction>() : eviction_order(archive, context.workers(), footprint, pinned, now_s()));
+              max_bytes_ == UINT64_MAX
+                  ? std::vector<Eviction>()
+                  : eviction_order(archive, context.workers(), footprint, pinned, now_s()));
     if (!plan.shrink_to(max_bytes_)) refuse_size(plan.size_bytes());
     return plan;
   }
 
-  static std::unique_ptr<ArchiveWriter> build(Archive& archive, const Plan& plan, const std::string& path, Context& context) try {
+  static std::unique_ptr<ArchiveWriter> build(Archive& archive, const Plan& plan,
+                                              const std::string& path, Context& context) try {
     return build_archive(archive, plan.kept(), path, context);
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::kIo) throw;
-    fail(ErrorKind::kIo, "{} (compacting needs about {} of free space; the archive is unchanged)", error.what(), human_size(plan.size_bytes()));
+    fail(ErrorKind::kIo, "{} (compacting needs about {} of free space; the archive is unchanged)",
+         error.what(), human_size(plan.size_bytes()));
   }
 
-  void report(const Plan& plan, uint64_t bytes_before, uint64_t bytes_after, Context& context) const {
+  void report(const Plan& plan, uint64_t bytes_before, uint64_t bytes_after,
+              Context& context) const {
     Json evicted = Json::array();
     for (const Eviction& eviction : plan.evicted()) {
       evicted.push_back(eviction.name);
       if (context.wants_json()) continue;
-      context.print(printable(fmt::format("{} '{}'{}, freeing {}", dry_run_ ? "Would evict" : "Evicted", eviction.name,
-                                          eviction.superseded ? " (superseded)" : "", human_size(eviction.freed_bytes))) + "\n");
+      context.print(
+          printable(fmt::format("{} '{}'{}, freeing {}", dry_run_ ? "Would evict" : "Evicted",
+                                eviction.name, eviction.superseded ? " (superseded)" : "",
+                                human_size(eviction.freed_bytes))) +
+          "\n");
     }
     if (context.wants_json()) {
-      context.print_json({{"evicted", evicted}, {"sessions_kept", plan.kept().size()}, {"bytes_before", bytes_before},
-                          {"archive_bytes", bytes_after}, {"free_bytes_needed", plan.size_bytes()}, {"dry_run", dry_run_}});
+      context.print_json({{"evicted", evicted},
+                          {"sessions_kept", plan.kept().size()},
+                          {"bytes_before", bytes_before},
+                          {"archive_bytes", bytes_after},
+                          {"free_bytes_needed", plan.size_bytes()},
+                          {"dry_run", dry_run_}});
     }
     const std::string kept = counted(plan.kept().size(), "session");
-    context.report(dry_run_ ? fmt::format("Would keep {} and go from {} to about {}, which is the free space needed", kept,
-                                          human_size(bytes_before), human_size(bytes_after))
-                            : fmt::format("Kept {} and went from {} to {}", kept, human_size(bytes_before), human_size(bytes_after)));
+    context.report(
+        dry_run_ ? fmt::format(
+                       "Would keep {} and go from {} to about {}, which is the free space needed",
+                       kept, human_size(bytes_before), human_size(bytes_after))
+                 : fmt::format("Kept {} and went from {} to {}", kept, human_size(bytes_before),
+                               human_size(bytes_after)));
   }
 
   uint64_t max_bytes_ = UINT64_MAX;

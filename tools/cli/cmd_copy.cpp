@@ -21,7 +21,8 @@ class Copy final : public Command {
 
   void run(Operands operands, Context& context) override {
     const std::string output = output_.value_or("");
-    if (output.empty()) fail(ErrorKind::kInvalidArgument, "copy needs -o OUT, the archive to write");
+    if (output.empty())
+      fail(ErrorKind::kInvalidArgument, "copy needs -o OUT, the archive to write");
     Archive& archive = context.read(operands[0]);
     check_output(context, archive, output, force_);
     const std::vector<SessionEntry> sessions = select_sessions(archive, operands.subspan(1), true);
@@ -29,7 +30,8 @@ class Copy final : public Command {
     Json listed = Json::array();
     for (const SessionEntry& entry : sessions) listed.push_back(json_of(archive.read_info(entry)));
     if (context.wants_json()) context.print_json({{"sessions", listed}, {"archive_bytes", size}});
-    context.report(fmt::format("Copied {} to {} ({})", counted(sessions.size(), "session"), output, human_size(size)));
+    context.report(fmt::format("Copied {} to {} ({})", counted(sessions.size(), "session"), output,
+                               human_size(size)));
   }
 
  private:

@@ -16,8 +16,11 @@ std::string describe(const std::vector<TensorRecord>& records) {
   std::vector<std::string> runs;
   for (size_t first = 0, end = 0; first < records.size(); first = end) {
     const TensorRecord& record = records[first];
-    while (end < records.size() && records[end].type == record.type && records[end].row_bytes == record.row_bytes) ++end;
-    runs.push_back(fmt::format("{} x {} {}", end - first, values_in(record.type, record.row_bytes), traits(record.type).name));
+    while (end < records.size() && records[end].type == record.type &&
+           records[end].row_bytes == record.row_bytes)
+      ++end;
+    runs.push_back(fmt::format("{} x {} {}", end - first, values_in(record.type, record.row_bytes),
+                               traits(record.type).name));
   }
   return runs.empty() ? "none" : fmt::format("{}", fmt::join(runs, " + "));
 }
@@ -33,20 +36,30 @@ std::string describe_positions(const CellGroup& group) {
   return fmt::format("{}{}", fmt::join(parts, ","), runs.size() > kMostListed ? ",..." : "");
 }
 
-void add_section(const LlamaSection& section, const CellGroup& group, Json& sections, std::string& text) {
-  Json entry{{"kind", section.recurrent ? "recurrent" : "attention"}, {"cells", group.cells},
-             {"positions", describe_positions(group)}, {"layers", group.layers}};
+void add_section(const LlamaSection& section, const CellGroup& group, Json& sections,
+                 std::string& text) {
+  Json entry{{"kind", section.recurrent ? "recurrent" : "attention"},
+             {"cells", group.cells},
+             {"positions", describe_positions(group)},
+             {"layers", group.layers}};
   if (section.recurrent) {
     entry["states"] = describe(group.keys);
-    text += fmt::format("  recurrent: {}, states {}\n", counted(group.cells, "cell"), describe(group.keys));
+    text += fmt::format("  recurrent: {}, states {}\n", counted(group.cells, "cell"),
+                        describe(group.keys));
   } else {
-    entry.update({{"streams", section.streams}, {"k", describe(group.keys)}, {"v", describe(group.values)},
-                  {"v_transposed", group.values_transposed}, {"cell_extra_bytes", 4 * section.extra_words},
+    entry.update({{"streams", section.streams},
+                  {"k", describe(group.keys)},
+                  {"v", describe(group.values)},
+                  {"v_transposed", group.values_transposed},
+                  {"cell_extra_bytes", 4 * section.extra_words},
                   {"rotation", group.rotation ? Json(*group.rotation) : Json()}});
-    text += fmt::format("  attention: {} at {}, K {}, V {}{}{}{}{}\n", counted(group.cells, "cell"), describe_positions(group),
-                        describe(group.keys), describe(group.values), group.values_transposed ? ", transposed" : "",
-                        section.streams > 1 ? fmt::format(", {} streams", section.streams) : "", section.extra_words != 0 ? ", M-RoPE cells" : "",
-                        group.rotation && (*group.rotation)[0] + (*group.rotation)[1] != 0 ? ", rotated" : "");
+    text += fmt::format(
+        "  attention: {} at {}, K {}, V {}{}{}{}{}\n", counted(group.cells, "cell"),
+        describe_positions(group), describe(group.keys), describe(group.values),
+        group.values_transposed ? ", transposed" : "",
+        section.streams > 1 ? fmt::format(", {} streams", section.streams) : "",
+        section.extra_words != 0 ? ", M-RoPE cells" : "",
+        group.rotation && (*group.rotation)[0] + (*group.rotation)[1] != 0 ? ", rotated" : "");
   }
   sections.push_back(entry);
 }
@@ -56,25 +69,41 @@ void inspect_cache(const File& file, Context& context) {
   const Import import = import_file(file);
   if (!import.llama) {
     if (context.wants_json()) {
-      return context.print_json({{"format", "opaque"}, {"tokens", nullptr}, {"source_bytes", file.size()}, {"truncated", import.info.cut_short}});
+      return context.print_json({{"format", "opaque"},
+                                 {"tokens", nullptr},
+                                 {"source_bytes", file.size()},
+                                 {"truncated", import.info.cut_short}});
     }
-    return context.print(printable(fmt::format("{} ({}) {}", file.path().string(), human_size(file.size()), import.warning)) + "\n");
+    return context.print(printable(fmt::format("{} ({}) {}", file.path().string(),
+                                               human_size(file.size()), import.warning)) +
+                         "\n");
   }
   const LlamaState& state = *import.llama;
-  std::string text = printable(fmt::format("{}: llama.cpp {} ({} version {}), {}, {}", file.path().string(),
-                                           state.whole_context ? state.architecture + " context" : "slot", state.format(), state.version,
-                                           human_size(file.size()), counted(state.tokens, "token"))) + "\n";
+  std::string text =
+      printable(fmt::format("{}: llama.cpp {} ({} version {}), {}, {}", file.path().string(),
+                            state.whole_context ? state.architecture + " context" : "slot",
+                            state.format(), state.version, human_size(file.size()),
+                            counted(state.tokens, "token"))) +
+      "\n";
   Json sections = Json::array();
   for (const LlamaSection& section : state.body) {
     for (const CellGroup& group : section.groups) add_section(section, group, sections, text);
   }
   if (state.media != 0) text += fmt::format("  media: {}\n", state.media);
-  if (state.checkpoints != 0) text += fmt::format("  trailer: {}\n", counted(state.checkpoints, "checkpoint"));
+  if (state.checkpoints != 0)
+    text += fmt::format("  trailer: {}\n", counted(state.checkpoints, "checkpoint"));
   if (state.has_draft) text += "  trailer: a draft model's state\n";
-  if (state.tail_bytes != 0) text += fmt::format("  tail: {} of no known meaning\n", counted(state.tail_bytes, "byte"));
+  if (state.tail_bytes != 0)
+    text += fmt::format("  tail: {} of no known meaning\n", counted(state.tail_bytes, "byte"));
   if (!context.wants_json()) return context.print(text);
-  context.print_json({{"format", state.format()}, {"version", state.version}, {"tokens", state.tokens}, {"source_bytes", file.size()},
-                      {"sections", sections}, {"media", state.media}, {"checkpoints", state.checkpoints}, {"draft", state.has_draft},
+  context.print_json({{"format", state.format()},
+                      {"version", state.version},
+                      {"tokens", state.tokens},
+                      {"source_bytes", file.size()},
+                      {"sections", sections},
+                      {"media", state.media},
+                      {"checkpoints", state.checkpoints},
+                      {"draft", state.has_draft},
                       {"tail_bytes", state.tail_bytes}});
 }
 
@@ -82,15 +111,20 @@ class Inspect final : public Command {
  public:
   Usage usage() const override {
     return {"PATH", 1, 1,
-            "For an archive: its totals, where its bytes go, and its trie. Each line of the trie is a run of\n"
-            "tokens that is stored once, with the sessions that end there. For a cache file: its layout.",
+            "For an archive: its totals, where its bytes go, and its trie. Each line of the trie "
+            "is a run of\n"
+            "tokens that is stored once, with the sessions that end there. For a cache file: its "
+            "layout.",
             "kvtrie inspect chats.kvt"};
   }
 
-  void declare(Options& options) override { options.flag("all", all_, "draw the whole trie, however large"); }
+  void declare(Options& options) override {
+    options.flag("all", all_, "draw the whole trie, however large");
+  }
 
   void run(Operands operands, Context& context) override {
-    if (const std::unique_ptr<File> file = context.files().open(operands[0], Access::kRead); !has_archive_magic(*file)) {
+    if (const std::unique_ptr<File> file = context.files().open(operands[0], Access::kRead);
+        !has_archive_magic(*file)) {
       return inspect_cache(*file, context);
     }
     Archive& archive = context.read(operands[0]);
@@ -100,7 +134,8 @@ class Inspect final : public Command {
       totals.source_bytes += holder.info.source_bytes;
       totals.tokens += holder.info.tokens.value_or(0);
     }
-    totals.reclaimable_bytes = totals.archive_bytes - std::min(totals.archive_bytes, footprint.size_bytes());
+    totals.reclaimable_bytes =
+        totals.archive_bytes - std::min(totals.archive_bytes, footprint.size_bytes());
     const std::vector<TrieEdge> edges = trie_edges(footprint);
     for (const TrieEdge& edge : edges) totals.stored_tokens += edge.tokens;
     if (context.wants_json()) {
@@ -108,7 +143,8 @@ class Inspect final : public Command {
     } else {
       print_text(operands[0], totals, footprint, edges, context);
     }
-    if (!footprint.unreadable.empty()) fail(ErrorKind::kCorrupt, "the records of {} are damaged", list_names(footprint.unreadable));
+    if (!footprint.unreadable.empty())
+      fail(ErrorKind::kCorrupt, "the records of {} are damaged", list_names(footprint.unreadable));
   }
 
  private:
@@ -121,34 +157,48 @@ class Inspect final : public Command {
     uint64_t stored_tokens = 0;
   };
 
-  static void print_json(const Totals& totals, const Footprint& footprint, const std::vector<TrieEdge>& edges, Context& context) {
+  static void print_json(const Totals& totals, const Footprint& footprint,
+                         const std::vector<TrieEdge>& edges, Context& context) {
     constexpr std::array kKeys{"rows", "tokens", "states", "opaque", "records"};
     Json bytes;
     for (size_t kind = 0; kind < kContentKinds; ++kind) bytes[kKeys[kind]] = totals.live[kind];
     bytes["reclaimable"] = totals.reclaimable_bytes;
     Json trie = Json::array();
     for (const TrieEdge& edge : std::span(edges).subspan(1)) {
-      trie.push_back({{"parent", edge.parent == 0 ? Json() : Json(edge.parent - 1)}, {"tokens", edge.tokens},
-                      {"bytes", edge.size_bytes}, {"sessions", edge.sessions}});
+      trie.push_back({{"parent", edge.parent == 0 ? Json() : Json(edge.parent - 1)},
+                      {"tokens", edge.tokens},
+                      {"bytes", edge.size_bytes},
+                      {"sessions", edge.sessions}});
     }
-    context.print_json({{"archive_bytes", totals.archive_bytes}, {"source_bytes", totals.source_bytes}, {"profile_bytes", 0},
-                        {"format_version", kFormatVersion}, {"session_count", footprint.sessions.size()}, {"tokens", totals.tokens},
-                        {"stored_tokens", totals.stored_tokens}, {"bytes", bytes}, {"trie", trie}, {"damaged", footprint.unreadable}});
+    context.print_json({{"archive_bytes", totals.archive_bytes},
+                        {"source_bytes", totals.source_bytes},
+                        {"profile_bytes", 0},
+                        {"format_version", kFormatVersion},
+                        {"session_count", footprint.sessions.size()},
+                        {"tokens", totals.tokens},
+                        {"stored_tokens", totals.stored_tokens},
+                        {"bytes", bytes},
+                        {"trie", trie},
+                        {"damaged", footprint.unreadable}});
   }
 
-  void print_text(const std::string& path, const Totals& totals, const Footprint& footprint, const std::vector<TrieEdge>& edges,
-                  Context& context) const {
-    constexpr std::array kLabels{"K and V rows", "token lists", "recurrent states", "opaque bytes", "header and records"};
+  void print_text(const std::string& path, const Totals& totals, const Footprint& footprint,
+                  const std::vector<TrieEdge>& edges, Context& context) const {
+    constexpr std::array kLabels{"K and V rows", "token lists", "recurrent states", "opaque bytes",
+                                 "header and records"};
     std::vector<std::vector<std::string>> rows;
     for (size_t kind = 0; kind < kContentKinds; ++kind) {
-      if (totals.live[kind] != 0) rows.push_back({"", kLabels[kind], human_size(totals.live[kind])});
+      if (totals.live[kind] != 0)
+        rows.push_back({"", kLabels[kind], human_size(totals.live[kind])});
     }
     rows.push_back({"", "for compact to free", human_size(totals.reclaimable_bytes)});
-    context.print(fmt::format("{}: format {}, {}, {} in {} ({:.2f}x); {} stored as {}\n{}\n{}", printable(path), kFormatVersion,
-                              counted(footprint.sessions.size(), "session"), human_size(totals.source_bytes), human_size(totals.archive_bytes),
-                              static_cast<double>(totals.source_bytes) / static_cast<double>(totals.archive_bytes),
-                              counted(totals.tokens, "token"), totals.stored_tokens, format_table(rows, {2}),
-                              draw_trie(edges, all_ ? SIZE_MAX : kUsualLines)));
+    context.print(fmt::format(
+        "{}: format {}, {}, {} in {} ({:.2f}x); {} stored as {}\n{}\n{}", printable(path),
+        kFormatVersion, counted(footprint.sessions.size(), "session"),
+        human_size(totals.source_bytes), human_size(totals.archive_bytes),
+        static_cast<double>(totals.source_bytes) / static_cast<double>(totals.archive_bytes),
+        counted(totals.tokens, "token"), totals.stored_tokens, format_table(rows, {2}),
+        draw_trie(edges, all_ ? SIZE_MAX : kUsualLines)));
   }
 
   bool all_ = false;

@@ -12,7 +12,8 @@ class Label final : public Command {
  public:
   Usage usage() const override {
     return {"ARCHIVE NAME...", 2, SIZE_MAX,
-            "Records which model made the sessions, or sets their labels. --meta KEY= removes a label.\n"
+            "Records which model made the sessions, or sets their labels. --meta KEY= removes a "
+            "label.\n"
             "A session that does not fit the model's shape is refused, and then none is changed.",
             "kvtrie label chats.kvt monday.bin --model model.gguf --meta user=ada"};
   }
@@ -25,7 +26,8 @@ class Label final : public Command {
   void run(Operands operands, Context& context) override {
     model_.load(context);
     if (labels_.empty() && model_.identity() == ModelIdentity()) {
-      fail(ErrorKind::kInvalidArgument, "label needs something to set: --model, --meta, --rotation or --kv-heads");
+      fail(ErrorKind::kInvalidArgument,
+           "label needs something to set: --model, --meta, --rotation or --kv-heads");
     }
     ArchiveWriter& archive = context.write(operands[0], false);
     Json sessions;

@@ -7,16 +7,23 @@ namespace {
 
 std::vector<std::string> row_of(const SessionInfo& info) {
   std::string labels;
-  for (const auto& [key, value] : info.labels) labels += printable(fmt::format("{}={} ", key, value));
-  return {printable(info.name), printable(info.format), "exact", info.tokens ? counted(*info.tokens, "token") : "-",
-          human_size(info.source_bytes), info.identity.is_known() ? printable(info.identity.describe()) : "no model recorded", labels};
+  for (const auto& [key, value] : info.labels)
+    labels += printable(fmt::format("{}={} ", key, value));
+  return {printable(info.name),
+          printable(info.format),
+          "exact",
+          info.tokens ? counted(*info.tokens, "token") : "-",
+          human_size(info.source_bytes),
+          info.identity.is_known() ? printable(info.identity.describe()) : "no model recorded",
+          labels};
 }
 
 class List final : public Command {
  public:
   Usage usage() const override {
     return {"ARCHIVE [NAME...]", 1, SIZE_MAX,
-            "Prints a line for each session: its name, format, codec, tokens, original size, model and labels.",
+            "Prints a line for each session: its name, format, codec, tokens, original size, model "
+            "and labels.",
             "kvtrie list chats.kvt"};
   }
 
@@ -41,7 +48,8 @@ class List final : public Command {
     } else {
       context.print(format_table(rows, {3, 4}));
     }
-    if (!damaged.empty()) fail(ErrorKind::kCorrupt, "the record of {} is damaged", list_names(damaged));
+    if (!damaged.empty())
+      fail(ErrorKind::kCorrupt, "the record of {} is damaged", list_names(damaged));
   }
 };
 

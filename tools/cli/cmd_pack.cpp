@@ -19,17 +19,20 @@ struct Input {
 };
 
 [[noreturn]] void refuse_changed(const fs::path& path, std::string_view outcome) {
-  fail(ErrorKind::kIo, "{} changed while it was being packed, so {}; try again once it is written", path.string(), outcome);
+  fail(ErrorKind::kIo, "{} changed while it was being packed, so {}; try again once it is written",
+       path.string(), outcome);
 }
 
 // Finds and checks every input before anything is written.
 class InputList {
  public:
-  InputList(Context& context, const std::string& archive) : context_(context), archive_(context.files().status(archive)) {}
+  InputList(Context& context, const std::string& archive)
+      : context_(context), archive_(context.files().status(archive)) {}
 
   void add(const fs::path& path, const std::optional<std::string>& name) {
     std::error_code ignored;
-    if (!fs::is_directory(path, ignored)) return add_with_sidecars(path, name.value_or(path.filename().string()));
+    if (!fs::is_directory(path, ignored))
+      return add_with_sidecars(path, name.value_or(path.filename().string()));
     const std::vector<fs::path> files = files_in(path);
     if (files.empty()) fail(ErrorKind::kInvalidArgument, "{} has no files to pack", path.string());
     for (const fs::path& file : files) {
@@ -40,7 +43,9 @@ class InputList {
   std::vector<Input> take() { return std::move(inputs_); }
 
  private:
-  bool is_archive(const std::optional<FileStatus>& status) const { return archive_ && status && status->is_same_file(*archive_); }
+  bool is_archive(const std::optional<FileStatus>& status) const {
+    return archive_ && status && status->is_same_file(*archive_);
+  }
 
   std::vector<fs::path> files_in(const fs::path& folder) const try {
     std::vector<fs::path> files;
@@ -49,7 +54,8 @@ class InputList {
       if (entry.is_regular_file(ignored)) {
         if (!is_archive(context_.files().status(entry.path()))) files.push_back(entry.path());
       } else if (entry.is_symlink(ignored) || !entry.is_directory(ignored)) {
-        context_.warn(fmt::format("{} is not a regular file, so it is left out", entry.path().string()));
+        context_.warn(
+            fmt::format("{} is not a regular file, so it is left out", entry.path().string()));
       }
     }
     std::ranges::sort(files);
@@ -72,14 +78,21 @@ class InputList {
 
   void add_file(const fs::path& path, const std::string& name, const std::string& sidecar_of) {
     const FileStatus status = context_.files().open(path, Access::kRead)->status();
-    if (is_archive(status)) fail(ErrorKind::kInvalidArgument, "{} is the archive itself, and cannot be packed into it", path.string());
-    if (status.size_bytes == 0) fail(ErrorKind::kCorrupt, "{} is empty; the save that wrote it failed, so save it again", path.string());
+    if (is_archive(status))
+      fail(ErrorKind::kInvalidArgument, "{} is the archive itself, and cannot be packed into it",
+           path.string());
+    if (status.size_bytes == 0)
+      fail(ErrorKind::kCorrupt, "{} is empty; the save that wrote it failed, so save it again",
+           path.string());
     check_new_name(name);
     const auto [place, is_new] = by_name_.try_emplace(name, inputs_.size());
-    if (is_new) return inputs_.push_back({.path = path, .name = name, .sidecar_of = sidecar_of, .status = status});
+    if (is_new)
+      return inputs_.push_back(
+          {.path = path, .name = name, .sidecar_of = sidecar_of, .status = status});
     Input& other = inputs_[place->second];
     if (!other.status.is_same_file(status)) {
-      fail(ErrorKind::kInvalidArgument, "{} and {} would both be named '{}'; pack their folder, or each with a --name",
+      fail(ErrorKind::kInvalidArgument,
+           "{} and {} would both be named '{}'; pack their folder, or each with a --name",
            other.path.string(), path.string(), name);
     }
     if (!sidecar_of.empty()) other.sidecar_of = sidecar_of;
@@ -94,22 +107,27 @@ class InputList {
 class Pack final : public Command {
  public:
   Usage usage() const override {
-    return {"ARCHIVE INPUT...", 2, SIZE_MAX,
-            "Adds files, or the files in a folder, as sessions, and creates the archive if need be. A session\n"
-            "is named after its file, or its path inside the folder. Either all are added or none is.\n"
-            "Packing the same bytes again adds nothing, but heals any damage to them.",
-            "kvtrie pack chats.kvt slots/ --model model.gguf"};
+    return {
+        "ARCHIVE INPUT...", 2, SIZE_MAX,
+        "Adds files, or the files in a folder, as sessions, and creates the archive if need be. A "
+        "session\n"
+        "is named after its file, or its path inside the folder. Either all are added or none is.\n"
+        "Packing the same bytes again adds nothing, but heals any damage to them.",
+        "kvtrie pack chats.kvt slots/ --model model.gguf"};
   }
 
   void declare(Options& options) override {
-    options.text("name", "NAME", name_, "the session's name; for a folder, what its sessions' names begin with");
-    options.flag("remove-source", remove_source_, "delete each input once it is committed and verified");
+    options.text("name", "NAME", name_,
+                 "the session's name; for a folder, what its sessions' names begin with");
+    options.flag("remove-source", remove_source_,
+                 "delete each input once it is committed and verified");
     store_.declare(options);
     model_.declare(options);
   }
 
   void run(Operands operands, Context& context) override {
-    if (name_ && operands.size() > 2) fail(ErrorKind::kInvalidArgument, "--name takes one input; pack the others separately");
+    if (name_ && operands.size() > 2)
+      fail(ErrorKind::kInvalidArgument, "--name takes one input; pack the others separately");
     InputList list(context, operands[0]);
     for (const std::string& path : operands.subspan(1)) list.add(path, name_);
     const std::vector<Input> inputs = list.take();
@@ -136,11 +154,13 @@ class Pack final : public Command {
   }
 
  private:
-  PackResult pack(const Input& input, ArchiveWriter& archive, SessionWriter& writer, Context& context) {
+  PackResult pack(const Input& input, ArchiveWriter& archive, SessionWriter& writer,
+                  Context& context) {
     const std::unique_ptr<File> file = context.files().open(input.path, Access::kRead);
     const auto check_unchanged = [&] {
       const std::optional<FileStatus> now = context.files().status(input.path);
-      if (file->status() != input.status || now != input.status) refuse_changed(input.path, "nothing was stored");
+      if (file->status() != input.status || now != input.status)
+        refuse_changed(input.path, "nothing was stored");
     };
     Import import = import_file(*file);
     check_unchanged();
@@ -161,11 +181,13 @@ class Pack final : public Command {
     } else if (!import.warning.empty()) {
       warnings_.push_back(fmt::format("{} {}", input.path.string(), import.warning));
     }
-    PackResult result = writer.pack(*file, std::move(import.layout), std::move(info), store_.replace);
+    PackResult result =
+        writer.pack(*file, std::move(import.layout), std::move(info), store_.replace);
     check_unchanged();
     // The old save's sidecars would be wrong beside the new one. Its own are packed after it.
     for (const SessionEntry& stale : sidecars_of(archive, input.name)) {
-      if (!result.was_present && store_.replace && !context.files().status(input.path.native() + stale.name.substr(input.name.size()))) {
+      if (!result.was_present && store_.replace &&
+          !context.files().status(input.path.native() + stale.name.substr(input.name.size()))) {
         writer.remove(stale.name);
       }
     }
@@ -173,7 +195,8 @@ class Pack final : public Command {
   }
 
   // Each committed session is decoded and compared with its source first.
-  static void remove_sources(const std::vector<Input>& inputs, uint64_t total_bytes, ArchiveWriter& archive, Context& context) {
+  static void remove_sources(const std::vector<Input>& inputs, uint64_t total_bytes,
+                             ArchiveWriter& archive, Context& context) {
     context.progress().begin("verifying", total_bytes);
     SessionReader reader(archive, context.workers());
     for (const Input& input : inputs) {

@@ -9,9 +9,10 @@ namespace {
 class Remove final : public Command {
  public:
   Usage usage() const override {
-    return {"ARCHIVE NAME...", 2, SIZE_MAX,
-            "Removes the sessions, all or none. Their bytes stay in the file until `kvtrie compact`.",
-            "kvtrie remove chats.kvt monday.bin"};
+    return {
+        "ARCHIVE NAME...", 2, SIZE_MAX,
+        "Removes the sessions, all or none. Their bytes stay in the file until `kvtrie compact`.",
+        "kvtrie remove chats.kvt monday.bin"};
   }
 
   void run(Operands operands, Context& context) override {
@@ -26,7 +27,8 @@ class Remove final : public Command {
       }
     });
     if (context.wants_json()) context.print_json({{"removed", removed}});
-    context.report(fmt::format("Removed {}; `kvtrie compact` frees the space", counted(removed.size(), "session")));
+    context.report(fmt::format("Removed {}; `kvtrie compact` frees the space",
+                               counted(removed.size(), "session")));
   }
 };
 

@@ -13,8 +13,10 @@ class Repair final : public Command {
  public:
   Usage usage() const override {
     return {"ARCHIVE -o OUT", 1, 1,
-            "Writes a new archive, with a new index, of every session that still decodes, and names those\n"
-            "that do not. ARCHIVE is only read. The status is 0 once OUT is written, whatever was lost.",
+            "Writes a new archive, with a new index, of every session that still decodes, and "
+            "names those\n"
+            "that do not. ARCHIVE is only read. The status is 0 once OUT is written, whatever was "
+            "lost.",
             "kvtrie repair chats.kvt -o saved.kvt"};
   }
 
@@ -25,17 +27,20 @@ class Repair final : public Command {
 
   void run(Operands operands, Context& context) override {
     const std::string output = output_.value_or("");
-    if (output.empty()) fail(ErrorKind::kInvalidArgument, "repair needs -o OUT, the archive to write");
+    if (output.empty())
+      fail(ErrorKind::kInvalidArgument, "repair needs -o OUT, the archive to write");
     Archive& archive = context.read(operands[0]);
     check_output(context, archive, output, force_);
     archive.check_index();
     if (archive.accept_doubtful_sessions()) {
-      context.warn("a record of a removal or a replacement is lost, so an older session may have come back");
+      context.warn(
+          "a record of a removal or a replacement is lost, so an older session may have come back");
     }
     std::vector<SessionEntry> sessions = archive.sessions();
     context.progress().begin("verifying", source_bytes_of(archive, sessions));
     std::set<std::string> lost;
-    for (const DamagedSession& damaged : find_damaged(archive, context.workers(), sessions, VerifyDepth::kContent)) {
+    for (const DamagedSession& damaged :
+         find_damaged(archive, context.workers(), sessions, VerifyDepth::kContent)) {
       lost.insert(damaged.name);
       context.warn(fmt::format("'{}' is lost: {}", damaged.name, damaged.cause));
     }
@@ -43,8 +48,10 @@ class Repair final : public Command {
     const uint64_t size = write_archive(archive, sessions, output, force_, context);
     Json saved = Json::array();
     for (const SessionEntry& entry : sessions) saved.push_back(entry.name);
-    if (context.wants_json()) context.print_json({{"saved", saved}, {"damaged", lost}, {"archive_bytes", size}});
-    context.report(fmt::format("Saved {} in {} ({}); {} lost", counted(sessions.size(), "session"), output, human_size(size), lost.size()));
+    if (context.wants_json())
+      context.print_json({{"saved", saved}, {"damaged", lost}, {"archive_bytes", size}});
+    context.report(fmt::format("Saved {} in {} ({}); {} lost", counted(sessions.size(), "session"),
+                               output, human_size(size), lost.size()));
   }
 
  private:

@@ -30,13 +30,15 @@ class NewFolders {
   NewFolders& operator=(const NewFolders&) = delete;
   ~NewFolders() {
     std::error_code ignored;
-    for (auto folder = created_.rbegin(); folder != created_.rend(); ++folder) fs::remove(*folder, ignored);
+    for (auto folder = created_.rbegin(); folder != created_.rend(); ++folder)
+      fs::remove(*folder, ignored);
   }
 
   void create(const fs::path& folder) {
     std::error_code error;
     if (fs::create_directory(folder, error)) created_.push_back(folder);
-    if (error) fail(ErrorKind::kIo, "cannot create the folder {}: {}", folder.string(), error.message());
+    if (error)
+      fail(ErrorKind::kIo, "cannot create the folder {}: {}", folder.string(), error.message());
   }
 
   void keep() { created_.clear(); }
@@ -46,17 +48,22 @@ class NewFolders {
 };
 
 // A name comes from the archive, which is untrusted, so it may lead through no link.
-fs::path path_in(const fs::path& folder, const std::string& name, const std::set<std::string>& all_names) {
+fs::path path_in(const fs::path& folder, const std::string& name,
+                 const std::set<std::string>& all_names) {
   const auto refuse = [&](ErrorKind kind, std::string_view why) {
-    fail(kind, "'{}' cannot be unpacked into {}: {}; unpack it alone, with -o FILE", name, folder.string(), why);
+    fail(kind, "'{}' cannot be unpacked into {}: {}; unpack it alone, with -o FILE", name,
+         folder.string(), why);
   };
   if (!is_safe_name(name)) refuse(ErrorKind::kUnsupported, "its name leads elsewhere");
   fs::path inner;
   for (const fs::path& part : fs::path(name)) {
     std::error_code ignored;
-    if (part.native().size() > kLongestFileName) refuse(ErrorKind::kUnsupported, "its name is too long for a file");
-    if (all_names.contains(inner.native())) refuse(ErrorKind::kUnsupported, "another session has the name of its folder");
-    if (!inner.empty() && fs::is_symlink(folder / inner, ignored)) refuse(ErrorKind::kIo, "a symbolic link is in the way");
+    if (part.native().size() > kLongestFileName)
+      refuse(ErrorKind::kUnsupported, "its name is too long for a file");
+    if (all_names.contains(inner.native()))
+      refuse(ErrorKind::kUnsupported, "another session has the name of its folder");
+    if (!inner.empty() && fs::is_symlink(folder / inner, ignored))
+      refuse(ErrorKind::kIo, "a symbolic link is in the way");
     inner /= part;
   }
   return folder / inner;
@@ -66,7 +73,8 @@ class Unpack final : public Command {
  public:
   Usage usage() const override {
     return {"ARCHIVE [NAME...] -o PATH", 1, SIZE_MAX,
-            "With one name, PATH is the file to write, an existing folder, or - for standard output. With no\n"
+            "With one name, PATH is the file to write, an existing folder, or - for standard "
+            "output. With no\n"
             "name or several, PATH is a folder. A file appears only once it is whole and checked.",
             "kvtrie unpack chats.kvt monday.bin -o slots/"};
   }
@@ -78,16 +86,20 @@ class Unpack final : public Command {
 
   void run(Operands operands, Context& context) override {
     const std::string output = output_.value_or("");
-    if (output.empty()) fail(ErrorKind::kInvalidArgument, "unpack needs -o PATH, a file or folder to write");
+    if (output.empty())
+      fail(ErrorKind::kInvalidArgument, "unpack needs -o PATH, a file or folder to write");
     const bool one = operands.size() == 2;
     const bool to_stdout = output == "-" || output == "/dev/stdout";
-    if (to_stdout && (!one || context.wants_json())) fail(ErrorKind::kInvalidArgument, "-o - takes one name, and no --json");
+    if (to_stdout && (!one || context.wants_json()))
+      fail(ErrorKind::kInvalidArgument, "-o - takes one name, and no --json");
     if (to_stdout && context.environment().out_is_terminal && !force_) {
-      fail(ErrorKind::kInvalidArgument, "a cache is binary, and standard output is a terminal; redirect it");
+      fail(ErrorKind::kInvalidArgument,
+           "a cache is binary, and standard output is a terminal; redirect it");
     }
     Archive& archive = context.read(operands[0]);
     std::error_code ignored;
-    if (one && (to_stdout || fs::is_other(output, ignored))) return stream(archive, operands[1], output, to_stdout, context);
+    if (one && (to_stdout || fs::is_other(output, ignored)))
+      return stream(archive, operands[1], output, to_stdout, context);
 
     const std::vector<SessionEntry> sessions = select_sessions(archive, operands.subspan(1), true);
     const bool to_folder = !one || fs::is_directory(output, ignored) || output.ends_with('/');
@@ -96,7 +108,9 @@ class Unpack final : public Command {
     std::vector<Output> outputs;
     for (const SessionEntry& session : sessions) {
       outputs.push_back({.session = session,
-                         .path = to_folder ? path_in(output, session.name, names) : fs::path(output + session.name.substr(operands[1].size()))});
+                         .path = to_folder
+                                     ? path_in(output, session.name, names)
+                                     : fs::path(output + session.name.substr(operands[1].size()))});
       check_output(context, archive, outputs.back().path, force_);
     }
     NewFolders folders;
@@ -104,15 +118,17 @@ class Unpack final : public Command {
     context.progress().begin("unpacking", source_bytes_of(archive, sessions));
     write_files(archive, outputs, to_folder ? fs::path(output) : fs::path(), folders, context);
     if (operands.size() == 1 && (archive.health().commits_lost || archive.health().records_lost)) {
-      fail(ErrorKind::kCorrupt, "{} has lost records, so sessions may be missing; all others were unpacked", operands[0]);
+      fail(ErrorKind::kCorrupt,
+           "{} has lost records, so sessions may be missing; all others were unpacked",
+           operands[0]);
     }
     folders.keep();
   }
 
  private:
   // A damaged session does not stop the others.
-  void write_files(Archive& archive, const std::vector<Output>& outputs, const fs::path& folder, NewFolders& folders,
-                   Context& context) const {
+  void write_files(Archive& archive, const std::vector<Output>& outputs, const fs::path& folder,
+                   NewFolders& folders, Context& context) const {
     SessionReader reader(archive, context.workers());
     Json written = Json::array();
     std::vector<std::string> damaged;
@@ -122,7 +138,9 @@ class Unpack final : public Command {
       try {
         const Session session = archive.read_session(output.session);
         fs::path parent = folder;
-        for (const fs::path& part : fs::path(folder.empty() ? "" : output.session.name).parent_path()) folders.create(parent /= part);
+        for (const fs::path& part :
+             fs::path(folder.empty() ? "" : output.session.name).parent_path())
+          folders.create(parent /= part);
         const std::unique_ptr<File> file = context.files().create(output.path);
         file->allocate(session.info.source_bytes);
         reader.unpack(session, *file);
@@ -131,7 +149,9 @@ class Unpack final : public Command {
         if (force_ && context.files().status(output.path)) file->start_sync(0, 0);
         if (!file->publish(force_)) refuse_existing(output.path);
         total_bytes += session.info.source_bytes;
-        written.push_back({{"name", session.info.name}, {"path", output.path.string()}, {"source_bytes", session.info.source_bytes}});
+        written.push_back({{"name", session.info.name},
+                           {"path", output.path.string()},
+                           {"source_bytes", session.info.source_bytes}});
       } catch (const Error& error) {
         if (error.kind() != ErrorKind::kCorrupt) throw;
         damaged.push_back(output.session.name);
@@ -141,30 +161,38 @@ class Unpack final : public Command {
     context.progress().end();
     if (context.wants_json()) context.print_json({{"sessions", written}, {"damaged", damaged}});
     if (!written.empty() || damaged.empty()) {
-      context.report(fmt::format("Unpacked {} ({}) to {}", counted(written.size(), "session"), human_size(total_bytes), output_.value_or("")));
+      context.report(fmt::format("Unpacked {} ({}) to {}", counted(written.size(), "session"),
+                                 human_size(total_bytes), output_.value_or("")));
     }
     if (!damaged.empty()) {
-      fail(ErrorKind::kCorrupt, "{} {} damaged ({}); pack the original again to heal it, or run `kvtrie repair`", list_names(damaged),
-           damaged.size() == 1 ? "is" : "are", cause);
+      fail(ErrorKind::kCorrupt,
+           "{} {} damaged ({}); pack the original again to heal it, or run `kvtrie repair`",
+           list_names(damaged), damaged.size() == 1 ? "is" : "are", cause);
     }
   }
 
   // Blocks do not decode in the file's order, and nothing may be sent before all is checked, so the
   // file is put together first.
-  static void stream(Archive& archive, const std::string& name, const std::string& output, bool to_stdout, Context& context) {
+  static void stream(Archive& archive, const std::string& name, const std::string& output,
+                     bool to_stdout, Context& context) {
     const SessionEntry entry = archive.require_session(name);
-    const Session session = naming_damage("'" + name + "'", [&] { return archive.read_session(entry); });
+    const Session session =
+        naming_damage("'" + name + "'", [&] { return archive.read_session(entry); });
     const uint64_t size = session.info.source_bytes;
     Bytes buffer(std::min(size, kLargestInMemoryBytes));
     MemorySink memory(buffer);
     std::unique_ptr<File> spill;
     if (size > buffer.size()) {
       const char* const folder = std::getenv("TMPDIR");
-      spill = context.files().create(fs::path(folder != nullptr && *folder != '\0' ? folder : "/var/tmp") / "kvtrie-output");
+      spill = context.files().create(
+          fs::path(folder != nullptr && *folder != '\0' ? folder : "/var/tmp") / "kvtrie-output");
       spill->allocate(size);
     }
     context.progress().begin("unpacking", size);
-    naming_damage("'" + name + "'", [&] { SessionReader(archive, context.workers()).unpack(session, spill ? *spill : static_cast<Sink&>(memory)); });
+    naming_damage("'" + name + "'", [&] {
+      SessionReader(archive, context.workers())
+          .unpack(session, spill ? *spill : static_cast<Sink&>(memory));
+    });
     context.progress().end();
     std::ofstream device;
     if (!to_stdout) device.open(output, std::ios::binary);

@@ -8,10 +8,14 @@ namespace kvtrie {
 void Context::declare(Options& options) {
   options.flag("json", json_, "print one JSON object");
   options.flag("quiet,q", quiet_, "print only results, warnings and errors");
-  options.number("threads,t", threads_, size_t{1}, size_t{256}, "threads to use (default: one for each core, up to 16)");
-  options.value("max-session-size", "SIZE",
-                [this](const std::string& word) { session_limit_bytes_ = parse_size(word, "--max-session-size"); },
-                "refuse larger sessions (default: 1T)");
+  options.number("threads,t", threads_, size_t{1}, size_t{256},
+                 "threads to use (default: one for each core, up to 16)");
+  options.value(
+      "max-session-size", "SIZE",
+      [this](const std::string& word) {
+        session_limit_bytes_ = parse_size(word, "--max-session-size");
+      },
+      "refuse larger sessions (default: 1T)");
 }
 
 void Context::start() {
@@ -58,7 +62,8 @@ ArchiveWriter& Context::write(const std::string& path, bool create) {
   const auto on_wait = [&] {
     if (environment_.err_is_terminal) note(fmt::format("waiting for another writer of {}", path));
   };
-  std::unique_ptr<ArchiveWriter> writer = ArchiveWriter::open(path, {.create = create, .on_wait = on_wait}, files());
+  std::unique_ptr<ArchiveWriter> writer =
+      ArchiveWriter::open(path, {.create = create, .on_wait = on_wait}, files());
   writer->set_session_limit(session_limit_bytes_);
   ArchiveWriter& result = *writer;
   archive_ = std::move(writer);
@@ -76,17 +81,23 @@ void Context::close() {
   const Health health = archive_->health();
   archive_.reset();
   if (health.commits_lost) {
-    warn(fmt::format("{} is cut short or has lost its header, and was read as of its last whole commit; "
-                     "`kvtrie repair` saves that", archive_path_));
+    warn(fmt::format(
+        "{} is cut short or has lost its header, and was read as of its last whole commit; "
+        "`kvtrie repair` saves that",
+        archive_path_));
   }
-  if (health.slot_damaged) warn(fmt::format("a commit slot of {} was damaged; the next write mends it", archive_path_));
+  if (health.slot_damaged)
+    warn(fmt::format("a commit slot of {} was damaged; the next write mends it", archive_path_));
   if (health.index_rebuilt) {
     warn(fmt::format("the index of {} was damaged and had to be rebuilt{}", archive_path_,
-                     health.records_lost ? ", and records are lost; `kvtrie repair` saves the rest"
-                                         : "; no session is lost, and `kvtrie compact` keeps the new one"));
+                     health.records_lost
+                         ? ", and records are lost; `kvtrie repair` saves the rest"
+                         : "; no session is lost, and `kvtrie compact` keeps the new one"));
   }
 }
 
-int64_t now_ns() { return std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count(); }
+int64_t now_ns() {
+  return std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
+}
 
 }  // namespace kvtrie

@@ -13,7 +13,8 @@ namespace kvtrie {
 // What all commands share: the common flags, output, threads, and the opening of archives.
 class Context {
  public:
-  explicit Context(const Environment& environment) : environment_(environment), progress_(environment) {}
+  explicit Context(const Environment& environment)
+      : environment_(environment), progress_(environment) {}
 
   void declare(Options& options);
   // After the flags are parsed.

@@ -15,8 +15,9 @@ void declare_type(Options& options, std::string_view name, std::optional<Element
   for (size_t i = kFirstCacheType; i <= static_cast<size_t>(kLastElementType); ++i) {
     words.emplace_back(traits(static_cast<ElementType>(i)).name);
   }
-  options.choice(name, words, [&type](size_t i) { type = static_cast<ElementType>(kFirstCacheType + i); },
-                 "by default the stored session's type, or f16");
+  options.choice(
+      name, words, [&type](size_t i) { type = static_cast<ElementType>(kFirstCacheType + i); },
+      "by default the stored session's type, or f16");
 }
 
 template <class Work>
@@ -28,29 +29,54 @@ double seconds_for(const Work& work) {
 
 }  // namespace
 
+Prefill& Prefill::operator+=(const Prefill& other) {
+  restored_tokens += other.restored_tokens;
+  prefilled_tokens += other.prefilled_tokens;
+  restore_seconds += other.restore_seconds;
+  prefill_seconds += other.prefill_seconds;
+  return *this;
+}
+
+Json Prefill::json() const {
+  return {{"restored_tokens", restored_tokens},
+          {"prefilled_tokens", prefilled_tokens},
+          {"restore_seconds", restore_seconds},
+          {"prefill_seconds", prefill_seconds}};
+}
+
 std::string Prefill::describe() const {
-  const std::string prefilled = fmt::format("prefilled {} in {:.2f} s", counted(prefilled_tokens, "token"), prefill_seconds);
+  const std::string prefilled =
+      fmt::format("prefilled {} in {:.2f} s", counted(prefilled_tokens, "token"), prefill_seconds);
   if (restored_tokens == 0) return "restored 0 tokens, and " + prefilled;
-  return fmt::format("restored {} from '{}' in {:.2f} s, and {}", counted(restored_tokens, "token"), restored_from, restore_seconds, prefilled);
+  return fmt::format("restored {} from '{}' in {:.2f} s, and {}", counted(restored_tokens, "token"),
+                     restored_from, restore_seconds, prefilled);
 }
 
 void EngineRun::declare(Options& options) {
   options.text("prompt,p", "TEXT", prompt_, "the text");
   options.text("file,f", "FILE", file_, "a file with the text, or - for standard input");
-  options.choice("trust", {"computed", "imported", "any"}, [this](size_t i) { trust_ = static_cast<Origin>(i); },
-                 "which sessions may supply a prefix; the default, imported, leaves out files that may be "
-                 "context-shifted or have no recorded model");
+  options.choice(
+      "trust", {"computed", "imported", "any"},
+      [this](size_t i) { trust_ = static_cast<Origin>(i); },
+      "which sessions may supply a prefix; the default, imported, leaves out files that may be "
+      "context-shifted or have no recorded model");
   store_.declare(options);
   model_.declare(options);
-  options.number("ctx-size,c", context_tokens_, 1U, kMaxRows, "the most tokens to allow (default: the model's training length)");
+  options.number("ctx-size,c", context_tokens_, 1U, kMaxRows,
+                 "the most tokens to allow (default: the model's training length)");
   options.number("batch-size,b", engine_options_.batch_tokens, 2U, 1U << 20, "as in llama.cpp");
-  options.number("ubatch-size,ub", engine_options_.micro_batch_tokens, 1U, 1U << 20, "as in llama.cpp");
+  options.number("ubatch-size,ub", engine_options_.micro_batch_tokens, 1U, 1U << 20,
+                 "as in llama.cpp");
   declare_type(options, "cache-type-k,ctk", cache_.key_type);
   declare_type(options, "cache-type-v,ctv", cache_.value_type);
-  options.choice("flash-attn,fa", {"off", "on", "auto"}, [this](size_t i) {
-    if (i < 2) cache_.flash_attention = i == 1;
-  }, "by default as for the stored session");
-  options.flag("swa-full", engine_options_.full_window, "keep all of a sliding-window cache, so that any prefix can be restored");
+  options.choice(
+      "flash-attn,fa", {"off", "on", "auto"},
+      [this](size_t i) {
+        if (i < 2) cache_.flash_attention = i == 1;
+      },
+      "by default as for the stored session");
+  options.flag("swa-full", engine_options_.full_window,
+               "keep all of a sliding-window cache, so that any prefix can be restored");
   options.number("gpu-layers,ngl", engine_options_.gpu_layers, -1, 1 << 20, "as in llama.cpp");
   options.flag("verbose,v", engine_options_.verbose, "show llama.cpp's log");
 }
@@ -62,37 +88,52 @@ std::optional<std::string> EngineRun::read_prompt() const {
 }
 
 void EngineRun::identify_model(Context& context) {
-  if (!model_.model()) fail(ErrorKind::kInvalidArgument, "this command runs a model; give --model FILE.gguf");
+  if (!model_.model())
+    fail(ErrorKind::kInvalidArgument, "this command runs a model; give --model FILE.gguf");
   model_.load(context);
   cache_.rotation = identity().rotation;
 }
 
-StoredState EngineRun::read_named(Archive& archive, const std::string& name, Context& context) const {
+StoredState EngineRun::read_named(Archive& archive, const std::string& name,
+                                  Context& context) const {
   const std::string owner = "'" + name + "'";
   const SessionEntry entry = archive.require_session(name);
   Session session = naming_damage(owner, [&] { return archive.read_session(entry); });
   const ModelIdentity recorded = session.info.identity;
   if (recorded.is_known() && !recorded.is_same_model(identity())) {
-    fail(ErrorKind::kModelMismatch, "{} was made by {}, and {} is {}; give the model, adapters and RoPE flags that made it", owner,
-         recorded.describe(), model_.model().value_or(""), identity().describe());
+    fail(ErrorKind::kModelMismatch,
+         "{} was made by {}, and {} is {}; give the model, adapters and RoPE flags that made it",
+         owner, recorded.describe(), model_.model().value_or(""), identity().describe());
   }
   SessionReader reader(archive, context.workers());
   StoredState stored = StoredState::read(reader, std::move(session));
   if (!recorded.is_known()) model_.check_fit(stored.state, owner);
   model_.check_tokens(stored.tokens, owner);
   if (!cache_.admits(stored)) {
-    fail(ErrorKind::kModelMismatch, "{} has other cache types or another rotation; leave out --cache-type-k, --cache-type-v and --rotation", owner);
+    fail(ErrorKind::kModelMismatch,
+         "{} has other cache types or another rotation; leave out --cache-type-k, --cache-type-v "
+         "and --rotation",
+         owner);
   }
   if (!recorded.is_known()) {
-    context.warn(fmt::format("the model of {} was never recorded, so a wrong one cannot be noticed; `kvtrie label` records it", owner));
+    context.warn(
+        fmt::format("the model of {} was never recorded, so a wrong one cannot be noticed; `kvtrie "
+                    "label` records it",
+                    owner));
   }
   if (stored.session.info.origin == Origin::kShifted) {
-    context.warn(fmt::format("the cells of {} are out of order, so its context may have been shifted", owner));
+    context.warn(fmt::format(
+        "the cells of {} are out of order, so its context may have been shifted", owner));
   }
-  if (stored.state.is_quantised() && recorded.rotation == Rotation::kUnknown && cache_.rotation == Rotation::kUnknown) {
-    context.warn(fmt::format("the rotation of {} was never recorded; give --rotation off if it is from before llama.cpp build 8619", owner));
+  if (stored.state.is_quantised() && recorded.rotation == Rotation::kUnknown &&
+      cache_.rotation == Rotation::kUnknown) {
+    context.warn(
+        fmt::format("the rotation of {} was never recorded; give --rotation off if it is from "
+                    "before llama.cpp build 8619",
+                    owner));
   }
-  if (stored.state.has_draft) context.note(fmt::format("{} also holds a draft model's state, which is not used", owner));
+  if (stored.state.has_draft)
+    context.note(fmt::format("{} also holds a draft model's state, which is not used", owner));
   return stored;
 }
 
@@ -104,7 +145,8 @@ void EngineRun::load_engine(Context& context) {
   engine_ = kvtrie::load_engine(engine_options_);
   // A table of learnt positions, as GPT-2 has, cannot be read past its end.
   if (context_tokens() > engine_->trained_tokens() && !engine_->extends_positions()) {
-    fail(ErrorKind::kUnsupported, "{} has only {} positions; give a smaller --ctx-size", engine_options_.model, engine_->trained_tokens());
+    fail(ErrorKind::kUnsupported, "{} has only {} positions; give a smaller --ctx-size",
+         engine_options_.model, engine_->trained_tokens());
   }
   conversation_ = std::make_unique<Conversation>(*engine_, engine_options_, cache_);
 }
@@ -112,17 +154,22 @@ void EngineRun::load_engine(Context& context) {
 void EngineRun::check_length(size_t tokens, std::string_view what) const {
   if (tokens == 0) fail(ErrorKind::kInvalidArgument, "{} has no tokens; give some text", what);
   if (tokens > context_tokens()) {
-    fail(ErrorKind::kUnsupported, "{} has {} tokens, and the context only {}; shorten it, or raise --ctx-size", what, tokens, context_tokens());
+    fail(ErrorKind::kUnsupported,
+         "{} has {} tokens, and the context only {}; shorten it, or raise --ctx-size", what, tokens,
+         context_tokens());
   }
 }
 
-uint32_t EngineRun::usable(const StoredState& stored, std::span<const Token> prompt, size_t most) const {
-  const auto common = static_cast<size_t>(std::ranges::mismatch(prompt, stored.tokens).in1 - prompt.begin());
+uint32_t EngineRun::usable(const StoredState& stored, std::span<const Token> prompt,
+                           size_t most) const {
+  const auto common =
+      static_cast<size_t>(std::ranges::mismatch(prompt, stored.tokens).in1 - prompt.begin());
   return stored.restorable(static_cast<uint32_t>(std::min(common, most)), engine_->window());
 }
 
-std::optional<StoredState> EngineRun::search(Archive& archive, const ModelIdentity& identity, Origin trust,
-                                             std::span<const Token> prompt, size_t most, Context& context) {
+std::optional<StoredState> EngineRun::search(Archive& archive, const ModelIdentity& identity,
+                                             Origin trust, std::span<const Token> prompt,
+                                             size_t most, Context& context) {
   SessionReader reader(archive, context.workers());
   const auto judge = [&](const Session& session, uint32_t) -> uint32_t {
     if (session.info.origin > trust) return 0;
@@ -134,23 +181,30 @@ std::optional<StoredState> EngineRun::search(Archive& archive, const ModelIdenti
       return tokens;
     } catch (const Error& error) {
       if (error.kind() == ErrorKind::kIo || error.kind() == ErrorKind::kInterrupted) throw;
-      if (error.kind() == ErrorKind::kCorrupt) context.warn(fmt::format("'{}' is passed over: {}", session.info.name, error.what()));
+      if (error.kind() == ErrorKind::kCorrupt)
+        context.warn(fmt::format("'{}' is passed over: {}", session.info.name, error.what()));
       return 0;
     }
   };
-  std::optional<PrefixMatch> match = TokenIndex(archive, reader).longest_prefix(identity, prompt.first(most), judge);
+  std::optional<PrefixMatch> match =
+      TokenIndex(archive, reader).longest_prefix(identity, prompt.first(most), judge);
   if (!match) return std::nullopt;
   return StoredState::read(reader, std::move(match->session));
 }
 
-std::optional<StoredState> EngineRun::find_prefix(Archive& archive, std::span<const Token> prompt, size_t most, Context& context) {
-  const auto supplied = [&](const std::optional<StoredState>& stored) { return stored ? usable(*stored, prompt, most) : 0; };
+std::optional<StoredState> EngineRun::find_prefix(Archive& archive, std::span<const Token> prompt,
+                                                  size_t most, Context& context) {
+  const auto supplied = [&](const std::optional<StoredState>& stored) {
+    return stored ? usable(*stored, prompt, most) : 0;
+  };
   std::optional<StoredState> best = search(archive, identity(), trust_, prompt, most, context);
   if (supplied(best) == most) return best;
-  std::optional<StoredState> doubtful = search(archive, ModelIdentity(), Origin::kShifted, prompt, most, context);
+  std::optional<StoredState> doubtful =
+      search(archive, ModelIdentity(), Origin::kShifted, prompt, most, context);
   if (!doubtful || supplied(doubtful) <= supplied(best)) return best;
-  const std::string finding = fmt::format("'{}' has {} of this prompt, but its model was never recorded", doubtful->session.info.name,
-                                          counted(supplied(doubtful), "token"));
+  const std::string finding =
+      fmt::format("'{}' has {} of this prompt, but its model was never recorded",
+                  doubtful->session.info.name, counted(supplied(doubtful), "token"));
   if (trust_ != Origin::kShifted) {
     context.note(finding + "; `kvtrie label` or --trust any lets it be used");
     return best;
@@ -159,8 +213,9 @@ std::optional<StoredState> EngineRun::find_prefix(Archive& archive, std::span<co
   return doubtful;
 }
 
-Prefill EngineRun::prefill(Archive* archive, const std::optional<StoredState>& stored, std::span<const Token> prompt, size_t most,
-                           uint32_t extra, Context& context) {
+Prefill EngineRun::prefill(Archive* archive, const std::optional<StoredState>& stored,
+                           std::span<const Token> prompt, size_t most, uint32_t extra,
+                           Context& context) {
   Prefill result;
   result.restored_tokens = stored ? usable(*stored, prompt, most) : 0;
   result.prefilled_tokens = static_cast<uint32_t>(prompt.size()) - result.restored_tokens;
@@ -169,17 +224,20 @@ Prefill EngineRun::prefill(Archive* archive, const std::optional<StoredState>& s
     result.restored_from = stored->session.info.name;
     SessionReader reader(*archive, context.workers());
     context.progress().begin("restoring", stored->session.info.source_bytes);
-    result.restore_seconds = seconds_for([&] { conversation_->restore(reader, *stored, result.restored_tokens); });
+    result.restore_seconds =
+        seconds_for([&] { conversation_->restore(reader, *stored, result.restored_tokens); });
   }
   context.progress().begin("prefilling", result.prefilled_tokens, Progress::Unit::kTokens);
   result.prefill_seconds = seconds_for([&] {
-    conversation_->append(prompt.subspan(result.restored_tokens), [&](size_t tokens) { context.progress().advance(tokens); });
+    conversation_->append(prompt.subspan(result.restored_tokens),
+                          [&](size_t tokens) { context.progress().advance(tokens); });
   });
   context.progress().end();
   return result;
 }
 
-PackResult EngineRun::store(const std::string& path, const std::string& name, uint64_t& bytes_added, Context& context) {
+PackResult EngineRun::store(const std::string& path, const std::string& name, uint64_t& bytes_added,
+                            Context& context) {
   const MemorySource file(conversation_->save());
   Import import = import_file(file);
   if (!import.warning.empty()) context.warn(fmt::format("the engine's state {}", import.warning));
@@ -189,7 +247,8 @@ PackResult EngineRun::store(const std::string& path, const std::string& name, ui
   info.modified_ns = now_ns();
   info.stored_s = now_s();
   info.labels = store_.labels;
-  if (info.identity.rotation == Rotation::kUnknown && import.llama && import.llama->is_quantised()) {
+  if (info.identity.rotation == Rotation::kUnknown && import.llama &&
+      import.llama->is_quantised()) {
     info.identity.rotation = conversation_->rotation();
   }
   model_.apply_to(info.identity);
@@ -198,7 +257,10 @@ PackResult EngineRun::store(const std::string& path, const std::string& name, ui
   const uint64_t size_before = existed ? archive.size_bytes() : 0;
   PackResult result;
   context.progress().begin("packing", file.size());
-  archive.transact([&] { result = SessionWriter(archive, context.workers()).pack(file, import.layout, info, store_.replace); });
+  archive.transact([&] {
+    result =
+        SessionWriter(archive, context.workers()).pack(file, import.layout, info, store_.replace);
+  });
   context.progress().end();
   bytes_added += archive.size_bytes() - size_before;
   context.close();

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "format/session_writer.h"
+#include "tools/cli/json.h"
 #include "tools/cli/model_flags.h"
 #include "tools/engine/conversation.h"
 
@@ -14,7 +15,9 @@ struct Prefill {
   double restore_seconds = 0;
   double prefill_seconds = 0;
 
+  Prefill& operator+=(const Prefill& other);
   std::string describe() const;
+  Json json() const;
 };
 
 // What `capture` and `resume` share: their flags, the engine, and the way from an archive into it
@@ -36,13 +39,15 @@ class EngineRun {
   // How many of the prompt's first `most` tokens the session can supply.
   uint32_t usable(const StoredState& stored, std::span<const Token> prompt, size_t most) const;
   // The session that supplies the most of the first `most` tokens, if any supplies some.
-  std::optional<StoredState> find_prefix(Archive& archive, std::span<const Token> prompt, size_t most, Context& context);
+  std::optional<StoredState> find_prefix(Archive& archive, std::span<const Token> prompt,
+                                         size_t most, Context& context);
   // Brings the engine to the end of the prompt, restoring up to `most` tokens from `stored`, with
   // room for `extra` more.
-  Prefill prefill(Archive* archive, const std::optional<StoredState>& stored, std::span<const Token> prompt, size_t most,
-                  uint32_t extra, Context& context);
+  Prefill prefill(Archive* archive, const std::optional<StoredState>& stored,
+                  std::span<const Token> prompt, size_t most, uint32_t extra, Context& context);
   // Commits the engine's state as a session. Closes the archive that was being read.
-  PackResult store(const std::string& path, const std::string& name, uint64_t& bytes_added, Context& context);
+  PackResult store(const std::string& path, const std::string& name, uint64_t& bytes_added,
+                   Context& context);
 
   Engine& engine() { return *engine_; }
   Conversation& conversation() { return *conversation_; }
@@ -51,11 +56,13 @@ class EngineRun {
   bool has_prompt() const { return prompt_ || file_; }
   bool replaces() const { return store_.replace; }
   // The size that --ctx-size gives, or else the model's.
-  uint32_t context_tokens() const { return context_tokens_.value_or(std::min(engine_->trained_tokens(), kMaxRows)); }
+  uint32_t context_tokens() const {
+    return context_tokens_.value_or(std::min(engine_->trained_tokens(), kMaxRows));
+  }
 
  private:
-  std::optional<StoredState> search(Archive& archive, const ModelIdentity& identity, Origin trust, std::span<const Token> prompt,
-                                    size_t most, Context& context);
+  std::optional<StoredState> search(Archive& archive, const ModelIdentity& identity, Origin trust,
+                                    std::span<const Token> prompt, size_t most, Context& context);
 
   ModelFlags model_;
   StoreFlags store_;

@@ -54,7 +54,8 @@ void write_output(std::string_view text) {
   const int error = write_all(STDOUT_FILENO, text);
   if (error == EINTR) kvtrie::fail(kvtrie::ErrorKind::kInterrupted, "interrupted");
   if (error != 0) {
-    kvtrie::fail(kvtrie::ErrorKind::kIo, "cannot write to standard output: {}", std::generic_category().message(error));
+    kvtrie::fail(kvtrie::ErrorKind::kIo, "cannot write to standard output: {}",
+                 std::generic_category().message(error));
   }
 }
 
@@ -70,13 +71,15 @@ void reserve_standard_streams() {
 int main(int argc, char** argv) {
   reserve_standard_streams();
   handle_signals();
-  const int status = kvtrie::run_cli({argv + 1, argv + argc},
-                                     {.files = kvtrie::local_file_system(),
-                                      .out = write_output,
-                                      .err = [](std::string_view text) { write_all(STDERR_FILENO, text); },
-                                      .out_is_terminal = isatty(STDOUT_FILENO) != 0,
-                                      .err_is_terminal = isatty(STDERR_FILENO) != 0,
-                                      .interrupted = &interrupted});
-  if (status != 0 && interrupted) std::raise(interrupting_signal);  // so that a calling script stops too
+  const int status =
+      kvtrie::run_cli({argv + 1, argv + argc},
+                      {.files = kvtrie::local_file_system(),
+                       .out = write_output,
+                       .err = [](std::string_view text) { write_all(STDERR_FILENO, text); },
+                       .out_is_terminal = isatty(STDOUT_FILENO) != 0,
+                       .err_is_terminal = isatty(STDERR_FILENO) != 0,
+                       .interrupted = &interrupted});
+  if (status != 0 && interrupted)
+    std::raise(interrupting_signal);  // so that a calling script stops too
   return status;
 }

@@ -30,63 +30,87 @@ constexpr std::array<RopeFlag, 7> kRopeFlags{{
 
 Adapter parse_scaled_adapter(const std::string& word) {
   const size_t colon = word.rfind(':');
-  if (colon == std::string::npos) fail(ErrorKind::kInvalidArgument, "--lora-scaled takes FILE:SCALE, not '{}'", word);
+  if (colon == std::string::npos)
+    fail(ErrorKind::kInvalidArgument, "--lora-scaled takes FILE:SCALE, not '{}'", word);
   return {.path = word.substr(0, colon),
-          .scale = static_cast<float>(Options::parse_number("lora-scaled", word.substr(colon + 1), -1e3, 1e3, false))};
+          .scale = static_cast<float>(
+              Options::parse_number("lora-scaled", word.substr(colon + 1), -1e3, 1e3, false))};
 }
 
 }  // namespace
 
 void ModelFlags::declare(Options& options) {
   options.text("model,m", "GGUF", model_, "the model that the cache belongs to");
-  options.values("lora", "GGUF", [this](const std::string& path) { adapters_.push_back({.path = path}); }, "an adapter in use");
-  options.values("lora-scaled", "GGUF:X", [this](const std::string& word) { adapters_.push_back(parse_scaled_adapter(word)); },
-                 "an adapter in use, at a scale");
-  options.choice("rope-scaling", {kScalings.begin(), kScalings.end()}, [this](size_t i) { rope_.scaling = kScalings[i]; },
-                 "as in llama.cpp");
-  options.value("rope-scale", "X", [this](const std::string& word) {
-    rope_.freq_scale = 1 / static_cast<float>(Options::parse_number("rope-scale", word, 1e-6, 1e6, false));
-  }, "as in llama.cpp");
+  options.values(
+      "lora", "GGUF", [this](const std::string& path) { adapters_.push_back({.path = path}); },
+      "an adapter in use");
+  options.values(
+      "lora-scaled", "GGUF:X",
+      [this](const std::string& word) { adapters_.push_back(parse_scaled_adapter(word)); },
+      "an adapter in use, at a scale");
+  options.choice(
+      "rope-scaling", {kScalings.begin(), kScalings.end()},
+      [this](size_t i) { rope_.scaling = kScalings[i]; }, "as in llama.cpp");
+  options.value(
+      "rope-scale", "X",
+      [this](const std::string& word) {
+        rope_.freq_scale =
+            1 / static_cast<float>(Options::parse_number("rope-scale", word, 1e-6, 1e6, false));
+      },
+      "as in llama.cpp");
   for (const RopeFlag& flag : kRopeFlags) {
     const bool is_count = flag.field == &RopeOptions::yarn_orig_ctx;
-    options.number(flag.name, rope_.*flag.field, is_count ? 0 : -1.0F, is_count ? 1e9F : kLargest, "as in llama.cpp");
+    options.number(flag.name, rope_.*flag.field, is_count ? 0 : -1.0F, is_count ? 1e9F : kLargest,
+                   "as in llama.cpp");
   }
-  options.choice("rotation", {"off", "on"}, [this](size_t i) { identity_.rotation = i == 0 ? Rotation::kOff : Rotation::kOn; },
-                 "whether a quantised cache is Hadamard-rotated, as it is since llama.cpp build 8619");
-  options.number("kv-heads", identity_.kv_heads, 1U, 65536U, "the number of KV heads, where no model tells it");
-  options.flag("any-shape", any_shape_, "accept a cache whose shape does not seem to fit the model");
+  options.choice(
+      "rotation", {"off", "on"},
+      [this](size_t i) { identity_.rotation = i == 0 ? Rotation::kOff : Rotation::kOn; },
+      "whether a quantised cache is Hadamard-rotated, as it is since llama.cpp build 8619");
+  options.number("kv-heads", identity_.kv_heads, 1U, 65536U,
+                 "the number of KV heads, where no model tells it");
+  options.flag("any-shape", any_shape_,
+               "accept a cache whose shape does not seem to fit the model");
 }
 
 void ModelFlags::load(Context& context) {
   std::vector<std::string> settings;
-  const Fingerprinted model = model_ ? fingerprint_gguf(*model_, context.workers()) : Fingerprinted();
+  const Fingerprinted model =
+      model_ ? fingerprint_gguf(*model_, context.workers()) : Fingerprinted();
   for (const Adapter& adapter : adapters_) {
     const Digest fingerprint = fingerprint_gguf(adapter.path, context.workers()).fingerprint;
-    if (adapter.scale != 0) settings.push_back(fmt::format("lora={}*{}", to_hex(fingerprint), adapter.scale));
+    if (adapter.scale != 0)
+      settings.push_back(fmt::format("lora={}*{}", to_hex(fingerprint), adapter.scale));
   }
   std::ranges::sort(settings);
   if (rope_.scaling) settings.push_back("rope-scaling=" + *rope_.scaling);
   for (const RopeFlag& flag : kRopeFlags) {
     const std::optional<float>& value = rope_.*flag.field;
-    const bool is_models_own = value && flag.model_key != nullptr && model.model.number(flag.model_key) == std::bit_cast<uint32_t>(*value);
+    const bool is_models_own =
+        value && flag.model_key != nullptr &&
+        model.model.number(flag.model_key) == std::bit_cast<uint32_t>(*value);
     if (value && !is_models_own) settings.push_back(fmt::format("{}={}", flag.name, *value));
   }
   if (!model_) {
-    if (!settings.empty()) fail(ErrorKind::kInvalidArgument, "--lora and the RoPE flags need --model");
+    if (!settings.empty())
+      fail(ErrorKind::kInvalidArgument, "--lora and the RoPE flags need --model");
     return;
   }
   gguf_ = model.model;
   identity_.weights = model.fingerprint;
   identity_.settings = fmt::format("{}", fmt::join(settings, " "));
-  identity_.name = gguf_->name.empty() ? std::filesystem::path(*model_).stem().string() : gguf_->name;
+  identity_.name =
+      gguf_->name.empty() ? std::filesystem::path(*model_).stem().string() : gguf_->name;
   if (identity_.kv_heads == 0) {
-    identity_.kv_heads = static_cast<uint32_t>(gguf_->number("attention.head_count_kv", gguf_->number("attention.head_count")));
+    identity_.kv_heads = static_cast<uint32_t>(
+        gguf_->number("attention.head_count_kv", gguf_->number("attention.head_count")));
   }
 }
 
 void ModelFlags::apply_to(ModelIdentity& identity) const {
   ModelIdentity result = identity_.is_known() ? identity_ : identity;
-  result.rotation = identity_.rotation != Rotation::kUnknown ? identity_.rotation : identity.rotation;
+  result.rotation =
+      identity_.rotation != Rotation::kUnknown ? identity_.rotation : identity.rotation;
   if (identity_.kv_heads != 0) result.kv_heads = identity_.kv_heads;
   identity = std::move(result);
 }
@@ -94,28 +118,36 @@ void ModelFlags::apply_to(ModelIdentity& identity) const {
 void ModelFlags::check_fit(const LlamaState& state, std::string_view owner) const {
   const std::string misfit = gguf_ && !any_shape_ ? shape_misfit(*gguf_, state) : "";
   if (!misfit.empty()) {
-    fail(ErrorKind::kModelMismatch, "{} was not made by {}: {}; give the model that made it", owner, model_.value_or(""), misfit);
+    fail(ErrorKind::kModelMismatch, "{} was not made by {}: {}; give the model that made it", owner,
+         model_.value_or(""), misfit);
   }
-  if (state.is_quantised() && identity_.rotation != Rotation::kUnknown && state.rotation() != Rotation::kUnknown &&
-      identity_.rotation != state.rotation()) {
+  if (state.is_quantised() && identity_.rotation != Rotation::kUnknown &&
+      state.rotation() != Rotation::kUnknown && identity_.rotation != state.rotation()) {
     fail(ErrorKind::kModelMismatch, "{} records another rotation; leave out --rotation", owner);
   }
 }
 
 void ModelFlags::check_tokens(std::span<const Token> tokens, std::string_view owner) const {
   const Token largest = tokens.empty() ? 0 : std::ranges::max(tokens);
-  if (gguf_ && gguf_->vocabulary != 0 && largest > 0 && static_cast<uint64_t>(largest) >= gguf_->vocabulary) {
-    fail(ErrorKind::kModelMismatch, "{} was not made by {}: it has the token {}, and the model only {} tokens; give the model that made it",
+  if (gguf_ && gguf_->vocabulary != 0 && largest > 0 &&
+      static_cast<uint64_t>(largest) >= gguf_->vocabulary) {
+    fail(ErrorKind::kModelMismatch,
+         "{} was not made by {}: it has the token {}, and the model only {} tokens; give the model "
+         "that made it",
          owner, model_.value_or(""), largest, gguf_->vocabulary);
   }
 }
 
 void declare_labels(Options& options, std::map<std::string, std::string>& labels) {
-  options.values("meta", "KEY=VALUE", [&labels](const std::string& word) {
-    const size_t equals = word.find('=');
-    if (equals == 0 || equals == std::string::npos) fail(ErrorKind::kInvalidArgument, "--meta takes KEY=VALUE, not '{}'", word);
-    labels[word.substr(0, equals)] = word.substr(equals + 1);
-  }, "a label for the session");
+  options.values(
+      "meta", "KEY=VALUE",
+      [&labels](const std::string& word) {
+        const size_t equals = word.find('=');
+        if (equals == 0 || equals == std::string::npos)
+          fail(ErrorKind::kInvalidArgument, "--meta takes KEY=VALUE, not '{}'", word);
+        labels[word.substr(0, equals)] = word.substr(equals + 1);
+      },
+      "a label for the session");
 }
 
 void StoreFlags::declare(Options& options) {

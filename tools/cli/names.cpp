@@ -14,7 +14,8 @@ std::vector<SessionEntry> sidecars_of(Archive& archive, const std::string& name)
     std::optional<SessionEntry> entry = archive.find_session(name + std::string(suffix));
     // One that is too damaged to say what it is counts, so that its loss is reported.
     bool belongs = entry.has_value();
-    if (entry) survives_damage([&] { belongs = archive.read_info(*entry).labels.contains(kSidecarLabel); });
+    if (entry)
+      survives_damage([&] { belongs = archive.read_info(*entry).labels.contains(kSidecarLabel); });
     if (entry && belongs) sidecars.push_back(std::move(*entry));
   }
   return sidecars;
@@ -44,7 +45,8 @@ bool is_safe_name(std::string_view name) {
 
 void check_new_name(std::string_view name) {
   if (!is_safe_name(name)) {
-    fail(ErrorKind::kInvalidArgument, "'{}' cannot be a session's name; give a relative path with no empty, . or .. part", name);
+    fail(ErrorKind::kInvalidArgument,
+         "'{}' cannot be a session's name; give a relative path with no empty, . or .. part", name);
   }
   SessionInfo info;
   info.name = name;
@@ -58,12 +60,14 @@ void refuse_existing(const fs::path& path) {
 void check_output(Context& context, const Archive& archive, const fs::path& path, bool force) {
   const std::optional<FileStatus> status = context.files().status(path);
   if (status && status->is_same_file(archive.file().status())) {
-    fail(ErrorKind::kInvalidArgument, "{} is the archive itself; choose another output", path.string());
+    fail(ErrorKind::kInvalidArgument, "{} is the archive itself; choose another output",
+         path.string());
   }
   std::error_code ignored;
   const fs::file_status entry = fs::symlink_status(path, ignored);
   if (fs::exists(entry) && !fs::is_regular_file(entry) && !fs::is_symlink(entry)) {
-    fail(ErrorKind::kIo, "cannot write {}: something other than a file has that name", path.string());
+    fail(ErrorKind::kIo, "cannot write {}: something other than a file has that name",
+         path.string());
   }
   if ((status || fs::exists(entry)) && !force) refuse_existing(path);
 }
@@ -71,8 +75,11 @@ void check_output(Context& context, const Archive& archive, const fs::path& path
 std::string list_names(const std::vector<std::string>& names) {
   constexpr size_t kMostListed = 5;
   std::string text;
-  for (size_t i = 0; i < std::min(names.size(), kMostListed); ++i) text += fmt::format("{}'{}'", i == 0 ? "" : ", ", names[i]);
-  return names.size() > kMostListed ? fmt::format("{} and {} more", text, names.size() - kMostListed) : text;
+  for (size_t i = 0; i < std::min(names.size(), kMostListed); ++i)
+    text += fmt::format("{}'{}'", i == 0 ? "" : ", ", names[i]);
+  return names.size() > kMostListed
+             ? fmt::format("{} and {} more", text, names.size() - kMostListed)
+             : text;
 }
 
 }  // namespace kvtrie

@@ -23,7 +23,8 @@ bool is_safe_name(std::string_view name);
 void check_new_name(std::string_view name);
 
 // Throws if writing `path` would destroy the archive, a folder, or a file without `force`.
-void check_output(Context& context, const Archive& archive, const std::filesystem::path& path, bool force);
+void check_output(Context& context, const Archive& archive, const std::filesystem::path& path,
+                  bool force);
 [[noreturn]] void refuse_existing(const std::filesystem::path& path);
 
 // "'a', 'b' and 3 more"

@@ -23,24 +23,31 @@ class Options {
   void value(std::string_view name, const char* placeholder, const Setter& set, const char* help);
   // May be given many times.
   void values(std::string_view name, const char* placeholder, const Setter& add, const char* help);
-  void text(std::string_view name, const char* placeholder, std::optional<std::string>& target, const char* help);
+  void text(std::string_view name, const char* placeholder, std::optional<std::string>& target,
+            const char* help);
   // `set` gets the index of the word chosen.
-  void choice(std::string_view name, std::vector<std::string> words, const std::function<void(size_t)>& set, const char* help);
+  void choice(std::string_view name, std::vector<std::string> words,
+              const std::function<void(size_t)>& set, const char* help);
 
   // `Target` is a number, or an optional one.
   template <class Number, class Target>
   void number(std::string_view name, Target& target, Number least, Number most, const char* help) {
     constexpr bool kWhole = std::is_integral_v<Number>;
-    value(name, kWhole ? "N" : "X", [=, &target](const std::string& word) {
-      target = static_cast<Number>(parse_number(name, word, static_cast<double>(least), static_cast<double>(most), kWhole));
-    }, help);
+    value(
+        name, kWhole ? "N" : "X",
+        [=, &target](const std::string& word) {
+          target = static_cast<Number>(parse_number(name, word, static_cast<double>(least),
+                                                    static_cast<double>(most), kWhole));
+        },
+        help);
   }
 
   // Returns the operands. Throws on a usage error.
   std::vector<std::string> parse(const std::vector<std::string>& arguments);
   std::string help() const;
 
-  static double parse_number(std::string_view name, const std::string& word, double least, double most, bool whole);
+  static double parse_number(std::string_view name, const std::string& word, double least,
+                             double most, bool whole);
 
  private:
   struct State;

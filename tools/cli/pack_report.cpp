@@ -1,13 +1,13 @@
 #include "tools/cli/pack_report.h"
 
-#include "tools/cli/json.h"
 #include "tools/cli/text.h"
 
 namespace kvtrie {
 
 void report_session(Context& context, const PackResult& result) {
   const SessionInfo& info = result.info;
-  std::string line = fmt::format("{}: {}, {}", info.name, info.format, human_size(info.source_bytes));
+  std::string line =
+      fmt::format("{}: {}, {}", info.name, info.format, human_size(info.source_bytes));
   if (info.tokens) line += ", " + counted(*info.tokens, "token");
   if (result.was_present) {
     line += ", already there";
@@ -17,7 +17,8 @@ void report_session(Context& context, const PackResult& result) {
   context.report(line);
 }
 
-void report_totals(Context& context, std::span<const PackResult> results, uint64_t bytes_added) {
+void report_totals(Context& context, std::span<const PackResult> results, uint64_t bytes_added,
+                   const Json& extra) {
   uint64_t source_bytes = 0;
   Json sessions = Json::array();
   for (const PackResult& result : results) {
@@ -26,9 +27,13 @@ void report_totals(Context& context, std::span<const PackResult> results, uint64
     sessions.push_back(json_of(result.info));
     sessions.back()["shared_tokens"] = result.shared_tokens;
   }
-  if (context.wants_json()) return context.print_json({{"sessions", sessions}, {"bytes_added", bytes_added}});
-  if (bytes_added == 0) return context.report(fmt::format("Nothing new for {}", context.archive_path()));
-  context.report(fmt::format("{} of {} added {} to {} ({:.2f}x)", counted(results.size(), "session"), human_size(source_bytes),
+  Json object{{"sessions", sessions}, {"bytes_added", bytes_added}};
+  object.update(extra);
+  if (context.wants_json()) return context.print_json(object);
+  if (bytes_added == 0)
+    return context.report(fmt::format("Nothing new for {}", context.archive_path()));
+  context.report(fmt::format("{} of {} added {} to {} ({:.2f}x)",
+                             counted(results.size(), "session"), human_size(source_bytes),
                              human_size(bytes_added), context.archive_path(),
                              static_cast<double>(source_bytes) / static_cast<double>(bytes_added)));
 }

@@ -2,11 +2,14 @@
 
 #include "format/session_writer.h"
 #include "tools/cli/context.h"
+#include "tools/cli/json.h"
 
 namespace kvtrie {
 
 // What `pack` and `capture` say of the sessions that they stored.
 void report_session(Context& context, const PackResult& result);
-void report_totals(Context& context, std::span<const PackResult> results, uint64_t bytes_added);
+// With --json, the keys of `extra` are printed too.
+void report_totals(Context& context, std::span<const PackResult> results, uint64_t bytes_added,
+                   const Json& extra = Json::object());
 
 }  // namespace kvtrie

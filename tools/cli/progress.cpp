@@ -23,7 +23,8 @@ void Progress::begin(std::string label, uint64_t total, Unit unit) {
 }
 
 void Progress::advance(uint64_t amount) {
-  if (environment_.interrupted != nullptr && *environment_.interrupted) fail(ErrorKind::kInterrupted, "interrupted");
+  if (environment_.interrupted != nullptr && *environment_.interrupted)
+    fail(ErrorKind::kInterrupted, "interrupted");
   if (!visible_) return;
   const std::scoped_lock lock(mutex_);
   done_ = std::min(done_ + amount, total_);
@@ -32,11 +33,14 @@ void Progress::advance(uint64_t amount) {
   next_draw_ = now + kRedrawAfter;
   std::string line = fmt::format("{}{} {}%", kEraseLine, label_, 100 * done_ / total_);
   if (done_ != 0) {
-    const double rate = static_cast<double>(done_) / std::chrono::duration<double>(now - start_).count();
+    const double rate =
+        static_cast<double>(done_) / std::chrono::duration<double>(now - start_).count();
     const auto left_s = static_cast<uint64_t>(static_cast<double>(total_ - done_) / rate);
     const auto whole_rate = static_cast<uint64_t>(rate);
-    line += fmt::format(", {}/s, {}:{:02} left", unit_ == Unit::kBytes ? human_size(whole_rate) : counted(whole_rate, "token"),
-                        left_s / 60, left_s % 60);
+    line +=
+        fmt::format(", {}/s, {}:{:02} left",
+                    unit_ == Unit::kBytes ? human_size(whole_rate) : counted(whole_rate, "token"),
+                    left_s / 60, left_s % 60);
   }
   environment_.err(line);
   drawn_ = true;

@@ -22,7 +22,8 @@ bool is_control(std::string_view character) {
 }
 
 size_t characters_in(std::string_view text) {
-  return static_cast<size_t>(std::ranges::count_if(text, [](char byte) { return (byte & 0xc0) != 0x80; }));
+  return static_cast<size_t>(
+      std::ranges::count_if(text, [](char byte) { return (byte & 0xc0) != 0x80; }));
 }
 
 }  // namespace
@@ -33,10 +34,12 @@ std::string printable(std::string_view text, bool keep_lines) {
     const size_t length = utf8_length(text);
     const std::string_view character = text.substr(0, std::max<size_t>(length, 1));
     text.remove_prefix(character.size());
-    if ((length != 0 && !is_control(character)) || (keep_lines && (character == "\n" || character == "\t"))) {
+    if ((length != 0 && !is_control(character)) ||
+        (keep_lines && (character == "\n" || character == "\t"))) {
       result += character;
     } else {
-      for (const char byte : character) result += fmt::format("\\x{:02x}", static_cast<uint8_t>(byte));
+      for (const char byte : character)
+        result += fmt::format("\\x{:02x}", static_cast<uint8_t>(byte));
     }
   }
   return result;
@@ -47,7 +50,11 @@ std::string human_size(uint64_t bytes) {
   auto value = static_cast<double>(bytes) / 1000;
   size_t unit = 0;
   for (; value >= 999.5; ++unit) value /= 1000;
-  return fmt::format("{:.{}f} {}B", value, value < 9.995 ? 2 : value < 99.95 ? 1 : 0, "kMGTPE"[unit]);
+  return fmt::format("{:.{}f} {}B", value,
+                     value < 9.995   ? 2
+                     : value < 99.95 ? 1
+                                     : 0,
+                     "kMGTPE"[unit]);
 }
 
 std::string counted(uint64_t count, std::string_view noun) {
@@ -61,7 +68,8 @@ uint64_t parse_size(std::string_view text, std::string_view flag) {
   for (const char* c = std::from_chars(text.data(), end, value).ptr; c != end; ++c) {
     if (*c != ' ') unit += static_cast<char>(std::tolower(static_cast<uint8_t>(*c)));
   }
-  if (const size_t power = unit.empty() ? std::string::npos : std::string_view("kmgt").find(unit[0]);
+  if (const size_t power =
+          unit.empty() ? std::string::npos : std::string_view("kmgt").find(unit[0]);
       power != std::string::npos) {
     unit.erase(0, 1);
     value *= std::pow(unit == "b" ? 1000 : 1024, static_cast<double>(power + 1));
@@ -73,12 +81,14 @@ uint64_t parse_size(std::string_view text, std::string_view flag) {
   return static_cast<uint64_t>(value);
 }
 
-std::string format_table(const std::vector<std::vector<std::string>>& rows, std::initializer_list<size_t> right) {
+std::string format_table(const std::vector<std::vector<std::string>>& rows,
+                         std::initializer_list<size_t> right) {
   constexpr size_t kWidestColumn = 48;  // one long name must not push all the others aside
   std::vector<size_t> widths;
   for (const std::vector<std::string>& row : rows) {
     widths.resize(std::max(widths.size(), row.size()));
-    for (size_t c = 0; c < row.size(); ++c) widths[c] = std::max(widths[c], std::min(characters_in(row[c]), kWidestColumn));
+    for (size_t c = 0; c < row.size(); ++c)
+      widths[c] = std::max(widths[c], std::min(characters_in(row[c]), kWidestColumn));
   }
   std::string table;
   for (const std::vector<std::string>& row : rows) {

@@ -20,6 +20,7 @@ std::string counted(uint64_t count, std::string_view noun);
 uint64_t parse_size(std::string_view text, std::string_view flag);
 
 // Aligned columns; those in `right` are aligned to the right. Cells are printed as they are.
-std::string format_table(const std::vector<std::vector<std::string>>& rows, std::initializer_list<size_t> right);
+std::string format_table(const std::vector<std::vector<std::string>>& rows,
+                         std::initializer_list<size_t> right);
 
 }  // namespace kvtrie

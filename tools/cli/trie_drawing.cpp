@@ -22,8 +22,11 @@ std::vector<TrieEdge> trie_edges(const Footprint& footprint) {
       const auto [place, is_new] = child_by_share.try_emplace({at, share}, nodes.size());
       if (is_new) {
         nodes[at].children.push_back(nodes.size());
-        nodes.push_back({.parent = at, .tokens = footprint.shares[share].rows, .size_bytes = footprint.shares[share].size_bytes,
-                         .sessions = {}, .children = {}});
+        nodes.push_back({.parent = at,
+                         .tokens = footprint.shares[share].rows,
+                         .size_bytes = footprint.shares[share].size_bytes,
+                         .sessions = {},
+                         .children = {}});
       }
       at = place->second;
     }
@@ -34,8 +37,10 @@ std::vector<TrieEdge> trie_edges(const Footprint& footprint) {
     }
     nodes[at].sessions.push_back(holder.info.name);
     // Its windows, states and chunks are drawn with its last edge, unless others have them too.
-    for (const uint32_t share : holder.shares) nodes[at].size_bytes += holders[share] == 1 ? footprint.shares[share].size_bytes : 0;
-    for (const uint32_t share : holder.path) nodes[at].size_bytes -= holders[share] == 1 ? footprint.shares[share].size_bytes : 0;
+    for (const uint32_t share : holder.shares)
+      nodes[at].size_bytes += holders[share] == 1 ? footprint.shares[share].size_bytes : 0;
+    for (const uint32_t share : holder.path)
+      nodes[at].size_bytes -= holders[share] == 1 ? footprint.shares[share].size_bytes : 0;
   }
   std::vector<TrieEdge> edges(1);
   std::vector<size_t> edge_of(nodes.size());
@@ -68,9 +73,12 @@ std::string draw_trie(const std::vector<TrieEdge>& edges, size_t most_lines) {
     stack.pop_back();
     const TrieEdge& edge = edges[at.edge];
     if (at.edge != 0) {
-      if (lines++ == most_lines) return drawing + fmt::format("... and {} more; --all draws them\n", edges.size() - lines);
-      drawing += fmt::format("{}{}, {}{}\n", at.first, edge.tokens == 0 ? "no rows" : counted(edge.tokens, "token"),
-                             human_size(edge.size_bytes), edge.sessions.empty() ? "" : "  " + printable(list_names(edge.sessions)));
+      if (lines++ == most_lines)
+        return drawing + fmt::format("... and {} more; --all draws them\n", edges.size() - lines);
+      drawing += fmt::format(
+          "{}{}, {}{}\n", at.first, edge.tokens == 0 ? "no rows" : counted(edge.tokens, "token"),
+          human_size(edge.size_bytes),
+          edge.sessions.empty() ? "" : "  " + printable(list_names(edge.sessions)));
     }
     // The turns of one conversation stay at one depth.
     if (at.edge != 0 && edge.children.size() == 1) {
@@ -79,7 +87,9 @@ std::string draw_trie(const std::vector<TrieEdge>& edges, size_t most_lines) {
     }
     for (auto child = edge.children.rbegin(); child != edge.children.rend(); ++child) {
       const bool last = child == edge.children.rbegin();
-      stack.push_back({.edge = *child, .first = at.rest + (last ? "└─ " : "├─ "), .rest = at.rest + (last ? "   " : "│  ")});
+      stack.push_back({.edge = *child,
+                       .first = at.rest + (last ? "└─ " : "├─ "),
+                       .rest = at.rest + (last ? "   " : "│  ")});
     }
   }
   return drawing;

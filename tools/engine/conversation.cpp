@@ -36,16 +36,19 @@ bool CacheOptions::admits(const StoredState& stored) const {
 }
 
 void Conversation::start(uint32_t room, const StoredState* stored) {
-  const auto [key, value] = stored != nullptr ? types_of(stored->state) : std::pair(ElementType::kF16, ElementType::kF16);
+  const auto [key, value] =
+      stored != nullptr ? types_of(stored->state) : std::pair(ElementType::kF16, ElementType::kF16);
   Rotation rotation = cache_.rotation;
   ContextOptions wanted{.tokens = padded(std::max(room, 2U)),
                         .key_type = ggml_type_of(cache_.key_type.value_or(key)),
                         .value_type = ggml_type_of(cache_.value_type.value_or(value)),
                         .flash_attention = cache_.flash_attention};
-  if (const CellGroup* const group = stored != nullptr ? stored->state.first_attention() : nullptr) {
+  if (const CellGroup* const group =
+          stored != nullptr ? stored->state.first_attention() : nullptr) {
     // The attention that the session was computed with gives the numbers that its engine would.
     if (!wanted.flash_attention && group->values_transposed) wanted.flash_attention = false;
-    if (rotation == Rotation::kUnknown && stored->state.is_quantised()) rotation = stored->session.info.identity.rotation;
+    if (rotation == Rotation::kUnknown && stored->state.is_quantised())
+      rotation = stored->session.info.identity.rotation;
   }
   const bool by_default = !environment_disables_rotation();  // read before the engine sets it
   wanted.rotation = rotation == Rotation::kUnknown ? by_default : rotation == Rotation::kOn;
@@ -68,7 +71,8 @@ void Conversation::restore(SessionReader& reader, const StoredState& stored, uin
     const ByteSpan sample = buffer_.take(engine_.state_bytes());
     engine_.save_state(sample);
     engine_.clear();
-    const uint32_t window_cells = padded(engine_.window() + std::min(options_.micro_batch_tokens, options_.batch_tokens));
+    const uint32_t window_cells =
+        padded(engine_.window() + std::min(options_.micro_batch_tokens, options_.batch_tokens));
     dialect_ = {.prefix = Bytes(sample.data(), sample.data() + llama_blob_prefix_bytes(sample)),
                 .body = read_llama_blob(sample, engine_.state_version()),
                 .window = engine_.window(),
@@ -80,7 +84,8 @@ void Conversation::restore(SessionReader& reader, const StoredState& stored, uin
   origin_ = stored.session.info.origin;
 }
 
-void Conversation::append(std::span<const Token> tokens, const std::function<void(size_t)>& on_batch) {
+void Conversation::append(std::span<const Token> tokens,
+                          const std::function<void(size_t)>& on_batch) {
   // llama.cpp would cut a larger batch into these anyway, and between them the work can be stopped.
   const size_t step = std::min(options_.micro_batch_tokens, options_.batch_tokens);
   while (!tokens.empty()) {
@@ -92,7 +97,9 @@ void Conversation::append(std::span<const Token> tokens, const std::function<voi
   }
 }
 
-Rotation Conversation::rotation() const { return context_ && !context_->rotation ? Rotation::kOff : Rotation::kOn; }
+Rotation Conversation::rotation() const {
+  return context_ && !context_->rotation ? Rotation::kOff : Rotation::kOn;
+}
 
 ByteView Conversation::save() {
   Bytes header;

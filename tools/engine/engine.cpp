@@ -16,7 +16,8 @@ std::unique_ptr<Engine> load_engine([[maybe_unused]] const EngineOptions& option
   if (symbol == nullptr) fail(ErrorKind::kUnsupported, "cannot load llama.cpp: {}", dlerror());
   return std::unique_ptr<Engine>(reinterpret_cast<MakeEngine*>(symbol)(options));
 #else
-  fail(ErrorKind::kUnsupported, "this kvtrie was built without llama.cpp; build it with -DKVTRIE_WITH_LLAMA=ON");
+  fail(ErrorKind::kUnsupported,
+       "this kvtrie was built without llama.cpp; build it with -DKVTRIE_WITH_LLAMA=ON");
 #endif
 }
 

@@ -31,7 +31,9 @@ class Log {
 
   void start(bool verbose) {
     verbose_ = verbose;
-    llama_log_set([](ggml_log_level level, const char* text, void*) { instance().add(level, text); }, nullptr);
+    llama_log_set(
+        [](ggml_log_level level, const char* text, void*) { instance().add(level, text); },
+        nullptr);
   }
 
   std::string take_error() {
@@ -56,7 +58,8 @@ class Log {
   fail(ErrorKind::kUnsupported, "llama.cpp cannot {}: {}", action, Log::instance().take_error());
 }
 
-// Calls fill(buffer, size), which returns the size that it needs, or minus that if it had too little.
+// Calls fill(buffer, size), which returns the size that it needs, or minus that if it had too
+// little.
 template <class Buffer, class Fill>
 Buffer fill_buffer(size_t guess, const Fill& fill) {
   Buffer buffer(guess, 0);
@@ -106,24 +109,32 @@ class LlamaEngine final : public Engine {
       fail(ErrorKind::kUnsupported, "{} has no tokenizer", options.model);
     }
     for (const Adapter& adapter : options.adapters) {
-      adapters_.push_back(llama_adapter_lora_init(model_.get(), adapter.path.c_str()));  // the model owns it
+      adapters_.push_back(
+          llama_adapter_lora_init(model_.get(), adapter.path.c_str()));  // the model owns it
       if (adapters_.back() == nullptr) fail_in_engine("load " + adapter.path);
       scales_.push_back(adapter.scale);
     }
   }
 
   uint32_t state_version() const override { return LLAMA_STATE_SEQ_VERSION; }
-  uint32_t vocabulary() const override { return static_cast<uint32_t>(llama_vocab_n_tokens(vocabulary_)); }
-  uint32_t trained_tokens() const override { return static_cast<uint32_t>(llama_model_n_ctx_train(model_.get())); }
-  bool extends_positions() const override {
-    return llama_model_rope_type(model_.get()) != LLAMA_ROPE_TYPE_NONE || llama_model_is_recurrent(model_.get()) ||
-           llama_model_is_hybrid(model_.get());
+  uint32_t vocabulary() const override {
+    return static_cast<uint32_t>(llama_vocab_n_tokens(vocabulary_));
   }
-  uint32_t window() const override { return static_cast<uint32_t>(llama_model_n_swa(model_.get())); }
+  uint32_t trained_tokens() const override {
+    return static_cast<uint32_t>(llama_model_n_ctx_train(model_.get()));
+  }
+  bool extends_positions() const override {
+    return llama_model_rope_type(model_.get()) != LLAMA_ROPE_TYPE_NONE ||
+           llama_model_is_recurrent(model_.get()) || llama_model_is_hybrid(model_.get());
+  }
+  uint32_t window() const override {
+    return static_cast<uint32_t>(llama_model_n_swa(model_.get()));
+  }
 
   std::vector<Token> tokenize(std::string_view text, bool at_start) const override {
     return fill_buffer<std::vector<Token>>(text.size() + 8, [&](Token* tokens, int32_t size) {
-      return llama_tokenize(vocabulary_, text.data(), static_cast<int32_t>(text.size()), tokens, size, at_start, true);
+      return llama_tokenize(vocabulary_, text.data(), static_cast<int32_t>(text.size()), tokens,
+                            size, at_start, true);
     });
   }
 
@@ -137,12 +148,16 @@ class LlamaEngine final : public Engine {
 
   std::string format_chat(std::span<const ChatMessage> messages, bool open_reply) const override {
     std::vector<llama_chat_message> list;
-    for (const ChatMessage& message : messages) list.push_back({message.role.c_str(), message.content.c_str()});
+    for (const ChatMessage& message : messages)
+      list.push_back({message.role.c_str(), message.content.c_str()});
     return fill_buffer<std::string>(0, [&](char* text, int32_t size) {
-      const int32_t needed = llama_chat_apply_template(llama_model_chat_template(model_.get(), nullptr), list.data(),
-                                                       list.size(), open_reply, text, size);
+      const int32_t needed =
+          llama_chat_apply_template(llama_model_chat_template(model_.get(), nullptr), list.data(),
+                                    list.size(), open_reply, text, size);
       if (needed < 0) {
-        fail(ErrorKind::kUnsupported, "libllama does not know the chat template of {}; give the formatted text instead", options_.model);
+        fail(ErrorKind::kUnsupported,
+             "libllama does not know the chat template of {}; give the formatted text instead",
+             options_.model);
       }
       return needed;
     });
@@ -159,14 +174,18 @@ class LlamaEngine final : public Engine {
     params.type_k = static_cast<ggml_type>(options.key_type);
     params.type_v = static_cast<ggml_type>(options.value_type);
     if (options.flash_attention) {
-      params.flash_attn_type = *options.flash_attention ? LLAMA_FLASH_ATTN_TYPE_ENABLED : LLAMA_FLASH_ATTN_TYPE_DISABLED;
+      params.flash_attn_type =
+          *options.flash_attention ? LLAMA_FLASH_ATTN_TYPE_ENABLED : LLAMA_FLASH_ATTN_TYPE_DISABLED;
     }
     apply_rope(options_.rope, params);
-    setenv("LLAMA_ATTN_ROT_DISABLE", options.rotation ? "0" : "1", 1);  // llama.cpp's only switch for it
+    setenv("LLAMA_ATTN_ROT_DISABLE", options.rotation ? "0" : "1",
+           1);  // llama.cpp's only switch for it
     context_.reset(llama_init_from_model(model_.get(), params));
     if (!context_) fail_in_engine(fmt::format("make a context of {} tokens", options.tokens));
-    if (llama_get_memory(context_.get()) == nullptr) fail(ErrorKind::kUnsupported, "{} keeps no KV cache", options_.model);
-    if (!adapters_.empty() && llama_set_adapters_lora(context_.get(), adapters_.data(), adapters_.size(), scales_.data()) != 0) {
+    if (llama_get_memory(context_.get()) == nullptr)
+      fail(ErrorKind::kUnsupported, "{} keeps no KV cache", options_.model);
+    if (!adapters_.empty() && llama_set_adapters_lora(context_.get(), adapters_.data(),
+                                                      adapters_.size(), scales_.data()) != 0) {
       fail_in_engine("apply the adapters");
     }
   }
@@ -175,7 +194,8 @@ class LlamaEngine final : public Engine {
 
   void decode(std::span<const Token> tokens) override {
     std::vector<Token> batch(tokens.begin(), tokens.end());
-    if (llama_decode(context_.get(), llama_batch_get_one(batch.data(), static_cast<int32_t>(batch.size()))) != 0) {
+    if (llama_decode(context_.get(),
+                     llama_batch_get_one(batch.data(), static_cast<int32_t>(batch.size()))) != 0) {
       fail_in_engine("run the model");
     }
   }
@@ -183,16 +203,20 @@ class LlamaEngine final : public Engine {
   size_t state_bytes() override { return llama_state_seq_get_size(context_.get(), 0); }
 
   void save_state(ByteSpan state) override {
-    if (llama_state_seq_get_data(context_.get(), state.data(), state.size(), 0) != state.size()) fail_in_engine("save its state");
+    if (llama_state_seq_get_data(context_.get(), state.data(), state.size(), 0) != state.size())
+      fail_in_engine("save its state");
   }
 
   void load_state(ByteView state) override {
-    if (llama_state_seq_set_data(context_.get(), state.data(), state.size(), 0) != state.size()) fail_in_engine("load the state");
+    if (llama_state_seq_set_data(context_.get(), state.data(), state.size(), 0) != state.size())
+      fail_in_engine("load the state");
   }
 
   void start_sampling(const SamplingOptions& options, std::span<const Token> history) override {
     sampler_.reset(llama_sampler_chain_init(llama_sampler_chain_default_params()));
-    const auto add = [&](llama_sampler* sampler) { llama_sampler_chain_add(sampler_.get(), sampler); };
+    const auto add = [&](llama_sampler* sampler) {
+      llama_sampler_chain_add(sampler_.get(), sampler);
+    };
     const auto size = static_cast<int32_t>(vocabulary());
     if (options.ignore_end) {
       std::vector<llama_logit_bias> biases;
@@ -201,7 +225,8 @@ class LlamaEngine final : public Engine {
       }
       add(llama_sampler_init_logit_bias(size, static_cast<int32_t>(biases.size()), biases.data()));
     }
-    add(penalties(llama_sampler_init_penalties, size, options.repeat_last_n, options.repeat_penalty));
+    add(penalties(llama_sampler_init_penalties, size, options.repeat_last_n,
+                  options.repeat_penalty));
     if (options.temperature <= 0) {
       add(llama_sampler_init_greedy());
     } else {

@@ -16,7 +16,8 @@ fs::path cache_folder() {
   const char* const cache = std::getenv("XDG_CACHE_HOME");
   if (cache != nullptr && *cache != '\0') return fs::path(cache) / "kvtrie" / "fingerprints";
   const char* const home = std::getenv("HOME");
-  return home != nullptr && *home != '\0' ? fs::path(home) / ".cache" / "kvtrie" / "fingerprints" : fs::path();
+  return home != nullptr && *home != '\0' ? fs::path(home) / ".cache" / "kvtrie" / "fingerprints"
+                                          : fs::path();
 }
 
 Bytes cache_entry(const FileStatus& status, Digest digest) {
@@ -55,9 +56,11 @@ Digest weights_digest(const File& file, uint64_t data_offset, Workers& workers) 
   const FileStatus status = file.status();
   const fs::path folder = cache_folder();
   const fs::path entry = folder / fmt::format("{:x}-{:x}", status.device, status.inode);
-  if (const std::optional<Digest> known = folder.empty() ? std::nullopt : recall(entry, status)) return *known;
+  if (const std::optional<Digest> known = folder.empty() ? std::nullopt : recall(entry, status))
+    return *known;
 
-  const auto age = std::chrono::system_clock::now().time_since_epoch() - std::chrono::nanoseconds(status.changed_ns);
+  const auto age = std::chrono::system_clock::now().time_since_epoch() -
+                   std::chrono::nanoseconds(status.changed_ns);
   const uint64_t size = status.size_bytes - std::min(data_offset, status.size_bytes);
   std::vector<Digest> pieces((size + kPieceBytes - 1) / kPieceBytes);
   workers.run(pieces.size(), [&](size_t i, Workspace& space) {
@@ -66,7 +69,8 @@ Digest weights_digest(const File& file, uint64_t data_offset, Workers& workers) 
     pieces[i] = digest_of(bytes);
     workers.advance(0);
   });
-  if (file.status() != status) fail(ErrorKind::kIo, "{} changed while it was being read", file.path().string());
+  if (file.status() != status)
+    fail(ErrorKind::kIo, "{} changed while it was being read", file.path().string());
   const Digest digest = digest_of(bytes_of(pieces));
   if (!folder.empty() && age > kSettledAfter) remember(entry, status, digest);
   return digest;
@@ -93,13 +97,18 @@ Fingerprinted fingerprint_file(const fs::path& path, Workers& workers) {
 
 Fingerprinted fingerprint_gguf(const fs::path& path, Workers& workers) {
   Fingerprinted result = fingerprint_file(path, workers);
-  const auto suffix = [&](uint32_t part) { return fmt::format("-{:05}-of-{:05}.gguf", part, result.model.files); };
+  const auto suffix = [&](uint32_t part) {
+    return fmt::format("-{:05}-of-{:05}.gguf", part, result.model.files);
+  };
   const std::string& first = path.native();
   for (uint32_t part = 2; part <= result.model.files; ++part) {
     if (!first.ends_with(suffix(1))) {
-      fail(ErrorKind::kInvalidArgument, "{} is part of a split model; give the file that ends in {}", first, suffix(1));
+      fail(ErrorKind::kInvalidArgument,
+           "{} is part of a split model; give the file that ends in {}", first, suffix(1));
     }
-    result.fingerprint += fingerprint_file(first.substr(0, first.size() - suffix(1).size()) + suffix(part), workers).fingerprint;
+    result.fingerprint +=
+        fingerprint_file(first.substr(0, first.size() - suffix(1).size()) + suffix(part), workers)
+            .fingerprint;
   }
   return result;
 }

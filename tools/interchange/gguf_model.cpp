@@ -38,7 +38,8 @@ Value skip_value(SourceCursor& in) {
     value.type = in.u32();
     value.count = in.u64();
   }
-  expect(value.type < kScalarBytes.size() && value.type != kList, "it has a value of an unknown type");
+  expect(value.type < kScalarBytes.size() && value.type != kList,
+         "it has a value of an unknown type");
   value.offset = in.offset();
   if (value.type != kString) in.skip(value.count, kScalarBytes[value.type]);
   for (uint64_t i = 0; i < value.count && value.type == kString; ++i) in.skip(in.u64());
@@ -70,32 +71,39 @@ void read_setting(SourceCursor& in, GgufModel& model, uint64_t& numbers_left) {
   if (value.type == kString && value.count == 1) {
     if (key == "general.architecture") model.architecture = read_text(in);
     if (key == "general.name") model.name = read_text(in).substr(0, kMaxLabelBytes);
-  } else if (value.type != kString && !key.starts_with("tokenizer.") && value.count <= std::min<uint64_t>(kMaxSectionPlanes, numbers_left)) {
+  } else if (value.type != kString && !key.starts_with("tokenizer.") &&
+             value.count <= std::min<uint64_t>(kMaxSectionPlanes, numbers_left)) {
     numbers_left -= value.count;
     std::vector<uint64_t>& numbers = model.numbers[key.substr(key.find('.') + 1)];
     numbers.assign(value.count, 0);
-    for (uint64_t& number : numbers) std::memcpy(&number, in.bytes(kScalarBytes[value.type]).data(), kScalarBytes[value.type]);
-    if (key == "split.count") model.files = static_cast<uint32_t>(std::clamp<uint64_t>(model.number("count"), 1, 99999));
+    for (uint64_t& number : numbers)
+      std::memcpy(&number, in.bytes(kScalarBytes[value.type]).data(), kScalarBytes[value.type]);
+    if (key == "split.count")
+      model.files = static_cast<uint32_t>(std::clamp<uint64_t>(model.number("count"), 1, 99999));
   }
   in.seek(end);
 }
 
 bool is_key_width(const GgufModel& model, uint64_t width) {
   const uint64_t heads = model.number("attention.head_count");
-  const uint64_t usual = model.number("attention.key_length", heads == 0 ? 0 : model.number("embedding_length") / heads);
+  const uint64_t usual = model.number("attention.key_length",
+                                      heads == 0 ? 0 : model.number("embedding_length") / heads);
   const uint64_t latent = model.number("attention.kv_lora_rank");
   if (latent != 0 && width == latent + model.number("rope.dimension_count")) return true;
   const auto counts = model.numbers.find("attention.head_count_kv");
-  return std::ranges::any_of(counts != model.numbers.end() ? counts->second : std::vector{heads}, [&](uint64_t count) {
-    return width == count * usual || width == count * model.number("attention.key_length_swa", usual);
-  });
+  return std::ranges::any_of(
+      counts != model.numbers.end() ? counts->second : std::vector{heads}, [&](uint64_t count) {
+        return width == count * usual ||
+               width == count * model.number("attention.key_length_swa", usual);
+      });
 }
 
 }  // namespace
 
 uint64_t GgufModel::number(std::string_view key, uint64_t otherwise) const {
   const auto found = numbers.find(key);
-  return found == numbers.end() || found->second.empty() ? otherwise : std::ranges::max(found->second);
+  return found == numbers.end() || found->second.empty() ? otherwise
+                                                         : std::ranges::max(found->second);
 }
 
 GgufModel read_gguf(const Source& file) {
@@ -116,22 +124,29 @@ GgufModel read_gguf(const Source& file) {
     in.skip(12);           // its type and offset
     model.header_digest += digest_since(in, start, 1);
   }
-  const uint64_t alignment = std::clamp<uint64_t>(model.number("alignment", 32), 1, kLongestSetting);
+  const uint64_t alignment =
+      std::clamp<uint64_t>(model.number("alignment", 32), 1, kLongestSetting);
   model.data_offset = std::min((in.offset() + alignment - 1) / alignment * alignment, in.end());
   return model;
 }
 
 std::string shape_misfit(const GgufModel& model, const LlamaState& state) {
   if (!state.architecture.empty() && state.architecture != model.architecture) {
-    return fmt::format("it is of the architecture {}, and the model of {}", state.architecture, model.architecture);
+    return fmt::format("it is of the architecture {}, and the model of {}", state.architecture,
+                       model.architecture);
   }
   const uint64_t blocks = model.number("block_count");
-  uint64_t without_cache = model.number("nextn_predict_layers") + model.number("attention.shared_kv_layers");
-  if (const auto heads = model.numbers.find("attention.head_count_kv"); heads != model.numbers.end()) {
+  uint64_t without_cache =
+      model.number("nextn_predict_layers") + model.number("attention.shared_kv_layers");
+  if (const auto heads = model.numbers.find("attention.head_count_kv");
+      heads != model.numbers.end()) {
     without_cache += static_cast<uint64_t>(std::ranges::count(heads->second, 0U));
   }
-  const auto fits = [&](uint64_t layers) { return layers <= blocks && layers + without_cache >= blocks; };
-  // A recurrent section counts all layers. Else window sections add up, while an indexer repeats layers.
+  const auto fits = [&](uint64_t layers) {
+    return layers <= blocks && layers + without_cache >= blocks;
+  };
+  // A recurrent section counts all layers. Else window sections add up, while an indexer repeats
+  // layers.
   uint64_t layers = 0;
   bool fitted = false;
   for (const LlamaSection& section : state.body) {
@@ -144,7 +159,8 @@ std::string shape_misfit(const GgufModel& model, const LlamaState& state) {
   if (const CellGroup* const group = state.first_attention()) {
     for (const TensorRecord& record : group->keys) {
       const uint64_t width = values_in(record.type, record.row_bytes);
-      if (!is_key_width(model, width)) return fmt::format("its K rows have {} values, which the model's have not", width);
+      if (!is_key_width(model, width))
+        return fmt::format("its K rows have {} values, which the model's have not", width);
     }
   }
   return {};

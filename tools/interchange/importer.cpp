@@ -10,11 +10,13 @@ Import import_file(const Source& file) {
     result.info.format = "opaque";
     result.info.cut_short = reading.cut_short;
     if (reading.cut_short) {
-      result.warning = "is a truncated llama.cpp cache, so it is stored as opaque bytes and cannot be resumed";
+      result.warning =
+          "is a truncated llama.cpp cache, so it is stored as opaque bytes and cannot be resumed";
     } else if (reading.problem.empty()) {
       result.warning = "is in no format that kvtrie knows, so it is stored as opaque bytes";
     } else {
-      result.warning = fmt::format("looks like a llama.cpp cache, but {}, so it is stored as opaque bytes", reading.problem);
+      result.warning = fmt::format(
+          "looks like a llama.cpp cache, but {}, so it is stored as opaque bytes", reading.problem);
     }
     return result;
   }
@@ -23,9 +25,11 @@ Import import_file(const Source& file) {
   result.info.format = state.format();
   result.info.identity.rotation = state.rotation();
   const std::vector<Section>& sections = result.layout.sections;
-  if (sections.size() > 1 && !sections[1].sliding && sections[1].order.size() > 1) result.info.origin = Origin::kShifted;
+  if (sections.size() > 1 && !sections[1].sliding && sections[1].order.size() > 1)
+    result.info.origin = Origin::kShifted;
   if (state.tail_bytes != 0) {
-    result.warning = fmt::format("ends in {} bytes of no known meaning, which are kept as opaque bytes", state.tail_bytes);
+    result.warning = fmt::format(
+        "ends in {} bytes of no known meaning, which are kept as opaque bytes", state.tail_bytes);
   }
   return result;
 }

@@ -9,9 +9,15 @@ namespace kvtrie {
 namespace {
 
 constexpr std::array<std::pair<int32_t, ElementType>, 9> kGgmlTypes{{
-    {0, ElementType::kF32}, {1, ElementType::kF16}, {30, ElementType::kBf16},
-    {8, ElementType::kQ8}, {2, ElementType::kQ40}, {3, ElementType::kQ41},
-    {6, ElementType::kQ50}, {7, ElementType::kQ51}, {20, ElementType::kIq4},
+    {0, ElementType::kF32},
+    {1, ElementType::kF16},
+    {30, ElementType::kBf16},
+    {8, ElementType::kQ8},
+    {2, ElementType::kQ40},
+    {3, ElementType::kQ41},
+    {6, ElementType::kQ50},
+    {7, ElementType::kQ51},
+    {20, ElementType::kIq4},
 }};
 
 // Generous bounds, whose purpose is to stop a wrong variant early.
@@ -35,7 +41,8 @@ void read_cells(SourceCursor& in, CellFormat format, CellGroup& group) {
   for (uint32_t cell = 0; cell < group.cells; ++cell) {
     const uint32_t position = in.u32();
     const uint32_t ids = in.u32();
-    expect(position <= INT32_MAX && ids >= format.least_ids && ids <= format.most_ids, "a cell is malformed");
+    expect(position <= INT32_MAX && ids >= format.least_ids && ids <= format.most_ids,
+           "a cell is malformed");
     in.skip(format.extra_words, 4);
     int32_t sequence = 0;
     for (uint32_t i = 0; i < ids; ++i) {
@@ -52,7 +59,9 @@ void read_cells(SourceCursor& in, CellFormat format, CellGroup& group) {
     }
     ++group.runs.back().count;
   }
-  std::ranges::stable_sort(group.runs, {}, [](const PositionRun& run) { return std::pair(run.sequence, run.first_position); });
+  std::ranges::stable_sort(group.runs, {}, [](const PositionRun& run) {
+    return std::pair(run.sequence, run.first_position);
+  });
 }
 
 TensorRecord read_tensor(SourceCursor& in, uint32_t cells, bool transposed) {
@@ -67,7 +76,8 @@ TensorRecord read_tensor(SourceCursor& in, uint32_t cells, bool transposed) {
   } else {
     record.row_bytes = in.u64();
   }
-  expect(record.row_bytes % unit == 0 && record.row_bytes <= kLargestStateBytes, "a row has an impossible size");
+  expect(record.row_bytes % unit == 0 && record.row_bytes <= kLargestStateBytes,
+         "a row has an impossible size");
   record.offset = in.offset();
   in.skip(cells, record.row_bytes);
   return record;
@@ -107,14 +117,18 @@ class BodyReader {
   CellGroup read_stream(uint32_t cells, uint32_t extra_words, bool has_values) {
     CellGroup group;
     group.cells = cells;
-    read_cells(in_, {.extra_words = extra_words, .least_ids = counts_streams_ ? 1U : 0U,
-                     .most_ids = dialect_.whole_context ? kMostSequences : 1}, group);
+    read_cells(in_,
+               {.extra_words = extra_words,
+                .least_ids = counts_streams_ ? 1U : 0U,
+                .most_ids = dialect_.whole_context ? kMostSequences : 1},
+               group);
     const uint32_t transposed = in_.u32();
     group.layers = in_.u32();
     expect(transposed <= 1 && group.layers <= kMostLayers, "a section's header is malformed");
     group.values_transposed = transposed == 1;
     if (dialect_.version >= 4) group.rotation = {in_.u32(), in_.u32()};
-    for (uint32_t i = 0; i < group.layers; ++i) group.keys.push_back(read_tensor(in_, cells, false));
+    for (uint32_t i = 0; i < group.layers; ++i)
+      group.keys.push_back(read_tensor(in_, cells, false));
     for (uint32_t i = 0; i < group.layers && has_values; ++i) {
       group.values.push_back(read_tensor(in_, cells, group.values_transposed));
     }
@@ -126,11 +140,13 @@ class BodyReader {
     section.extra_words = extra_words;
     if (counts_streams_) {
       section.streams = in_.u32();
-      expect(section.streams >= 1 && section.streams <= kMaxSections, "its stream count is impossible");
+      expect(section.streams >= 1 && section.streams <= kMaxSections,
+             "its stream count is impossible");
     }
     for (uint32_t stream = 0; stream < std::max(section.streams, 1U); ++stream) {
       const uint32_t cells = in_.u32();
-      if (cells != 0 || !counts_streams_) section.groups.push_back(read_stream(cells, extra_words, has_values));
+      if (cells != 0 || !counts_streams_)
+        section.groups.push_back(read_stream(cells, extra_words, has_values));
     }
     section.end = in_.offset();
     return section;
@@ -140,14 +156,19 @@ class BodyReader {
   // each count and offset at which the section may stop.
   void read_recurrent(CellGroup& group, std::vector<std::pair<size_t, uint64_t>>& ends) {
     group.cells = in_.u32();
-    expect(group.cells <= (dialect_.whole_context ? kMostSequences : 1), "a section's header is malformed");
-    read_cells(in_, {.extra_words = 0, .least_ids = dialect_.whole_context ? 1U : 0U,
-                     .most_ids = dialect_.whole_context ? kMostSequences : 0}, group);
+    expect(group.cells <= (dialect_.whole_context ? kMostSequences : 1),
+           "a section's header is malformed");
+    read_cells(in_,
+               {.extra_words = 0,
+                .least_ids = dialect_.whole_context ? 1U : 0U,
+                .most_ids = dialect_.whole_context ? kMostSequences : 0},
+               group);
     // Each sequence has one cell, which tells this from an early attention section.
     expect(group.runs.size() == group.cells, "a section's header is malformed");
     const uint32_t transposed = in_.u32();
     group.layers = in_.u32();
-    expect(transposed == 0 && group.layers >= 1 && group.layers <= kMostLayers, "a section's header is malformed");
+    expect(transposed == 0 && group.layers >= 1 && group.layers <= kMostLayers,
+           "a section's header is malformed");
     for (uint32_t typed = 0; typed < 2 * group.layers && !stops_at(in_.offset());) {
       const uint64_t start = in_.offset();
       const std::optional<ElementType> type = element_type_of_ggml(in_.i32());
@@ -157,9 +178,11 @@ class BodyReader {
         if (++typed % 2 == 0) ends.emplace_back(group.keys.size(), in_.offset());
         continue;
       }
-      expect(dialect_.version >= 3 && !group.keys.empty() && group.keys.back().typed, "a recurrent record is malformed");
+      expect(dialect_.version >= 3 && !group.keys.empty() && group.keys.back().typed,
+             "a recurrent record is malformed");
       TensorRecord record{.row_bytes = in_.u64(), .offset = in_.offset(), .typed = false};
-      expect(record.row_bytes % 4 == 0 && record.row_bytes <= kLargestStateBytes, "a recurrent record is malformed");
+      expect(record.row_bytes % 4 == 0 && record.row_bytes <= kLargestStateBytes,
+             "a recurrent record is malformed");
       in_.skip(group.cells, record.row_bytes);
       group.keys.push_back(record);
     }
@@ -193,7 +216,8 @@ class BodyReader {
       for (const bool has_values : {true, false}) {
         LlamaSection section;
         in_.seek(start);
-        if (attempt([&] { section = read_attention(extra_words, has_values); }) && continue_with(std::move(section))) {
+        if (attempt([&] { section = read_attention(extra_words, has_values); }) &&
+            continue_with(std::move(section))) {
           return true;
         }
       }
@@ -205,7 +229,8 @@ class BodyReader {
     // Only what follows the section can pass for more records, and not for many.
     for (int tried = 0; !ends.empty() && tried < 3; ++tried, ends.pop_back()) {
       group.keys.resize(ends.back().first);
-      if (continue_with({.recurrent = true, .groups = {group}, .end = ends.back().second})) return true;
+      if (continue_with({.recurrent = true, .groups = {group}, .end = ends.back().second}))
+        return true;
     }
     return false;
   }
@@ -237,6 +262,8 @@ int32_t ggml_type_of(ElementType type) {
   fail(ErrorKind::kInvalidArgument, "llama.cpp has no cache of type {}", traits(type).name);
 }
 
-BodyReading read_llama_body(SourceCursor& in, BodyDialect dialect) { return BodyReader(in, dialect).read(); }
+BodyReading read_llama_body(SourceCursor& in, BodyDialect dialect) {
+  return BodyReader(in, dialect).read();
+}
 
 }  // namespace kvtrie

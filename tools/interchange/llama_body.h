@@ -64,8 +64,9 @@ struct BodyDialect {
 struct BodyReading {
   LlamaBody body;
   uint64_t end = 0;
-  bool is_whole = false;  // it stops at the cursor's end or at a trailer; else it is the longest found
-  std::string problem;    // what stopped the reading that got furthest
+  bool is_whole =
+      false;  // it stops at the cursor's end or at a trailer; else it is the longest found
+  std::string problem;  // what stopped the reading that got furthest
 };
 
 // Nothing in the bytes says which sections follow, or which fields they have. This tries the

@@ -12,7 +12,9 @@ class SparseFile final : public Source, public Sink {
   explicit SparseFile(uint64_t size_bytes) : size_bytes_(size_bytes) {}
   uint64_t size() const override { return size_bytes_; }
 
-  void write(uint64_t offset, ByteView bytes) override { parts_[offset].assign(bytes.begin(), bytes.end()); }
+  void write(uint64_t offset, ByteView bytes) override {
+    parts_[offset].assign(bytes.begin(), bytes.end());
+  }
 
   void read(uint64_t offset, ByteSpan bytes) const override {
     std::ranges::fill(bytes, 0xff);
@@ -21,7 +23,8 @@ class SparseFile final : public Source, public Sink {
     for (; part != parts_.end() && part->first < offset + bytes.size(); ++part) {
       const uint64_t begin = std::max(offset, part->first);
       const uint64_t end = std::min(offset + bytes.size(), part->first + part->second.size());
-      if (begin < end) std::copy_n(&part->second[begin - part->first], end - begin, &bytes[begin - offset]);
+      if (begin < end)
+        std::copy_n(&part->second[begin - part->first], end - begin, &bytes[begin - offset]);
     }
   }
 
@@ -56,7 +59,8 @@ uint32_t end_position(const Session& session, const LlamaSection& section) {
   }
   uint32_t next = runs.front().first_position;
   for (const PositionRun& run : runs) {
-    if (run.first_position < next) refuse(ErrorKind::kUnsupported, session, "its cells repeat a position");
+    if (run.first_position < next)
+      refuse(ErrorKind::kUnsupported, session, "its cells repeat a position");
     next = run.first_position + run.count;
   }
   return next;
@@ -66,7 +70,8 @@ uint32_t end_position(const Session& session, const LlamaSection& section) {
 std::pair<uint32_t, uint32_t> unbroken_start(const CellGroup& group) {
   uint32_t position = group.runs.back().first_position + group.runs.back().count;
   uint32_t row = group.cells;
-  for (auto run = group.runs.rbegin(); run != group.runs.rend() && run->first_position + run->count == position; ++run) {
+  for (auto run = group.runs.rbegin();
+       run != group.runs.rend() && run->first_position + run->count == position; ++run) {
     position -= run->count;
     row -= run->count;
   }
@@ -75,34 +80,43 @@ std::pair<uint32_t, uint32_t> unbroken_start(const CellGroup& group) {
 
 std::string describe(const std::vector<TensorRecord>& records) {
   if (records.empty()) return "none";
-  return fmt::format("{} of {} {} values", records.size(), values_in(records[0].type, records[0].row_bytes),
+  return fmt::format("{} of {} {} values", records.size(),
+                     values_in(records[0].type, records[0].row_bytes),
                      traits(records[0].type).name);
 }
 
-void check_tensors(const Session& session, std::string_view what, const std::vector<TensorRecord>& stored,
+void check_tensors(const Session& session, std::string_view what,
+                   const std::vector<TensorRecord>& stored,
                    const std::vector<TensorRecord>& wanted) {
-  const auto width = [](const TensorRecord& record) { return values_in(record.type, record.row_bytes); };
-  const std::string difference = fmt::format("its {} tensors are {}, and the engine's are {}", what, describe(stored), describe(wanted));
+  const auto width = [](const TensorRecord& record) {
+    return values_in(record.type, record.row_bytes);
+  };
+  const std::string difference = fmt::format("its {} tensors are {}, and the engine's are {}", what,
+                                             describe(stored), describe(wanted));
   if (!std::ranges::equal(stored, wanted, {}, width, width)) {
     refuse(ErrorKind::kModelMismatch, session, difference + "; it was made by another model");
   }
   if (!std::ranges::equal(stored, wanted, {}, &TensorRecord::type, &TensorRecord::type)) {
-    refuse(ErrorKind::kModelMismatch, session, difference + "; leave out --cache-type-k and --cache-type-v");
+    refuse(ErrorKind::kModelMismatch, session,
+           difference + "; leave out --cache-type-k and --cache-type-v");
   }
 }
 
-void check_group(const Session& session, bool recurrent, const CellGroup& stored, const CellGroup& wanted) {
+void check_group(const Session& session, bool recurrent, const CellGroup& stored,
+                 const CellGroup& wanted) {
   check_tensors(session, recurrent ? "state" : "K", stored.keys, wanted.keys);
   if (!stored.values.empty() && wanted.values.empty()) {
     refuse(ErrorKind::kUnsupported, session,
-           "it is an MLA cache from before llama.cpp build 7832, whose channels may be in another order");
+           "it is an MLA cache from before llama.cpp build 7832, whose channels may be in another "
+           "order");
   }
   if (stored.values.empty() && !wanted.values.empty()) {
     refuse(ErrorKind::kCorrupt, session, "it has no V, so it is truncated or from another model");
   }
   check_tensors(session, "V", stored.values, wanted.values);
   if (stored.rotation && wanted.rotation && stored.rotation != wanted.rotation) {
-    refuse(ErrorKind::kModelMismatch, session, "the engine rotates K and V differently; see --rotation");
+    refuse(ErrorKind::kModelMismatch, session,
+           "the engine rotates K and V differently; see --rotation");
   }
 }
 
@@ -135,20 +149,26 @@ class StateWriter {
     for (TensorRecord& record : to.values) add_tensor(record, to.cells, to.values_transposed);
     for (uint32_t stream = 1; stream < like.streams; ++stream) out_.u32(0);
     if (const Section source = section_of(from); !source.planes.empty()) {
-      rows_.push_back({.section = index_in(stored_.session.layout.sections, [&](const Section& section) {
-                         return section.planes == source.planes && section.rows == source.rows;
-                       }),
-                       .first_row = first_row, .target = section_of(to)});
+      rows_.push_back({.section = index_in(stored_.session.layout.sections,
+                                           [&](const Section& section) {
+                                             return section.planes == source.planes &&
+                                                    section.rows == source.rows;
+                                           }),
+                       .first_row = first_row,
+                       .target = section_of(to)});
     }
   }
 
   void add_recurrent(const CellGroup& from, const CellGroup& model) {
     for (const uint32_t field : {1U, tokens_ - 1, 0U, 0U, model.layers}) out_.u32(field);
     for (TensorRecord record : from.keys) {
-      const Array source{.offset = record.offset, .size_bytes = record.row_bytes, .type = record.type};
+      const Array source{
+          .offset = record.offset, .size_bytes = record.row_bytes, .type = record.type};
       add_tensor(record, 1, false);
       if (record.row_bytes == 0) continue;
-      arrays_.emplace_back(index_in(stored_.session.layout.arrays, [&](const Array& array) { return array == source; }), record.offset);
+      arrays_.emplace_back(index_in(stored_.session.layout.arrays,
+                                    [&](const Array& array) { return array == source; }),
+                           record.offset);
     }
   }
 
@@ -157,8 +177,10 @@ class StateWriter {
     const ByteSpan state = buffer.take(size_bytes_);
     MemorySink sink(state);
     for (const auto& [offset, bytes] : written_) sink.write(offset, bytes);
-    for (const Rows& rows : rows_) reader.read_rows(stored_.session, rows.section, rows.first_row, rows.target, sink);
-    for (const auto& [array, offset] : arrays_) reader.read_array(stored_.session, array, offset, sink);
+    for (const Rows& rows : rows_)
+      reader.read_rows(stored_.session, rows.section, rows.first_row, rows.target, sink);
+    for (const auto& [array, offset] : arrays_)
+      reader.read_array(stored_.session, array, offset, sink);
     return state;
   }
 
@@ -172,7 +194,9 @@ class StateWriter {
   template <class List, class Test>
   size_t index_in(const List& list, const Test& test) const {
     const auto found = std::ranges::find_if(list, test);
-    if (found == list.end()) refuse(ErrorKind::kUnsupported, stored_.session, "it was packed with another layout; unpack it and pack it again");
+    if (found == list.end())
+      refuse(ErrorKind::kUnsupported, stored_.session,
+             "it was packed with another layout; unpack it and pack it again");
     return static_cast<size_t>(found - list.begin());
   }
 
@@ -187,9 +211,11 @@ class StateWriter {
     std::vector<PositionRun> runs = group.runs;
     std::ranges::sort(runs, {}, &PositionRun::first_cell);
     for (const PositionRun& run : runs) {
-      for (uint32_t position = run.first_position; position < run.first_position + run.count; ++position) {
+      for (uint32_t position = run.first_position; position < run.first_position + run.count;
+           ++position) {
         // For text, x and y both equal the position.
-        const std::array<uint32_t, 5> words{position, 1, position, position, static_cast<uint32_t>(stored_.tokens[position])};
+        const std::array<uint32_t, 5> words{position, 1, position, position,
+                                            static_cast<uint32_t>(stored_.tokens[position])};
         out_.bytes(bytes_of(std::span(words).first(2 + extra_words)));
         out_.u32(0);
       }
@@ -229,15 +255,19 @@ std::optional<LlamaState> read_stored_layout(SessionReader& reader, const Sessio
 }
 
 StoredState StoredState::read(SessionReader& reader, Session session) {
-  if (session.info.cut_short) refuse(ErrorKind::kCorrupt, session, "the file was truncated when it was packed; save it again");
+  if (session.info.cut_short)
+    refuse(ErrorKind::kCorrupt, session,
+           "the file was truncated when it was packed; save it again");
   std::optional<LlamaState> state;
   std::vector<Token> tokens = naming_damage(fmt::format("'{}'", session.info.name), [&] {
     state = read_stored_layout(reader, session);
     return reader.read_tokens(session);
   });
-  if (!state) refuse(ErrorKind::kUnsupported, session, "it is not a llama.cpp cache that kvtrie knows");
+  if (!state)
+    refuse(ErrorKind::kUnsupported, session, "it is not a llama.cpp cache that kvtrie knows");
   if (state->media != 0 || std::ranges::any_of(tokens, [](Token token) { return token < 0; })) {
-    refuse(ErrorKind::kUnsupported, session, "it holds images or sound; unpack it for llama-server");
+    refuse(ErrorKind::kUnsupported, session,
+           "it holds images or sound; unpack it for llama-server");
   }
   const uint32_t cached = end_position(session, state->body.front());
   for (const LlamaSection& section : state->body) {
@@ -245,7 +275,10 @@ StoredState StoredState::read(SessionReader& reader, Session session) {
       refuse(ErrorKind::kCorrupt, session, "its cells do not agree with its tokens");
     }
   }
-  return {.session = std::move(session), .state = std::move(*state), .tokens = std::move(tokens), .cached_tokens = cached};
+  return {.session = std::move(session),
+          .state = std::move(*state),
+          .tokens = std::move(tokens),
+          .cached_tokens = cached};
 }
 
 uint32_t StoredState::restorable(uint32_t wanted, uint32_t window) const {
@@ -256,7 +289,9 @@ uint32_t StoredState::restorable(uint32_t wanted, uint32_t window) const {
   for (const LlamaSection& section : state.body) {
     const uint32_t first = unbroken_start(section.groups.front()).first;
     const bool is_whole_window = count == cached_tokens && window != 0;
-    const bool reaches = section.recurrent ? count == cached_tokens : is_whole_window || (first <= first_needed && first < count);
+    const bool reaches = section.recurrent
+                             ? count == cached_tokens
+                             : is_whole_window || (first <= first_needed && first < count);
     if (!reaches) return 0;
   }
   return count;
@@ -265,9 +300,11 @@ uint32_t StoredState::restorable(uint32_t wanted, uint32_t window) const {
 ByteView write_engine_state(SessionReader& reader, const StoredState& stored, uint32_t tokens,
                             const EngineDialect& engine, Scratch<uint8_t>& buffer) {
   const LlamaBody& body = stored.state.body;
-  if (!std::ranges::equal(body, engine.body, {}, &LlamaSection::recurrent, &LlamaSection::recurrent)) {
+  if (!std::ranges::equal(body, engine.body, {}, &LlamaSection::recurrent,
+                          &LlamaSection::recurrent)) {
     refuse(ErrorKind::kModelMismatch, stored.session,
-           fmt::format("its {} section(s) are not the {} that this model has; it is from another model, or truncated",
+           fmt::format("its {} section(s) are not the {} that this model has; it is from another "
+                       "model, or truncated",
                        body.size(), engine.body.size()));
   }
   size_t window_section = body.size();
@@ -277,16 +314,19 @@ ByteView write_engine_state(SessionReader& reader, const StoredState& stored, ui
   StateWriter writer(stored, tokens);
   writer.add_prefix(engine.prefix);
   for (size_t s = 0; s < body.size(); ++s) {
-    if (engine.body[s].groups.size() != 1) refuse(ErrorKind::kUnsupported, stored.session, "the engine's layout is unknown");
+    if (engine.body[s].groups.size() != 1)
+      refuse(ErrorKind::kUnsupported, stored.session, "the engine's layout is unknown");
     const CellGroup& group = body[s].groups.front();
     check_group(stored.session, body[s].recurrent, group, engine.body[s].groups.front());
     if (body[s].recurrent) {
       writer.add_recurrent(group, engine.body[s].groups.front());
     } else {
-      writer.add_attention(group, engine.body[s], s == window_section ? engine.window_cells : UINT32_MAX);
+      writer.add_attention(group, engine.body[s],
+                           s == window_section ? engine.window_cells : UINT32_MAX);
     }
   }
-  return naming_damage(fmt::format("'{}'", stored.session.info.name), [&] { return writer.finish(reader, buffer); });
+  return naming_damage(fmt::format("'{}'", stored.session.info.name),
+                       [&] { return writer.finish(reader, buffer); });
 }
 
 }  // namespace kvtrie

@@ -46,14 +46,14 @@ BodyReading read_context_body(SourceCursor& in, LlamaState& state) {
   BodyReading reading = read_llama_body(in, dialect_of(state));
   if (reading.is_whole || dialect_of(state).version != kFirstVersion) return reading;
   // Builds before 8133 put the last output ids, logits and embeddings here.
-  const bool ran_out = in.ran_out();
   in.seek(start);
   const bool skipped = survives_damage([&] {
-    in.skip(in.u32(), 4);
-    in.skip(in.u64(), 4);
-    in.skip(in.u64(), 4);
+    for (int list = 0; list < 3; ++list) {
+      const uint64_t count = list == 0 ? in.u32() : in.u64();
+      expect(count <= (list == 0 ? state.tokens : UINT32_MAX), "its outputs are malformed");
+      in.skip(count, 4);
+    }
   });
-  in.set_ran_out(ran_out);
   if (!skipped) return reading;
   BodyReading other = read_llama_body(in, dialect_of(state));
   return other.is_whole || other.end > reading.end ? other : reading;
@@ -82,7 +82,8 @@ void read_trailers(SourceCursor& in, LlamaState& state) {
   while (in.remaining() != 0) {
     const uint64_t start = in.offset();
     const uint32_t magic = in.u32();
-    if ((magic != kCheckpointTrailer && magic != kDraftTrailer) || in.u32() != 1) return in.seek(start);
+    if ((magic != kCheckpointTrailer && magic != kDraftTrailer) || in.u32() != 1)
+      return in.seek(start);
     if (magic == kDraftTrailer) {
       state.has_draft = true;
       for (int blob = 0; blob < 2; ++blob) read_trailer_blob(in, state);
@@ -101,7 +102,8 @@ void read_state(SourceCursor& in, LlamaState& state) {
     fail(ErrorKind::kCorrupt, "its version, {}, is unknown", state.version);
   }
   read_tokens(in, state);
-  BodyReading reading = state.whole_context ? read_context_body(in, state) : read_llama_body(in, dialect_of(state));
+  BodyReading reading =
+      state.whole_context ? read_context_body(in, state) : read_llama_body(in, dialect_of(state));
   state.body = std::move(reading.body);
   in.seek(reading.end);
   if (reading.is_whole) {
@@ -109,7 +111,8 @@ void read_state(SourceCursor& in, LlamaState& state) {
     read_trailers(in, state);
   } else {
     // llama.cpp ignores what follows a slot. A file that some variant would continue is cut short.
-    expect(!state.whole_context && !in.ran_out() && !state.body.empty() && in.remaining() < in.offset(),
+    expect(!state.whole_context && !in.ran_out() && !state.body.empty() &&
+               in.remaining() < in.offset(),
            reading.problem);
   }
   state.tail_bytes = in.remaining();
@@ -121,12 +124,16 @@ void add_body(const LlamaBody& body, bool is_main, CacheLayout& layout) {
       if (part.recurrent) {
         for (const TensorRecord& record : group.keys) {
           if (group.cells == 0 || record.row_bytes == 0) continue;
-          layout.arrays.push_back({.offset = record.offset, .size_bytes = group.cells * record.row_bytes, .type = record.type});
+          layout.arrays.push_back({.offset = record.offset,
+                                   .size_bytes = group.cells * record.row_bytes,
+                                   .type = record.type});
         }
         continue;
       }
       if (group.cell_words != 0 && group.cell_words <= kMaxTableWords) {
-        layout.tables.push_back({.offset = group.cells_offset, .records = group.cells, .words = group.cell_words,
+        layout.tables.push_back({.offset = group.cells_offset,
+                                 .records = group.cells,
+                                 .words = group.cell_words,
                                  .token_word = part.extra_words == 3 ? 4U : 0U});
       }
       Section section = section_of(group);
@@ -150,8 +157,11 @@ const CellGroup* LlamaState::first_attention() const {
 
 bool LlamaState::is_quantised() const {
   const CellGroup* const group = first_attention();
-  const auto quantised = [](const TensorRecord& record) { return kvtrie::is_quantised(record.type); };
-  return group != nullptr && (std::ranges::any_of(group->keys, quantised) || std::ranges::any_of(group->values, quantised));
+  const auto quantised = [](const TensorRecord& record) {
+    return kvtrie::is_quantised(record.type);
+  };
+  return group != nullptr && (std::ranges::any_of(group->keys, quantised) ||
+                              std::ranges::any_of(group->values, quantised));
 }
 
 Rotation LlamaState::rotation() const {
@@ -190,7 +200,8 @@ LlamaBody read_llama_blob(ByteView blob, uint32_t version) {
   in.skip(llama_blob_prefix_bytes(blob));
   BodyReading reading = read_llama_body(in, {.version = version});
   if (!reading.is_whole) {
-    fail(ErrorKind::kUnsupported, "this llama.cpp keeps this model's state in a layout that kvtrie does not know");
+    fail(ErrorKind::kUnsupported,
+         "this llama.cpp keeps this model's state in a layout that kvtrie does not know");
   }
   return std::move(reading.body);
 }
@@ -202,7 +213,8 @@ Section section_of(const CellGroup& group) {
   section.first_position = group.runs.front().first_position;
   uint32_t row = 0;
   for (const PositionRun& run : group.runs) {
-    if (!section.order.empty() && section.order.back().first_cell + section.order.back().count == run.first_cell) {
+    if (!section.order.empty() &&
+        section.order.back().first_cell + section.order.back().count == run.first_cell) {
       section.order.back().count += run.count;
     } else {
       section.order.push_back({.first_row = row, .first_cell = run.first_cell, .count = run.count});
@@ -212,8 +224,10 @@ Section section_of(const CellGroup& group) {
   const auto add = [&](const TensorRecord& record, PlaneRole role, bool transposed) {
     if (record.row_bytes == 0) return;
     const auto row_bytes = static_cast<uint32_t>(std::min<uint64_t>(record.row_bytes, UINT32_MAX));
-    section.planes.push_back({.shape = {.type = record.type, .row_bytes = row_bytes}, .role = role,
-                              .transposed = transposed, .offset = record.offset});
+    section.planes.push_back({.shape = {.type = record.type, .row_bytes = row_bytes},
+                              .role = role,
+                              .transposed = transposed,
+                              .offset = record.offset});
   };
   // Layer by layer, so that a block holds planes that resemble each other.
   for (size_t layer = 0; layer < group.keys.size(); ++layer) {

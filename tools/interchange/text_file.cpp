@@ -18,7 +18,8 @@ void append_utf8(uint32_t code, std::string& text) {
   const int trailing = code < 0x80 ? 0 : code < 0x800 ? 1 : code < 0x10000 ? 2 : 3;
   constexpr std::array<uint32_t, 4> kLeads{0, 0xc0, 0xe0, 0xf0};
   text += static_cast<char>(kLeads[static_cast<size_t>(trailing)] | code >> (6 * trailing));
-  for (int i = trailing - 1; i >= 0; --i) text += static_cast<char>(0x80 | (code >> (6 * i) & 0x3f));
+  for (int i = trailing - 1; i >= 0; --i)
+    text += static_cast<char>(0x80 | (code >> (6 * i) & 0x3f));
 }
 
 // A lone surrogate or a stray byte comes out as invalid UTF-8.
@@ -52,20 +53,24 @@ Chat parse_chat(std::string_view line, size_t number, std::string_view source) t
   const nlohmann::json object = nlohmann::json::parse(line);
   Chat chat{.line = number, .name = {}, .messages = {}};
   if (object.contains("name") && !object["name"].is_null()) {
-    chat.name = object["name"].is_number() ? object["name"].dump() : object["name"].get<std::string>();
+    chat.name =
+        object["name"].is_number() ? object["name"].dump() : object["name"].get<std::string>();
   }
   const nlohmann::json& messages = object.at("messages");
   if (!messages.is_array() || messages.empty()) {
-    fail(ErrorKind::kInvalidArgument, "{}, line {}: \"messages\" must be a list of one message or more", source, number);
+    fail(ErrorKind::kInvalidArgument,
+         "{}, line {}: \"messages\" must be a list of one message or more", source, number);
   }
   for (const nlohmann::json& message : messages) {
-    chat.messages.push_back({.role = message.at("role").get<std::string>(), .content = content_of(message.at("content"))});
+    chat.messages.push_back({.role = message.at("role").get<std::string>(),
+                             .content = content_of(message.at("content"))});
   }
   return chat;
 } catch (const nlohmann::json::exception& error) {
   const std::string_view what = error.what();
-  fail(ErrorKind::kInvalidArgument, R"({}, line {}: {}; each line is {{"messages": [{{"role": ..., "content": ...}}]}})",
-       source, number, what.substr(what.find(' ') + 1, 200));
+  fail(ErrorKind::kInvalidArgument,
+       R"({}, line {}: {}; each line is {{"messages": [{{"role": ..., "content": ...}}]}})", source,
+       number, what.substr(what.find(' ') + 1, 200));
 }
 
 }  // namespace
@@ -88,7 +93,8 @@ size_t utf8_length(std::string_view text) {
 void check_utf8(std::string_view text, std::string_view source) {
   for (size_t line = 1; !text.empty(); text.remove_prefix(utf8_length(text))) {
     if (utf8_length(text) == 0 || text[0] == '\0') {
-      fail(ErrorKind::kInvalidArgument, "{}, line {}: this is not UTF-8 text; save it as UTF-8", source, line);
+      fail(ErrorKind::kInvalidArgument, "{}, line {}: this is not UTF-8 text; save it as UTF-8",
+           source, line);
     }
     if (text[0] == '\n') ++line;
   }
@@ -96,7 +102,8 @@ void check_utf8(std::string_view text, std::string_view source) {
 
 std::string clean_text(ByteView bytes, std::string_view source) {
   std::string raw(text_of(bytes));
-  if (raw.starts_with("\xff\xfe") || raw.starts_with("\xfe\xff")) raw = from_utf16(bytes, raw[0] == '\xfe');
+  if (raw.starts_with("\xff\xfe") || raw.starts_with("\xfe\xff"))
+    raw = from_utf16(bytes, raw[0] == '\xfe');
   std::string text;
   text.reserve(raw.size());
   for (size_t i = raw.starts_with("\xef\xbb\xbf") ? 3 : 0; i < raw.size(); ++i) {
@@ -108,17 +115,20 @@ std::string clean_text(ByteView bytes, std::string_view source) {
 
 std::string read_text_file(const std::filesystem::path& path) {
   const auto fail_io = [&] {
-    fail(ErrorKind::kIo, "cannot read {}: {}", path.string(), std::generic_category().message(errno));
+    fail(ErrorKind::kIo, "cannot read {}: {}", path.string(),
+         std::generic_category().message(errno));
   };
   const auto close = [](FILE* file) { return file == stdin ? 0 : std::fclose(file); };
-  const std::unique_ptr<FILE, decltype(close)> file(path == "-" ? stdin : std::fopen(path.c_str(), "rbe"), close);
+  const std::unique_ptr<FILE, decltype(close)> file(
+      path == "-" ? stdin : std::fopen(path.c_str(), "rbe"), close);
   if (!file) fail_io();
   Bytes bytes;
   for (Bytes piece(1 << 16); std::feof(file.get()) == 0;) {
     const size_t size = std::fread(piece.data(), 1, piece.size(), file.get());
     if (std::ferror(file.get()) != 0) fail_io();
     if (bytes.size() + size > kMostTextBytes) {
-      fail(ErrorKind::kUnsupported, "{} is past the limit of {} bytes of text", path.string(), kMostTextBytes);
+      fail(ErrorKind::kUnsupported, "{} is past the limit of {} bytes of text", path.string(),
+           kMostTextBytes);
     }
     bytes.insert(bytes.end(), piece.data(), piece.data() + size);
   }
@@ -130,7 +140,8 @@ std::vector<Chat> parse_chats(std::string_view text, std::string_view source) {
   for (size_t number = 1; !text.empty(); ++number) {
     const std::string_view line = text.substr(0, text.find('\n'));
     text.remove_prefix(std::min(line.size() + 1, text.size()));
-    if (line.find_first_not_of(" \t") != std::string_view::npos) chats.push_back(parse_chat(line, number, source));
+    if (line.find_first_not_of(" \t") != std::string_view::npos)
+      chats.push_back(parse_chat(line, number, source));
   }
   if (chats.empty()) fail(ErrorKind::kInvalidArgument, "{} holds no chats", source);
   return chats;

@@ -1,0 +1,30 @@
+add_library(kvtrie_test_support
+  fuzz/targets.cpp
+  support/memory_files.cpp
+  support/slots.cpp
+  support/test_archive.cpp)
+target_link_libraries(kvtrie_test_support PUBLIC kvtrie_interchange)
+target_compile_options(kvtrie_test_support PUBLIC -O1)
+
+# Other builds compile it too, so that it stays in step and is linted.
+add_library(kvtrie_fuzz_entry OBJECT fuzz/fuzzer.cpp)
+target_link_libraries(kvtrie_fuzz_entry PUBLIC kvtrie_test_support)
+if(KVTRIE_SANITIZE STREQUAL "fuzz")
+  add_executable(kvtrie_fuzz)
+  target_link_libraries(kvtrie_fuzz PRIVATE kvtrie_fuzz_entry -fsanitize=fuzzer)
+endif()
+
+find_package(Catch2 3 REQUIRED)
+add_executable(kvtrie_tests
+  codec/block_test.cpp
+  format/compaction_test.cpp
+  format/index_test.cpp
+  format/limits_test.cpp
+  format/sharing_test.cpp
+  stress/damage_test.cpp
+  stress/fault_test.cpp
+  tools/importer_test.cpp)
+target_compile_definitions(kvtrie_tests PRIVATE KVTRIE_TEST_DIR="${CMAKE_CURRENT_SOURCE_DIR}")
+target_link_libraries(kvtrie_tests PRIVATE kvtrie_cli kvtrie_test_support Catch2::Catch2WithMain)
+target_precompile_headers(kvtrie_tests PRIVATE support/checks.h <filesystem> <random> <functional> <map>)
+add_test(NAME core COMMAND kvtrie_tests)

@@ -1,0 +1,138 @@
+"""What the tests of the built program share."""
+
+import contextlib
+import json
+import os
+import socket
+import struct
+import subprocess
+import time
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+import numpy as np
+
+ROOT = Path(__file__).resolve().parents[2]
+PROGRAM = Path(os.environ.get("KVTRIE_PROGRAM", ROOT / "build" / "bin" / "kvtrie"))
+STATES = ROOT / "tests" / "states"
+STRESS = "KVTRIE_STRESS" in os.environ
+
+
+def run(*words, status=0, **options):
+    options.setdefault("stdout", subprocess.PIPE)
+    result = subprocess.run(
+        [PROGRAM, *map(str, words)], stderr=subprocess.PIPE, timeout=900, **options
+    )
+    result.errors = result.stderr.decode()
+    assert result.returncode == status, result.errors
+    return result
+
+
+def ask(*words, status=0):
+    return json.loads(run(*words, "--json", status=status).stdout)
+
+
+def refused(*words, status, **options):
+    """The command's one line of error."""
+    lines = run(*words, status=status, **options).errors.splitlines()
+    assert len(lines) == 1, lines
+    return lines[0]
+
+
+def unpacked(archive, name):
+    return run("unpack", archive, name, "-o", "-").stdout
+
+
+def names(archive):
+    return [session["name"] for session in ask("list", archive)["sessions"]]
+
+
+def slot(tokens, seed=0, layers=2, width=64):
+    """A version 2 slot file. Those of one seed are prefixes of one another."""
+    parts = [struct.pack("<4sII", b"qsgg", 2, tokens)]
+    parts.append(np.random.default_rng(seed).integers(0, 250, tokens).astype("<i4").tobytes())
+    parts.append(struct.pack("<II", 1, tokens))
+    if tokens:
+        cells = np.stack([np.arange(tokens), np.ones(tokens), np.zeros(tokens)], axis=1)
+        parts += [cells.astype("<i4").tobytes(), struct.pack("<II", 0, layers)]
+        for plane in range(2 * layers):
+            rows = np.random.default_rng([seed, plane]).standard_normal((tokens, width), np.float32)
+            parts += [struct.pack("<iQ", 1, 2 * width), rows.astype("<f2").tobytes()]
+    return b"".join(parts)
+
+
+def write(path, content):
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content)
+    return path
+
+
+def flip(path, offset):
+    content = bytearray(Path(path).read_bytes())
+    content[offset] ^= 1
+    Path(path).write_bytes(content)
+
+
+def tokens_of(path):
+    content = Path(path).read_bytes()
+    return np.frombuffer(content, "<i4", struct.unpack_from("<I", content, 8)[0], 12).tolist()
+
+
+class Server:
+    """The environment's own llama-server, on the loopback address."""
+
+    def __init__(self, port):
+        self.url = f"http://127.0.0.1:{port}"
+        self.opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def call(self, route, body=None):
+        data = json.dumps(body).encode() if body else None
+        request = urllib.request.Request(
+            self.url + route, data, {"Content-Type": "application/json"}
+        )
+        with self.opener.open(request, timeout=120) as reply:
+            return json.loads(reply.read().decode(errors="replace"))
+
+    def complete(self, prompt, count):
+        body = {"prompt": prompt, "n_predict": count, "temperature": 0, "return_tokens": True}
+        return self.call("/completion", body | {"ignore_eos": True})
+
+    def tokenize(self, text, at_start=False):
+        return self.call("/tokenize", {"content": text, "add_special": at_start})["tokens"]
+
+    def save(self, name):
+        assert self.call("/slots/0?action=save", {"filename": name})["n_written"] > 0
+
+    def restore(self, name):
+        return self.call("/slots/0?action=restore", {"filename": name})["n_restored"]
+
+
+@contextlib.contextmanager
+def llama_server(model, folder, *flags):
+    Path(folder).mkdir(exist_ok=True)
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command = ["llama-server", "-m", model, "--host", "127.0.0.1", "--port", str(port), "-np", "1"]
+    command += ["-c", "2048", "-t", "1", "--slot-save-path", folder, "--no-warmup", "--offline"]
+    with open(Path(folder).parent / "server.log", "w") as log:
+        process = subprocess.Popen(
+            [*command, "--ctx-checkpoints", "0", *flags], stdout=log, stderr=log
+        )
+    try:
+        server = Server(port)
+        deadline = time.monotonic() + 120
+        while True:
+            assert process.poll() is None and time.monotonic() < deadline, (
+                "llama-server did not start"
+            )
+            with contextlib.suppress(urllib.error.URLError, ConnectionError):
+                server.call("/health")
+                break
+            time.sleep(0.05)
+        yield server
+    finally:
+        process.kill()
+        process.wait()

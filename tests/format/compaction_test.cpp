@@ -1,0 +1,155 @@
+#include <random>
+
+#include "format/eviction.h"
+#include "tests/support/checks.h"
+#include "tests/support/slots.h"
+#include "tests/support/test_archive.h"
+
+namespace kvtrie::test {
+namespace {
+
+uint64_t size_alone(ByteView file) {
+  TestArchive fresh;
+  fresh.pack("b", file);
+  return fresh.bytes().size();
+}
+
+bool holds(const Bytes& archive, ByteView part) {
+  return text_of(archive).find(text_of(part)) != std::string_view::npos;
+}
+
+TEST_CASE("removing a model's sessions and compacting leaves what a fresh pack would") {
+  TestArchive archive;
+  const Bytes kept = Slot{.tokens = random_tokens(900, 1), .model = 2}.bytes();
+  archive.pack("a1", Slot{.tokens = random_tokens(900, 1)}.bytes());
+  archive.pack("b", kept);
+  archive.pack("a2", Slot{.tokens = random_tokens(400, 2)}.bytes());
+  archive.remove("a1");
+  archive.remove("a2");
+  archive.compact();
+  CHECK(archive.bytes().size() <= size_alone(kept) * 101 / 100);
+  CHECK((archive.unpack("b") == kept));
+}
+
+TEST_CASE("compaction merges many appends into what one pack gives", "[threads]") {
+  TestArchive archive{.threads = 3};
+  Slot slot{.layers = 1, .window = 30};
+  for (size_t count = 1; count <= 560; count += 1 + count % 4) {
+    slot.tokens = random_tokens(count, 3);
+    archive.pack("b", slot.bytes());
+  }
+  archive.compact();
+  CHECK(archive.bytes().size() <= size_alone(slot.bytes()) * 101 / 100);
+  CHECK((archive.unpack("b") == slot.bytes()));
+}
+
+TEST_CASE("the turns of one run stay one copy when the first is removed") {
+  TestArchive archive;
+  const auto turn = [](size_t count) { return Slot{.tokens = random_tokens(count, 4)}.bytes(); };
+  for (const size_t count : {64U, 128U, 192U}) archive.pack(std::to_string(count), turn(count));
+  archive.remove("64");
+  archive.compact();
+  CHECK(archive.bytes().size() <= size_alone(turn(192)) * 101 / 100);
+  CHECK((archive.unpack("128") == turn(128)));
+  CHECK((archive.unpack("192") == turn(192)));
+}
+
+TEST_CASE("compaction leaves nothing of a removed conversation, even inside a shared block") {
+  // Rows of noise are stored as they are, so they can be searched for.
+  Slot secret{.tokens = random_tokens(6, 5), .layers = 1, .width = 32, .type = ElementType::kQ8};
+  Bytes file = secret.bytes();
+  const Bytes last_row = random_bytes(34, 6);
+  std::ranges::copy(last_row, file.end() - 34);
+  TestArchive archive;
+  archive.pack("the secret name", file);
+  secret.tokens = branch_of(secret.tokens, 5, 1, 7);
+  archive.pack("kept", secret.bytes());
+  archive.remove("the secret name");
+  REQUIRE(holds(archive.bytes(), last_row));
+  archive.compact();
+  CHECK_FALSE(holds(archive.bytes(), last_row));
+  CHECK_FALSE(holds(archive.bytes(), bytes_of(std::string_view("secret"))));
+  CHECK((archive.bytes().size() ==
+         size_alone(secret.bytes()) + 6));  // "kept" for "b", in record and index
+}
+
+TEST_CASE("eviction takes superseded turns, then what is worth least for its own bytes") {
+  constexpr int64_t kDay = 86400;
+  TestArchive archive;
+  const std::vector<Token> prompt = random_tokens(500, 8);
+  const auto add = [&](const std::string& name, const std::vector<Token>& tokens, int64_t day,
+                       uint64_t uses) {
+    archive.pack(name, Slot{.tokens = tokens}.bytes());
+    archive.change([&](ArchiveWriter& writer, SessionWriter& sessions) {
+      Session session = writer.read_session(writer.require_session(name));
+      session.info.stored_s = day * kDay;
+      sessions.put(session);
+      if (uses != 0) writer.put_use(name, {.count = uses, .last_s = day * kDay});
+    });
+  };
+  add("early turn", branch_of(prompt, 500, 50, 9), 100, 9);
+  add("shares a", branch_of(prompt, 500, 100, 9), 100, 0);
+  add("shares b", branch_of(prompt, 500, 90, 10), 100, 0);
+  add("stale", random_tokens(600, 11), 50, 0);
+  add("alone", random_tokens(600, 12), 100, 0);
+  add("used", random_tokens(600, 13), 100, 2);
+  add("pinned", random_tokens(600, 14), 1, 0);
+  Archive reading(TestArchive::kPath, archive.files);
+  Workers workers;
+  const std::vector<Eviction> order = eviction_order(
+      reading, workers, measure_footprint(reading, reading.sessions()), {"pinned"}, 100 * kDay);
+  std::string names;
+  for (const Eviction& eviction : order) names += eviction.name + ", ";
+  CHECK(names == "early turn, stale, alone, used, shares a, shares b, ");
+  // Each estimate is close to what compaction then leaves.
+  for (const Eviction& eviction : order) {
+    archive.remove(eviction.name);
+    archive.compact();
+    CHECK(archive.bytes().size() <= eviction.remaining_bytes * 102 / 100);
+    CHECK(archive.bytes().size() >= eviction.remaining_bytes * 98 / 100);
+  }
+}
+
+Slot random_slot(std::mt19937_64& random, const std::map<std::string, Slot>& stored) {
+  Slot slot{.model = random() % 2, .layers = 1, .width = 16};
+  slot.window = random() % 3 == 0 ? 12 : 0;
+  slot.state_values = random() % 5 == 0 ? 16 : 0;
+  if (!stored.empty() && random() % 4 != 0)
+    slot = std::next(stored.begin(), static_cast<ptrdiff_t>(random() % stored.size()))->second;
+  const size_t kept =
+      slot.tokens.size() - (random() % 2 == 0 ? 0 : random() % (slot.tokens.size() + 1));
+  slot.tokens =
+      branch_of(slot.tokens, kept, random() % (random() % 20 == 0 ? 600 : 20), random() % 3);
+  slot.transposed = random() % 4 == 0;
+  slot.rotate_cells = static_cast<uint32_t>(random() % 4 == 0 ? random() : 0);
+  slot.checkpoints.clear();
+  if (slot.window != 0 && kept != 0 && random() % 2 == 0)
+    slot.checkpoints.push_back(static_cast<uint32_t>(kept));
+  return slot;
+}
+
+TEST_CASE("random packs, removals and compactions agree with a plain map", "[stress]") {
+  for (size_t seed = 0; seed < sweep(150, 10000); ++seed) {
+    INFO("seed " << seed);
+    std::mt19937_64 random(seed);
+    TestArchive archive;
+    std::map<std::string, Slot> stored;
+    for (int step = 0; step < 14; ++step) {
+      const std::string name = std::to_string(random() % 5);
+      const uint64_t action = random() % 6;
+      if (action == 0 && step != 0) {
+        archive.compact();
+      } else if (action <= 2 && stored.erase(name) != 0) {
+        archive.remove(name);
+      } else {
+        const Slot slot = random_slot(random, stored);
+        archive.pack(name, (stored[name] = slot).bytes());
+      }
+    }
+    REQUIRE(Archive(TestArchive::kPath, archive.files).sessions().size() == stored.size());
+    for (const auto& [name, slot] : stored) REQUIRE((archive.unpack(name) == slot.bytes()));
+  }
+}
+
+}  // namespace
+}  // namespace kvtrie::test

@@ -1,0 +1,255 @@
+#include "tests/fuzz/targets.h"
+
+#include <cstdlib>
+
+#include "format/eviction.h"
+#include "format/rewrite.h"
+#include "format/verify.h"
+#include "tests/support/slots.h"
+#include "tests/support/test_archive.h"
+#include "tools/interchange/gguf_model.h"
+#include "tools/interchange/llama_restore.h"
+#include "tools/interchange/text_file.h"
+
+namespace kvtrie::test {
+namespace {
+
+constexpr size_t kSlotBytes = 64;
+constexpr uint64_t kSessionLimitBytes = 1 << 20;
+
+void promise(bool kept) {
+  if (!kept) std::abort();
+}
+
+template <class Work>
+bool accepted(const Work& work) try {
+  work();
+  return true;
+} catch (const Error&) {
+  return false;
+}
+
+std::vector<Slot> small_slots() {
+  const Slot plain{.tokens = random_tokens(12, 1), .layers = 1, .width = 16};
+  std::vector<Slot> slots(7, plain);
+  slots[1].tokens = branch_of(plain.tokens, 7, 9, 2);
+  slots[1].transposed = true;
+  slots[1].rotate_cells = 3;
+  slots[2].window = 5;
+  slots[2].checkpoints = {6, 10};
+  slots[3].state_values = 16;
+  slots[3].mrope = slots[3].packed_tokens = true;
+  slots[3].version = 4;
+  slots[4].type = ElementType::kQ51;
+  slots[4].width = 32;
+  slots[5].has_values = false;
+  slots[5].streams = 2;
+  slots[6].tokens = {};
+  return slots;
+}
+
+// Rewrites the session for an engine that has the same layout.
+void restore(SessionReader& reader, const Session& session, uint32_t tokens) {
+  const StoredState stored = StoredState::read(reader, session);
+  tokens = stored.restorable(tokens, 4);
+  if (tokens == 0) return;
+  Scratch<uint8_t> buffer;
+  write_engine_state(reader, stored, tokens,
+                     {.prefix = {}, .body = stored.state.body, .window = 4, .window_cells = 4},
+                     buffer);
+}
+
+// The input leaves out the padding of the header, and has one slot for both.
+std::vector<Bytes> archive_seeds() {
+  std::vector<Bytes> seeds;
+  const std::vector<Slot> slots = small_slots();
+  for (size_t i = 0; i < slots.size(); ++i) {
+    TestArchive archive;
+    archive.pack("a", slots[i].bytes());
+    if (i % 2 == 1) archive.pack("b", slots[0].bytes());
+    if (i == 1) archive.remove("b");
+    if (i == 6) archive.pack("a", random_bytes(40, 1));
+    if (i == 2)
+      archive.change([](ArchiveWriter& writer, SessionWriter&) {
+        writer.put_use("a", {.count = 2, .last_s = 5});
+      });
+    Bytes& seed = seeds.emplace_back(archive.bytes());
+    seed.erase(seed.begin() + kSlotBytes, seed.begin() + kFirstRecordOffset);
+  }
+  return seeds;
+}
+
+// The first four bytes choose the shape.
+struct FuzzedShape {
+  explicit FuzzedShape(ByteView input) : rows(input[0] % 40U + 1) {
+    for (const uint8_t byte : input.subspan(1, input[3] % 2 + 1)) {
+      const auto type = static_cast<ElementType>(byte % 11);
+      const uint32_t units = is_quantised(type) ? byte / 11U % 3 + 1 : (byte / 11U % 12 + 1) * 8;
+      planes.push_back({.type = type, .row_bytes = units * traits(type).unit_bytes});
+    }
+  }
+  BlockShape block() const { return {.planes = planes, .rows = rows}; }
+
+  uint32_t rows;
+  std::vector<PlaneShape> planes;
+};
+
+std::vector<Bytes> block_seeds() {
+  std::vector<Bytes> seeds;
+  for (uint8_t type = 0; type < 11; ++type) {
+    Bytes& seed = seeds.emplace_back(Bytes{30, static_cast<uint8_t>(type + 99), 14, type});
+    const FuzzedShape shape(seed);
+    Bytes content;
+    for (const PlaneShape plane : shape.planes)
+      ByteWriter(content).bytes(cache_like_rows(plane, shape.rows, type));
+    BlockEncoder encoder;
+    ByteWriter(seed).bytes(encoder.encode(shape.block(), content));
+  }
+  return seeds;
+}
+
+std::vector<Bytes> importer_seeds() {
+  std::vector<Bytes> seeds;
+  for (const Slot& slot : small_slots()) {
+    seeds.push_back(slot.bytes());
+    // The same body as a whole context's, after the name of an architecture.
+    Bytes& context = seeds.emplace_back(seeds.back());
+    store(kLlamaContextMagic, context.data());
+    context[4] += 7;
+    context.insert(context.begin() + 12 + ptrdiff_t{4} * context[8], {1, 0, 0, 0, 'x'});
+  }
+  return seeds;
+}
+
+std::vector<Bytes> model_seeds() {
+  Bytes gguf;
+  ByteWriter out(gguf);
+  const auto text = [&](std::string_view words) {
+    out.u64(words.size());
+    out.bytes(bytes_of(words));
+  };
+  out.bytes(bytes_of(std::array<uint32_t, 6>{0x46554747, 3, 1, 0, 6, 0}));
+  text("general.architecture");
+  out.u32(8);
+  text("llama");
+  for (const char* const key :
+       {"llama.block_count", "llama.attention.head_count", "llama.attention.key_length"}) {
+    text(key);
+    out.bytes(bytes_of(std::array{4U, 1U}));
+  }
+  text("llama.attention.head_count_kv");
+  out.bytes(bytes_of(std::array{9U, 5U, 2U, 0U, 16U, 0U}));
+  text("tokenizer.ggml.tokens");
+  out.bytes(bytes_of(std::array{9U, 8U, 1U, 0U}));
+  text("a");
+  text("output.weight");
+  out.bytes(bytes_of(std::array{1U, 4U, 0U, 0U, 0U, 0U}));
+  const std::string_view chat =
+      "\xef\xbb\xbf{\"name\": \"a\", \"messages\": [{\"role\": \"user\", \"content\": [{\"text\": "
+      "\"x\"}]}]}\r\n";
+  return {gguf, Bytes(chat.begin(), chat.end()), {0xff, 0xfe, 'a', 0, 0x3d, 0xd8, 0, 0xde}};
+}
+
+}  // namespace
+
+void fuzz_archive(ByteView input) {
+  if (input.size() < kSlotBytes) return;
+  Bytes bytes(kFirstRecordOffset);
+  std::ranges::copy(input.first(kSlotBytes), bytes.begin());
+  std::ranges::copy(input.first(kSlotBytes), bytes.begin() + kSectorBytes);
+  ByteWriter(bytes).bytes(input.subspan(kSlotBytes));
+  MemoryFiles files;
+  files.put("old", std::move(bytes));
+  static Workers workers;
+  static const Slot kNew = small_slots()[2];
+  accepted([&] {
+    Archive archive("old", files);
+    archive.set_session_limit(kSessionLimitBytes);
+    SessionReader reader(archive, workers);
+    accepted([&] {
+      TokenIndex(archive, reader)
+          .longest_prefix({}, kNew.tokens,
+                          [](const Session&, uint32_t common) { return common / 2; });
+    });
+    archive.check_index();
+    const std::vector<SessionEntry> sessions = archive.sessions();
+    for (const SessionEntry& entry : sessions) {
+      accepted([&] {
+        const Session session = archive.read_session(entry);
+        Bytes file(session.info.source_bytes);
+        MemorySink sink(file);
+        reader.unpack(session, sink);
+        reader.verify_quickly(session);
+        restore(reader, session, 9);
+      });
+    }
+    eviction_order(archive, workers, measure_footprint(archive, sessions), {}, 0);
+    rewrite(archive, sessions, *ArchiveWriter::draft("new", files), workers);
+  });
+  accepted([&] {
+    static const Bytes kFile = kNew.bytes();
+    const MemorySource source(kFile);
+    const std::unique_ptr<ArchiveWriter> archive = ArchiveWriter::open("old", {}, files);
+    archive->set_session_limit(kSessionLimitBytes);
+    SessionInfo info;
+    info.name = "a";
+    archive->transact([&] {
+      SessionWriter(*archive, workers)
+          .pack(source,
+                layout_of(read_llama_state(source).state.value_or(LlamaState()), kFile.size()),
+                info, true);
+    });
+  });
+}
+
+void fuzz_block(ByteView input) {
+  if (input.size() < 5) return;
+  const FuzzedShape shape(input);
+  input = input.subspan(4);
+  // As a coded block, it gives the same result on every target.
+  std::optional<Bytes> first;
+  for (const Kernels& kernels : all_kernels()) {
+    Bytes content(shape.block().size_bytes());
+    if (!accepted([&] { BlockDecoder(kernels).decode(shape.block(), input, content); }))
+      content.clear();
+    promise(content == first.value_or(content));
+    first = content;
+  }
+  // As content, it comes back.
+  Bytes content(shape.block().size_bytes());
+  for (size_t i = 0; i < content.size(); ++i) content[i] = input[i % input.size()];
+  BlockEncoder encoder;
+  Bytes decoded(content.size());
+  BlockDecoder(all_kernels().back())
+      .decode(shape.block(), encoder.encode(shape.block(), content), decoded);
+  promise(decoded == content);
+}
+
+void fuzz_importer(ByteView input) {
+  TestArchive archive;
+  archive.pack("a", input);
+  promise(std::ranges::equal(archive.unpack("a"), input));
+  Archive stored(TestArchive::kPath, archive.files);
+  Workers workers;
+  SessionReader reader(stored, workers);
+  for (const uint32_t tokens : {7U, UINT32_MAX})
+    accepted([&] { restore(reader, stored.read_session(stored.require_session("a")), tokens); });
+}
+
+void fuzz_model(ByteView input) {
+  static const Bytes kFile = small_slots()[2].bytes();
+  static const LlamaState kState =
+      read_llama_state(MemorySource(kFile)).state.value_or(LlamaState());
+  accepted([&] { shape_misfit(read_gguf(MemorySource(input)), kState); });
+  accepted([&] { parse_chats(clean_text(input, "input"), "input"); });
+}
+
+const std::array<FuzzTarget, 4>& fuzz_targets() {
+  static constexpr std::array<FuzzTarget, 4> kTargets{{{"archive", fuzz_archive, archive_seeds},
+                                                       {"block", fuzz_block, block_seeds},
+                                                       {"importer", fuzz_importer, importer_seeds},
+                                                       {"model", fuzz_model, model_seeds}}};
+  return kTargets;
+}
+
+}  // namespace kvtrie::test

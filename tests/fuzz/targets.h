@@ -1,0 +1,24 @@
+#pragma once
+
+#include <array>
+
+#include "codec/bytes.h"
+
+namespace kvtrie::test {
+
+// Each feeds one family of parsers. It returns if the input was handled or refused with an Error,
+// and aborts if a promise was broken.
+void fuzz_archive(ByteView input);
+void fuzz_block(ByteView input);
+void fuzz_importer(ByteView input);
+void fuzz_model(ByteView input);  // GGUF headers, text files and chats
+
+struct FuzzTarget {
+  std::string_view name;
+  void (*run)(ByteView);
+  std::vector<Bytes> (*seeds)();
+};
+
+const std::array<FuzzTarget, 4>& fuzz_targets();
+
+}  // namespace kvtrie::test

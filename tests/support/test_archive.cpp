@@ -1,0 +1,83 @@
+#include "tests/support/test_archive.h"
+
+#include "format/rewrite.h"
+#include "format/verify.h"
+#include "tools/interchange/importer.h"
+
+namespace kvtrie::test {
+
+void TestArchive::change(const std::function<void(ArchiveWriter&, SessionWriter&)>& change) {
+  Workers workers(threads);
+  const std::unique_ptr<ArchiveWriter> archive = ArchiveWriter::open(kPath, {}, files);
+  archive->transact([&] {
+    SessionWriter writer(*archive, workers);
+    change(*archive, writer);
+  });
+}
+
+uint64_t TestArchive::pack(const std::string& name, ByteView file, PackResult* result) {
+  const uint64_t before = files.status(kPath) ? bytes().size() : kFirstRecordOffset;
+  const MemorySource source(file);
+  Import import = import_file(source);
+  import.info.name = name;
+  change([&](ArchiveWriter&, SessionWriter& writer) {
+    PackResult packed = writer.pack(source, import.layout, import.info, true);
+    if (result != nullptr) *result = std::move(packed);
+  });
+  return bytes().size() - before;
+}
+
+void TestArchive::remove(const std::string& name) {
+  change([&](ArchiveWriter&, SessionWriter& writer) { writer.remove(name); });
+}
+
+void TestArchive::compact() {
+  Workers workers(threads);
+  Archive from(kPath, files);
+  const std::unique_ptr<ArchiveWriter> to = ArchiveWriter::draft(kPath, files);
+  rewrite(from, from.sessions(), *to, workers);
+  to->publish(true);
+}
+
+Bytes TestArchive::unpack(const std::string& name) {
+  Workers workers(threads);
+  Archive archive(kPath, files);
+  const Session session = archive.read_session(archive.require_session(name));
+  Bytes file(session.info.source_bytes);
+  MemorySink sink(file);
+  SessionReader(archive, workers).unpack(session, sink);
+  return file;
+}
+
+std::optional<Bytes> TestArchive::try_unpack(const std::string& name) try {
+  return unpack(name);
+} catch (const Error& error) {
+  if (error.kind() != ErrorKind::kCorrupt && error.kind() != ErrorKind::kInvalidArgument) throw;
+  return std::nullopt;
+}
+
+std::set<std::string> TestArchive::damaged() {
+  Workers workers(threads);
+  Archive archive(kPath, files);
+  archive.check_index();
+  std::set<std::string> names;
+  for (const DamagedSession& session :
+       find_damaged(archive, workers, archive.sessions(), VerifyDepth::kContent))
+    names.insert(session.name);
+  return names;
+}
+
+std::vector<RecordHeader> TestArchive::records() {
+  std::vector<RecordHeader> headers;
+  scan_records(MemorySource(bytes()), bytes().size(),
+               [&](const RecordHeader& header) { headers.push_back(header); });
+  return headers;
+}
+
+void TestArchive::flip_bit(uint64_t offset, int bit) {
+  Bytes changed = bytes();
+  changed.at(offset) ^= static_cast<uint8_t>(1 << bit);
+  files.put(kPath, std::move(changed));
+}
+
+}  // namespace kvtrie::test
