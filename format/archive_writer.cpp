@@ -57,8 +57,8 @@ ArchiveWriter::ArchiveWriter(std::unique_ptr<File> file, FileSystem& system)
 ArchiveWriter::~ArchiveWriter() {
   try {
     if (remove_if_unused_) system_.remove(path());
-  } catch (
-      const Error&) {  // NOLINT(bugprone-empty-catch): an empty archive is left, which is whole
+  } catch (const Error&) {
+    return;  // an empty archive is left, which is whole
   }
 }
 
@@ -111,12 +111,7 @@ void ArchiveWriter::append(RecordKind kind, Digest key, ByteView payload) {
   const uint64_t size = kRecordHeaderBytes + payload.size();
   const uint64_t offset = end_.fetch_add(size);
   write_record(*file_, offset, kind, key, payload);
-  // One step behind, where the other threads have finished writing.
-  const uint64_t from = offset / kWriteBehindBytes;
-  const uint64_t to = (offset + size) / kWriteBehindBytes;
-  if (to > from && from > 0) {
-    file_->start_sync((from - 1) * kWriteBehindBytes, (to - from) * kWriteBehindBytes);
-  }
+  if ((offset + size) / kWriteBehindBytes != offset / kWriteBehindBytes) file_->start_sync();
   const std::scoped_lock lock(index_mutex_);
   enter({.kind = kind,
          .payload_bytes = static_cast<uint32_t>(payload.size()),
@@ -233,8 +228,8 @@ void ArchiveWriter::roll_back() noexcept {
     }
     slots_touched_ = false;
     if (end_ != commit_.end) file_->truncate(commit_.end);
-  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the first error is the one to
-                                     // report
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+    // The first error is the one to report.
   }
   claimed_.clear();
   rebuilds_on_damage_ = true;

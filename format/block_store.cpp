@@ -7,7 +7,8 @@ namespace kvtrie {
 void store_block(ArchiveWriter& archive, Digest id, const BlockShape& shape, ByteView content,
                  Workspace& space) {
   if (!archive.claim_block(id)) return;
-  if (archive.find_block(id) && survives_damage([&] { archive.read_block(id, space.coded); }))
+  const std::optional<RecordHeader> stored = archive.find_block(id);
+  if (stored && survives_damage([&] { read_payload(archive.file(), *stored, space.coded); }))
     return;
   const ByteView coded = space.encoder.encode(shape, content);
   const ByteSpan decoded = space.decoded.take(content.size());

@@ -50,8 +50,9 @@ class File : public Source, public Sink {
   virtual void set_modified(int64_t time_ns) = 0;
   virtual void copy_permissions_of(const std::filesystem::path& other) = 0;
 
-  // A hint that these bytes will be synced, so that the disk works while the CPU does.
-  virtual void start_sync(uint64_t offset, uint64_t size_bytes) = 0;
+  // A hint that what was written will be synced, so that the disk works while the CPU does. If that
+  // fails, the next `sync` does.
+  virtual void start_sync() = 0;
   virtual void sync() = 0;
 
   // The writer's lock, which ends with the file object or the process. False if `wait` is not set

@@ -7,9 +7,12 @@
 #include <unistd.h>
 
 #include <array>
+#include <atomic>
 #include <cerrno>
 #include <cstdio>
+#include <mutex>
 #include <system_error>
+#include <thread>
 
 #include "codec/error.h"
 #include "format/digest.h"
@@ -53,6 +56,7 @@ class LocalFile final : public File {
   LocalFile(const LocalFile&) = delete;
   LocalFile& operator=(const LocalFile&) = delete;
   ~LocalFile() override {
+    syncer_ = {};
     if (!temporary_.empty()) unlink(temporary_.c_str());
     close(descriptor_);
   }
@@ -121,12 +125,24 @@ class LocalFile final : public File {
     fchmod(descriptor_, model.st_mode & (same_group ? 0777 : 0707));
   }
 
-  void start_sync(uint64_t offset, uint64_t size_bytes) override {
-    sync_file_range(descriptor_, static_cast<off_t>(offset), static_cast<off_t>(size_bytes),
-                    SYNC_FILE_RANGE_WRITE);
+  // sync_file_range would need no thread, but it leaves the data in the disk's own cache, and
+  // emptying that took a quarter of the time of a large pack.
+  void start_sync() override {
+    const std::unique_lock lock(syncer_mutex_, std::try_to_lock);
+    if (!lock || syncing_.exchange(true)) return;
+    try {
+      syncer_ = std::jthread([this] {
+        if (fdatasync(descriptor_) != 0) sync_error_ = errno;
+        syncing_ = false;
+      });
+    } catch (const std::system_error&) {
+      syncing_ = false;  // with no thread to spare, `sync` does it all
+    }
   }
 
   void sync() override {
+    syncer_ = {};
+    if (const int error = sync_error_.exchange(0)) fail_io("write", path_, error);
     if (fdatasync(descriptor_) != 0) fail_io("write", path_);
   }
 
@@ -178,6 +194,10 @@ class LocalFile final : public File {
   int descriptor_;
   fs::path path_;
   fs::path temporary_;  // a name to remove, where the file system has no nameless files
+  std::mutex syncer_mutex_;
+  std::atomic<bool> syncing_ = false;
+  std::atomic<int> sync_error_ = 0;
+  std::jthread syncer_;
 };
 
 class LocalFileSystem final : public FileSystem {

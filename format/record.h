@@ -14,11 +14,11 @@ enum class RecordKind : uint8_t { kBlock = 1, kSegment, kSession, kRemoval, kUse
 constexpr uint64_t kRecordHeaderBytes = 33;
 
 struct RecordHeader {
-  RecordKind kind;
-  uint32_t payload_bytes;
+  RecordKind kind = RecordKind::kBlock;
+  uint32_t payload_bytes = 0;
   Digest key;
-  uint64_t checksum;  // of the payload
-  uint64_t offset;    // of the header
+  uint64_t checksum = 0;  // of the payload
+  uint64_t offset = 0;    // of the header
 
   uint64_t end() const { return offset + kRecordHeaderBytes + payload_bytes; }
 };

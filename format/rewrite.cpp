@@ -213,6 +213,7 @@ class Rewrite {
   // In the order in which they lie, which keeps a session's blocks together.
   void copy_blocks() {
     std::vector<std::pair<uint64_t, Digest>> blocks;
+    blocks.reserve(copied_.size());
     for (const Digest id : copied_)
       blocks.emplace_back(from_.find_block(id).value_or(RecordHeader()).offset, id);
     std::ranges::sort(blocks);

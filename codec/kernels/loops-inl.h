@@ -39,11 +39,22 @@ inline float dot(const float* a, const float* b, size_t width) noexcept {
   return total(sums);
 }
 
-inline RowProducts row_products(const FitRow& fit, size_t width) noexcept {
-  return {.xx = dot(fit.row, fit.row, width),
-          .xp = dot(fit.row, fit.previous, width),
-          .xr = dot(fit.row, fit.reference, width),
-          .pr = dot(fit.previous, fit.reference, width)};
+inline RowProducts row_products(const FitRow& fit_row, size_t width) noexcept {
+  const FitRow fit = fit_row;
+  PartialSums xx{};
+  PartialSums xp{};
+  PartialSums xr{};
+  PartialSums pr{};
+  for (size_t c = 0; c < width; c += kChannelMultiple) {
+#pragma GCC unroll 2
+    for (size_t i = 0; i < kChannelMultiple; ++i) {
+      xx[i] += fit.row[c + i] * fit.row[c + i];
+      xp[i] += fit.row[c + i] * fit.previous[c + i];
+      xr[i] += fit.row[c + i] * fit.reference[c + i];
+      pr[i] += fit.previous[c + i] * fit.reference[c + i];
+    }
+  }
+  return {.xx = total(xx), .xp = total(xp), .xr = total(xr), .pr = total(pr)};
 }
 
 inline void add_channel_products(const FitRow& fit_row, size_t width,

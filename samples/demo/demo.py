@@ -56,8 +56,9 @@ def print_sizes() -> None:
     source, archive = totals["source_bytes"], totals["archive_bytes"]
     sharing = totals["tokens"] / totals["stored_tokens"]
     print(
-        f"\nAs files these caches take {source / 1e6:.2f} MB, and the archive {archive / 1e6:.2f} MB:"
-        f" {sharing:.2f}x from sharing, times {source / archive / sharing:.2f}x from coding."
+        f"\nAs files these caches take {source / 1e6:.2f} MB, and the archive"
+        f" {archive / 1e6:.2f} MB:\n{sharing:.2f}x from sharing,"
+        f" times {source / archive / sharing:.2f}x from coding."
     )
 
 
@@ -79,9 +80,9 @@ def with_model(model: Path) -> None:
     cold = ask("capture", "cold.kvt", "--model", "model.gguf", "--file", "one.jsonl")
     restore_s, prefill_s = restored["restore_seconds"], cold["prefill_seconds"]
     print(
-        f"Restoring {restored['restored_tokens']} tokens took {restore_s:.2f} s, and prefilling them"
-        f" {prefill_s:.2f} s: {prefill_s / restore_s:.0f}x. conda-forge's llama.cpp has no AVX, so a"
-        " build for this CPU prefills several times faster (docs/benchmarks.md)."
+        f"Restoring {restored['restored_tokens']} tokens took {restore_s:.2f} s, and prefilling"
+        f" them {prefill_s:.2f} s: {prefill_s / restore_s:.0f}x.\nconda-forge's llama.cpp has no"
+        " AVX; a build for this CPU prefills faster (docs/benchmarks.md)."
     )
 
 

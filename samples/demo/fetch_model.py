@@ -22,7 +22,7 @@ MAX_RELATIVE_ERROR = 0.02
 
 def check_logits(folder: Path, model: Path, llama_debug: Path) -> None:
     with tempfile.TemporaryDirectory() as out:
-        command = [llama_debug, "-m", model, "-p", CHECK_TEXT, "--save-logits"]
+        command = [str(llama_debug), "-m", str(model), "-p", CHECK_TEXT, "--save-logits"]
         subprocess.run([*command, "--logits-output-dir", out], check=True, capture_output=True)
         tokens = np.fromfile(Path(out, f"llamacpp-{model.stem}-tokens.bin"), np.int32).tolist()
         logits = np.fromfile(Path(out, f"llamacpp-{model.stem}.bin"), np.float32)

@@ -209,7 +209,7 @@ TEST_CASE("sizes are pinned") {
     sizes += fmt::format(
         "{} ", encode({.planes = {&plane, 1}, .rows = 512}, cache_like_rows(plane, 512, 8)).size());
   }
-  CHECK(sizes == "303347 143613 106727 83401 38547 42539 48626 54448 38547 ");
+  CHECK(sizes == "303347 143613 106727 88071 39459 43462 51352 55271 39459 ");
   CHECK(checksum_of(bytes_of(frequency_tables().by_slot)) == 0x92c19b3a01620bcfU);
 }
 

@@ -5,6 +5,7 @@
 #include "tests/support/checks.h"
 #include "tests/support/slots.h"
 #include "tests/support/test_archive.h"
+#include "tools/cli/cli.h"
 
 namespace kvtrie::test {
 namespace {
@@ -116,6 +117,34 @@ TEST_CASE("a later version or an unknown feature is refused, and the archive is 
     CHECK(error_of([&] { archive.unpack("a"); }) == ErrorKind::kUnsupported);
     CHECK(error_of([&] { archive.pack("b", random_bytes(9, 1)); }) == ErrorKind::kUnsupported);
     CHECK((archive.bytes() == bytes));
+  }
+}
+
+TEST_CASE("a stored name that leads out of the folder is not unpacked") {
+  using namespace std::string_literals;
+  for (const std::string& name : {"../x"s, "/memory/x"s, "a/../../x"s, "."s, "a\0b"s}) {
+    TestArchive archive;
+    // The writer refuses a NUL, so that name is put into the finished records.
+    std::string stored = name;
+    std::ranges::replace(stored, '\0', '?');
+    archive.pack(stored, random_bytes(9, 1));
+    Bytes bytes = archive.bytes();
+    MemorySink sink(bytes);
+    for (const RecordHeader& record : archive.records()) {
+      if (record.kind == RecordKind::kIndex) bytes[record.end() - 1] ^= 1;
+      if (record.kind != RecordKind::kSession) continue;
+      Bytes payload(&bytes[record.offset + kRecordHeaderBytes], &bytes[record.end()]);
+      std::ranges::copy(name, payload.begin() + 1);
+      write_record(sink, record.offset, record.kind, session_key(name), payload);
+    }
+    archive.files.put(TestArchive::kPath, bytes);
+    std::string errors;
+    CHECK(run_cli({"unpack", TestArchive::kPath, "-o", "/memory/out", "--force"},
+                  {.files = archive.files,
+                   .out = [](std::string_view) {},
+                   .err = [&](std::string_view text) { errors += text; }}) == 4);
+    CHECK(errors.find("leads elsewhere") != std::string::npos);
+    CHECK(archive.files.names().size() == 1);
   }
 }
 

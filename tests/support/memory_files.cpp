@@ -62,7 +62,7 @@ class MemoryFiles::OpenFile final : public File {
 
   void set_modified(int64_t /*time_ns*/) override {}
   void copy_permissions_of(const fs::path& other) override { system_.begin_call("examine", other); }
-  void start_sync(uint64_t /*offset*/, uint64_t /*size_bytes*/) override {}
+  void start_sync() override {}
 
   void sync() override {
     const std::scoped_lock lock(system_.mutex_);

@@ -30,6 +30,22 @@ uint16_t to_f16(float value) {
   return static_cast<uint16_t>((bits >> 16 & 0x8000) | (size > 113 << 10 ? size - (112 << 10) : 0));
 }
 
+void append_group(const ElementTraits& type, uint64_t& state, ByteWriter& out) {
+  for (uint32_t i = 0; i < type.scale_bytes; i += 2) out.u16(to_f16(0.02F + bell(state) / 1000));
+  const auto middle = static_cast<float>(1 << (type.code_bits - 1));
+  std::array<uint8_t, kGroupValues> codes{};
+  uint32_t fifths = 0;
+  for (uint32_t i = 0; i < kGroupValues; ++i) {
+    codes[i] = static_cast<uint8_t>(middle + bell(state) * middle / 5);
+    fifths |= (codes[i] >> 4 & 1U) << i;
+  }
+  if (type.code_bits == 5) out.u32(fifths);
+  for (uint32_t i = 0; i < (type.code_bits == 8 ? 32 : 16); ++i) {
+    out.u8(static_cast<uint8_t>(type.code_bits == 8 ? codes[i] ^ 128
+                                                    : (codes[i] & 15) | codes[i + 16] << 4));
+  }
+}
+
 void append_row(PlaneShape shape, uint64_t state, ByteWriter& out) {
   const ElementTraits& type = traits(shape.type);
   for (uint32_t c = 0; c < shape.row_bytes / type.unit_bytes; ++c) {
@@ -40,12 +56,7 @@ void append_row(PlaneShape shape, uint64_t state, ByteWriter& out) {
       out.u16(static_cast<uint16_t>(std::bit_cast<uint32_t>(value) >> 16));
     if (type.unit_bytes == 4) out.u32(std::bit_cast<uint32_t>(value));
     if (type.unit_bytes == 1) out.u8(static_cast<uint8_t>(next(state) % 16));
-    for (uint32_t i = 0; i < type.scale_bytes; i += 2) out.u16(to_f16(0.02F + bell(state) / 1000));
-    const auto nibble = [&] { return static_cast<int>(8 + bell(state) * 1.5F); };
-    for (uint32_t i = type.scale_bytes; i < type.unit_bytes && type.scale_bytes != 0; ++i) {
-      const int low = type.code_bits == 8 ? static_cast<int>(bell(state) * 20) : nibble();
-      out.u8(static_cast<uint8_t>(type.code_bits == 8 ? low : low | nibble() << 4));
-    }
+    if (is_quantised(shape.type)) append_group(type, state, out);
   }
 }
 

@@ -166,14 +166,9 @@ class Resume final : public Command {
   }
 
   void finish(const std::string& path, const Prefill& prefill, Context& context) {
-    Json result{
-        {"text", text_},
-        {"generated", generated_},
-        {"restored_tokens", prefill.restored_tokens},
-        {"prefilled_tokens", prefill.prefilled_tokens},
-        {"restored_from", prefill.restored_tokens != 0 ? Json(prefill.restored_from) : Json()},
-        {"restore_seconds", prefill.restore_seconds},
-        {"prefill_seconds", prefill.prefill_seconds}};
+    Json result{{"text", text_}, {"generated", generated_}};
+    result.update(prefill.json());
+    result["restored_from"] = prefill.restored_tokens != 0 ? Json(prefill.restored_from) : Json();
     if (save_) {
       uint64_t bytes_added = 0;
       const PackResult saved = run_.store(path, *save_, bytes_added, context);

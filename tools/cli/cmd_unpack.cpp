@@ -145,8 +145,6 @@ class Unpack final : public Command {
         file->allocate(session.info.source_bytes);
         reader.unpack(session, *file);
         file->set_modified(session.info.modified_ns);
-        // A crash must not leave an empty file where a good one was.
-        if (force_ && context.files().status(output.path)) file->start_sync(0, 0);
         if (!file->publish(force_)) refuse_existing(output.path);
         total_bytes += session.info.source_bytes;
         written.push_back({{"name", session.info.name},

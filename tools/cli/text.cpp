@@ -61,7 +61,7 @@ std::string counted(uint64_t count, std::string_view noun) {
   return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
 }
 
-uint64_t parse_size(std::string_view text, std::string_view flag) {
+uint64_t parse_size(const std::string& text, std::string_view flag) {
   double value = -1;
   const char* const end = text.data() + text.size();
   std::string unit;

@@ -17,7 +17,7 @@ std::string human_size(uint64_t bytes);
 std::string counted(uint64_t count, std::string_view noun);
 
 // "20G", "1.5GiB", "500 MB" or a number of bytes. A bare K, M, G or T is a power of 1024.
-uint64_t parse_size(std::string_view text, std::string_view flag);
+uint64_t parse_size(const std::string& text, std::string_view flag);
 
 // Aligned columns; those in `right` are aligned to the right. Cells are printed as they are.
 std::string format_table(const std::vector<std::vector<std::string>>& rows,

@@ -5,7 +5,7 @@ if(KVTRIE_WITH_LLAMA)
   add_library(kvtrie_llama MODULE llama_engine.cpp)
   target_include_directories(kvtrie_llama PRIVATE ${PROJECT_SOURCE_DIR})
   # Later builds deprecate calls that earlier ones have no other form of.
-  target_compile_options(kvtrie_llama PRIVATE -Wno-deprecated-declarations)
+  target_compile_options(kvtrie_llama PRIVATE -Wno-deprecated-declarations -Wno-shadow)
   target_link_libraries(kvtrie_llama PRIVATE fmt::fmt)
   if(KVTRIE_LLAMA_DIR)
     # Everything is named by its path and put first, since the environment has a llama.cpp too.
