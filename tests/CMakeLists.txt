@@ -14,6 +14,9 @@ if(KVTRIE_SANITIZE STREQUAL "fuzz")
   target_link_libraries(kvtrie_fuzz PRIVATE kvtrie_fuzz_entry -fsanitize=fuzzer)
 endif()
 
+add_executable(kvtrie_bombs stress/bombs.cpp)
+target_link_libraries(kvtrie_bombs PRIVATE kvtrie_format)
+
 add_executable(kvtrie_determinism stress/determinism.cpp)
 target_link_libraries(kvtrie_determinism PRIVATE kvtrie_codec)
 add_test(NAME determinism COMMAND kvtrie_determinism)

@@ -1,5 +1,7 @@
 // Archives whose checksums are all valid, and whose contents are hostile.
 
+#include <algorithm>
+
 #include "codec/entropy/packed_bytes.h"
 #include "format/prefix_trie.h"
 #include "tests/support/checks.h"

@@ -184,6 +184,23 @@ TEST_CASE("a state is rewritten as the engine's own build would have saved it") 
   CHECK((converted(source, target, 600) == body_of(target)));
 }
 
+TEST_CASE("the layout of a stored session is read through its long gaps") {
+  Bytes file = Slot{.tokens = random_tokens(5, 1)}.bytes();
+  ByteWriter out(file);
+  out.bytes(bytes_of(std::array{kDraftTrailer, 1U}));
+  for (const uint64_t size : {3000000U, 10U}) {
+    out.u64(size);
+    out.bytes(random_bytes(size, 2));
+  }
+  TestArchive archive;
+  archive.pack("a", file);
+  Archive reading(TestArchive::kPath, archive.files);
+  Workers workers;
+  SessionReader reader(reading, workers);
+  CHECK(StoredState::read(reader, reading.read_session(reading.require_session("a")))
+            .state.has_draft);
+}
+
 TEST_CASE("no state is rewound to cells that are gone") {
   const Slot ring{.tokens = random_tokens(20, 5), .window = 8};
   CHECK_FALSE(converted(ring, ring, 20, 6).empty());

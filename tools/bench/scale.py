@@ -5,6 +5,7 @@ import itertools
 import shutil
 import subprocess
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -153,15 +154,26 @@ def long_session() -> None:
     print_table("A long session", rows)
 
 
+def refusals() -> None:
+    subprocess.run([ROOT / "build/bin/kvtrie_bombs", FOLDER], check=True)
+    rows = [["", "s", "peak resident MiB"]]
+    for bomb in sorted(FOLDER.iterdir()):
+        start = time.perf_counter()
+        peak = peak_mib("unpack", bomb, "bomb", "-o", OUTPUT, refusal=True)
+        rows.append([bomb.name, f"{time.perf_counter() - start:.2f}", f"{peak:.0f}"])
+    print_table("Refusing a hostile archive", rows)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    names = ["sessions", "length", "appends"]
+    names = ["sessions", "length", "refusals", "appends"]
     parser.add_argument("--only", choices=names, nargs="+", default=names)
     parser.add_argument("--appends", type=int, default=10_000)
     args = parser.parse_args()
     parts: dict[str, Callable[[], None]] = {
         "sessions": many_sessions,
         "length": long_session,
+        "refusals": refusals,
         "appends": lambda: many_appends(args.appends),
     }
     print_machine()

@@ -50,7 +50,7 @@ def best_seconds(jobs: Mapping[str, Job], rounds: int) -> dict[str, float]:
     return {name: min(times_of_round[name] for times_of_round in times) for name in jobs}
 
 
-def peak_mib(*words: Word) -> float:
+def peak_mib(*words: Word, refusal: bool = False) -> float:
     """The peak resident memory of a kvtrie command."""
     # getrusage would report this process's own peak, which a child inherits; VmHWM starts afresh.
     with subprocess.Popen([str(w) for w in (KVTRIE, *words)], stdout=subprocess.DEVNULL) as process:
@@ -60,7 +60,7 @@ def peak_mib(*words: Word) -> float:
                 if line.startswith("VmHWM:"):
                     peak_kib = int(line.split()[1])
             time.sleep(0.001)
-    if process.returncode != 0:
+    if process.returncode not in ((3, 4) if refusal else (0,)):
         raise subprocess.CalledProcessError(process.returncode, process.args)
     return peak_kib / 1024
 

@@ -14,29 +14,21 @@ class Copy final : public Command {
             "kvtrie copy chats.kvt monday.bin -o monday.kvt"};
   }
 
-  void declare(Options& options) override {
-    options.text("output,o", "OUT", output_, "the new archive");
-    options.flag("force,f", force_, "overwrite it");
-  }
+  void declare(Options& options) override { output_.declare(options); }
 
   void run(Operands operands, Context& context) override {
-    const std::string output = output_.value_or("");
-    if (output.empty())
-      fail(ErrorKind::kInvalidArgument, "copy needs -o OUT, the archive to write");
-    Archive& archive = context.read(operands[0]);
-    check_output(context, archive, output, force_);
+    Archive& archive = output_.open_source(operands[0], context);
     const std::vector<SessionEntry> sessions = select_sessions(archive, operands.subspan(1), true);
-    const uint64_t size = write_archive(archive, sessions, output, force_, context);
+    const uint64_t size = output_.write(archive, sessions, context);
     Json listed = Json::array();
     for (const SessionEntry& entry : sessions) listed.push_back(json_of(archive.read_info(entry)));
     if (context.wants_json()) context.print_json({{"sessions", listed}, {"archive_bytes", size}});
-    context.report(fmt::format("Copied {} to {} ({})", counted(sessions.size(), "session"), output,
-                               human_size(size)));
+    context.report(fmt::format("Copied {} to {} ({})", counted(sessions.size(), "session"),
+                               output_.path(), human_size(size)));
   }
 
  private:
-  std::optional<std::string> output_;
-  bool force_ = false;
+  OutputArchive output_;
 };
 
 }  // namespace

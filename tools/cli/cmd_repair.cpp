@@ -20,17 +20,10 @@ class Repair final : public Command {
             "kvtrie repair chats.kvt -o saved.kvt"};
   }
 
-  void declare(Options& options) override {
-    options.text("output,o", "OUT", output_, "the new archive");
-    options.flag("force,f", force_, "overwrite it");
-  }
+  void declare(Options& options) override { output_.declare(options); }
 
   void run(Operands operands, Context& context) override {
-    const std::string output = output_.value_or("");
-    if (output.empty())
-      fail(ErrorKind::kInvalidArgument, "repair needs -o OUT, the archive to write");
-    Archive& archive = context.read(operands[0]);
-    check_output(context, archive, output, force_);
+    Archive& archive = output_.open_source(operands[0], context);
     archive.check_index();
     if (archive.accept_doubtful_sessions()) {
       context.warn(
@@ -45,18 +38,17 @@ class Repair final : public Command {
       context.warn(fmt::format("'{}' is lost: {}", damaged.name, damaged.cause));
     }
     std::erase_if(sessions, [&](const SessionEntry& entry) { return lost.contains(entry.name); });
-    const uint64_t size = write_archive(archive, sessions, output, force_, context);
+    const uint64_t size = output_.write(archive, sessions, context);
     Json saved = Json::array();
     for (const SessionEntry& entry : sessions) saved.push_back(entry.name);
     if (context.wants_json())
       context.print_json({{"saved", saved}, {"damaged", lost}, {"archive_bytes", size}});
     context.report(fmt::format("Saved {} in {} ({}); {} lost", counted(sessions.size(), "session"),
-                               output, human_size(size), lost.size()));
+                               output_.path(), human_size(size), lost.size()));
   }
 
  private:
-  std::optional<std::string> output_;
-  bool force_ = false;
+  OutputArchive output_;
 };
 
 }  // namespace

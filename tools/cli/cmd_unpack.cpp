@@ -51,8 +51,8 @@ class NewFolders {
 fs::path path_in(const fs::path& folder, const std::string& name,
                  const std::set<std::string>& all_names) {
   const auto refuse = [&](ErrorKind kind, std::string_view why) {
-    fail(kind, "'{}' cannot be unpacked into {}: {}; unpack it alone, with -o FILE", name,
-         folder.string(), why);
+    fail(kind, "'{}' cannot be unpacked into {}: {}; unpack it alone, with -o FILE",
+         printable(name), folder.string(), why);
   };
   if (!is_safe_name(name)) refuse(ErrorKind::kUnsupported, "its name leads elsewhere");
   fs::path inner;

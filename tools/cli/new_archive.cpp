@@ -28,16 +28,30 @@ std::unique_ptr<ArchiveWriter> build_archive(Archive& from, std::span<const Sess
   return to;
 }
 
-uint64_t write_archive(Archive& from, std::span<const SessionEntry> sessions,
-                       const std::string& path, bool force, Context& context) {
-  const std::unique_ptr<ArchiveWriter> to = build_archive(from, sessions, path, context);
+void OutputArchive::declare(Options& options) {
+  options.value(
+      "output,o", "OUT", [this](const std::string& path) { path_ = path; }, "the new archive");
+  options.flag("force,f", force_, "overwrite it");
+}
+
+Archive& OutputArchive::open_source(const std::string& source, Context& context) const {
+  if (path_.empty())
+    fail(ErrorKind::kInvalidArgument, "this command needs -o OUT, the archive to write");
+  Archive& archive = context.read(source);
+  check_output(context, archive, path_, force_);
+  return archive;
+}
+
+uint64_t OutputArchive::write(Archive& from, std::span<const SessionEntry> sessions,
+                              Context& context) const {
+  const std::unique_ptr<ArchiveWriter> to = build_archive(from, sessions, path_, context);
   // A writer of the file that is replaced must finish first, or its commit would vanish.
   std::unique_ptr<File> replaced;
-  if (force && context.files().status(path)) {
-    replaced = context.files().open(path, Access::kRead);
+  if (force_ && context.files().status(path_)) {
+    replaced = context.files().open(path_, Access::kRead);
     replaced->lock(true);
   }
-  if (!to->publish(force)) refuse_existing(path);
+  if (!to->publish(force_)) refuse_existing(path_);
   return to->size_bytes();
 }
 

@@ -9,8 +9,19 @@ namespace kvtrie {
 std::unique_ptr<ArchiveWriter> build_archive(Archive& from, std::span<const SessionEntry> sessions,
                                              const std::string& path, Context& context);
 
-// Builds it and gives it its name. Returns its size.
-uint64_t write_archive(Archive& from, std::span<const SessionEntry> sessions,
-                       const std::string& path, bool force, Context& context);
+// The archive that `copy` and `repair` write, and its flags.
+class OutputArchive {
+ public:
+  void declare(Options& options);
+  // Opens the archive to be read, and checks that the output may be written.
+  Archive& open_source(const std::string& source, Context& context) const;
+  // Builds it and gives it its name. Returns its size.
+  uint64_t write(Archive& from, std::span<const SessionEntry> sessions, Context& context) const;
+  const std::string& path() const { return path_; }
+
+ private:
+  std::string path_;
+  bool force_ = false;
+};
 
 }  // namespace kvtrie

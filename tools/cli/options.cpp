@@ -67,7 +67,7 @@ void Options::text(std::string_view name, const char* placeholder,
 
 void Options::choice(std::string_view name, std::vector<std::string> words,
                      const std::function<void(size_t)>& set, const char* help) {
-  const std::string listed = fmt::format("{}: {}", help, fmt::join(words, ", "));
+  const std::string listed = fmt::format("{}; {}", fmt::join(words, ", "), help);
   value(
       name, "WORD",
       [name, set, words = std::move(words)](const std::string& word) {

@@ -6,45 +6,69 @@
 namespace kvtrie {
 namespace {
 
-// A file of which only some parts are known. The rest reads as 0xff, which is valid in no field.
-class SparseFile final : public Source, public Sink {
+// A stored file without its rows and states, which read as 0xff, a byte that is valid in no field.
+class SkeletonFile final : public Source, private Sink {
  public:
-  explicit SparseFile(uint64_t size_bytes) : size_bytes_(size_bytes) {}
-  uint64_t size() const override { return size_bytes_; }
-
-  void write(uint64_t offset, ByteView bytes) override {
-    parts_[offset].assign(bytes.begin(), bytes.end());
-  }
-
-  void read(uint64_t offset, ByteSpan bytes) const override {
-    std::ranges::fill(bytes, 0xff);
-    auto part = parts_.upper_bound(offset);
-    if (part != parts_.begin()) --part;
-    for (; part != parts_.end() && part->first < offset + bytes.size(); ++part) {
-      const uint64_t begin = std::max(offset, part->first);
-      const uint64_t end = std::min(offset + bytes.size(), part->first + part->second.size());
-      if (begin < end)
-        std::copy_n(&part->second[begin - part->first], end - begin, &bytes[begin - offset]);
+  SkeletonFile(SessionReader& reader, const Session& session)
+      : reader_(reader), size_bytes_(session.info.source_bytes) {
+    reader.read_skeleton(session, *this);
+    // Gaps too long for the skeleton are arrays of bytes, and may hold fields among their data.
+    for (size_t a = 0; a < session.layout.arrays.size(); ++a) {
+      if (session.layout.arrays[a].type != ElementType::kBytes) continue;
+      uint64_t offset = session.layout.arrays[a].offset;
+      for (const Chunk& chunk : session.chunks[a])
+        parts_[std::exchange(offset, offset + chunk.size_bytes)].unread = chunk;
     }
   }
 
- private:
-  uint64_t size_bytes_;
-  std::map<uint64_t, Bytes> parts_;
-};
+  uint64_t size() const override { return size_bytes_; }
 
-// Gaps too long for the skeleton, such as old logits, are arrays of bytes and may hold fields.
-void read_long_gaps(SessionReader& reader, const Session& session, SparseFile& file) {
-  constexpr uint64_t kLongestUsefulGap = uint64_t{256} << 20;
-  for (size_t a = 0; a < session.layout.arrays.size(); ++a) {
-    const Array& array = session.layout.arrays[a];
-    if (array.type != ElementType::kBytes || array.size_bytes > kLongestUsefulGap) continue;
-    Bytes bytes(array.size_bytes);
-    MemorySink sink(bytes);
-    reader.read_array(session, a, 0, sink);
-    file.write(array.offset, bytes);
+  void read(uint64_t offset, ByteSpan bytes) const override {
+    std::ranges::fill(bytes, 0xff);
+    auto at = parts_.upper_bound(offset);
+    if (at != parts_.begin()) --at;
+    for (; at != parts_.end() && at->first < offset + bytes.size(); ++at) {
+      auto& [start, part] = *at;
+      const uint64_t begin = std::max(offset, start);
+      const uint64_t end =
+          std::min(offset + bytes.size(), start + part.bytes.size() + part.unread.size_bytes);
+      if (begin >= end) continue;
+      if (part.unread.size_bytes != 0) part = {.bytes = decode(part.unread)};
+      std::copy_n(&part.bytes[begin - start], end - begin, &bytes[begin - offset]);
+    }
   }
-}
+
+  // An importer takes any such error for a wrong variant, so it is thrown again here.
+  void rethrow_damage() const {
+    if (damage_) std::rethrow_exception(damage_);
+  }
+
+ private:
+  struct Part {
+    Bytes bytes;
+    Chunk unread;
+  };
+
+  void write(uint64_t offset, ByteView bytes) override {
+    parts_[offset].bytes.assign(bytes.begin(), bytes.end());
+  }
+
+  Bytes decode(const Chunk& chunk) const try {
+    Bytes bytes(chunk.size_bytes);
+    MemorySink sink(bytes);
+    reader_.read_array({.layout = opaque_layout(chunk.size_bytes), .chunks = {{chunk}}}, 0, 0,
+                       sink);
+    return bytes;
+  } catch (const Error&) {
+    damage_ = std::current_exception();
+    throw;
+  }
+
+  SessionReader& reader_;
+  uint64_t size_bytes_;
+  mutable std::map<uint64_t, Part> parts_;
+  mutable std::exception_ptr damage_;
+};
 
 [[noreturn]] void refuse(ErrorKind kind, const Session& session, std::string_view why) {
   fail(kind, "'{}' cannot be resumed: {}", session.info.name, why);
@@ -248,10 +272,10 @@ class StateWriter {
 
 std::optional<LlamaState> read_stored_layout(SessionReader& reader, const Session& session) {
   if (!session.info.tokens) return std::nullopt;
-  SparseFile file(session.info.source_bytes);
-  reader.read_skeleton(session, file);
-  read_long_gaps(reader, session, file);
-  return read_llama_state(file).state;
+  const SkeletonFile file(reader, session);
+  LlamaReading reading = read_llama_state(file);
+  file.rethrow_damage();
+  return std::move(reading.state);
 }
 
 StoredState StoredState::read(SessionReader& reader, Session session) {
