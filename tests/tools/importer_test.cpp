@@ -122,6 +122,11 @@ TEST_CASE("a cache cut at any length is opaque with a warning, unless a whole sm
   }
 }
 
+TEST_CASE("a cut just after a recurrent section's header is not taken for a tail") {
+  const Bytes file = real_state("v0.9-qwen35-checkpoints.slot");
+  CHECK(import_bytes(ByteView(file).first(29916)).info.cut_short);
+}
+
 TEST_CASE("unknown versions and types are opaque, and an unknown tail is kept") {
   const Bytes sound = real_state("b9222-llama.slot");
   Bytes file = sound;

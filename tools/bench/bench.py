@@ -86,6 +86,31 @@ def sizes(caches: list[Path]) -> None:
     print_table(f"Size: {len(caches)} unrelated sessions, {total:,} bytes", rows)
 
 
+def sharing(caches: list[Path]) -> None:
+    """Saves that keep some rows of the first document, and go on with rows of the second."""
+    first, second = read_planes(caches[0]), read_planes(caches[1])
+    token_bytes = sum(plane[0].nbytes for plane in first)
+
+    def save(kept: int, new: int) -> tuple[int, int]:
+        def plane(index: int) -> Rows:
+            return np.concatenate([first[index][:kept], second[index][new : 2 * new]])
+
+        tokens = np.concatenate([np.arange(kept), np.full(new, new)]).astype(np.int32)
+        write_slot(OUTPUT, tokens, len(first) // 2, plane)
+        added = ask("pack", ARCHIVE, OUTPUT, "--name", f"{kept}+{new}")["bytes_added"]
+        ask("verify", ARCHIVE, f"{kept}+{new}", "--against", OUTPUT)
+        return added, OUTPUT.stat().st_size
+
+    ARCHIVE.unlink(missing_ok=True)
+    save(3000, 0)
+    rows = [["tokens kept", "new", "bytes added", "over the new tokens' raw bytes", "of the file"]]
+    for kept, new in ((3000, 1), (3000, 200), (1234, 50), (20, 2)):
+        added, size = save(kept, new)
+        ratio = added / (new * token_bytes)
+        rows.append([str(kept), str(new), f"{added:,}", f"{ratio:.2f}", f"{added / size:.2%}"])
+    print_table("Saving again, after a session of 3,000 tokens", rows)
+
+
 def joined(caches: list[Path], path: Path, least_bytes: int) -> Path:
     """One session of all their rows, repeated with the channels shifted so that none is shared."""
     documents = [read_planes(cache) for cache in caches]
@@ -160,7 +185,7 @@ def restoring(corpus: Path, model: Path) -> None:
 
 
 def main() -> None:
-    parts = ["size", "speed", "memory", "restore"]
+    parts = ["size", "sharing", "speed", "memory", "restore"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", type=Path, help="a folder with wikitext2-test.txt and lcet10.txt")
     parser.add_argument("--model", type=Path, required=True)
@@ -177,6 +202,8 @@ def main() -> None:
     try:
         if "size" in args.only:
             sizes(caches)
+        if "sharing" in args.only:
+            sharing(caches)
         if "speed" in args.only:
             speeds(joined(caches, large, 200_000_000), args.rounds)
         if "memory" in args.only:

@@ -11,12 +11,13 @@ Import import_file(const Source& file) {
     result.info.cut_short = reading.cut_short;
     if (reading.cut_short) {
       result.warning =
-          "is a truncated llama.cpp cache, so it is stored as opaque bytes and cannot be resumed";
+          "is a truncated llama.cpp cache, so pack stores it as opaque bytes; it cannot be resumed";
     } else if (reading.problem.empty()) {
-      result.warning = "is in no format that kvtrie knows, so it is stored as opaque bytes";
+      result.warning = "is in no format that kvtrie knows, so pack stores it as opaque bytes";
     } else {
-      result.warning = fmt::format(
-          "looks like a llama.cpp cache, but {}, so it is stored as opaque bytes", reading.problem);
+      result.warning =
+          fmt::format("looks like a llama.cpp cache, but {}, so pack stores it as opaque bytes",
+                      reading.problem);
     }
     return result;
   }

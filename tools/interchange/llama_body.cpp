@@ -169,7 +169,8 @@ class BodyReader {
     group.layers = in_.u32();
     expect(transposed == 0 && group.layers >= 1 && group.layers <= kMostLayers,
            "a section's header is malformed");
-    for (uint32_t typed = 0; typed < 2 * group.layers && !stops_at(in_.offset());) {
+    for (uint32_t typed = 0; typed < 2 * group.layers;) {
+      if (typed != 0 && typed % 2 == 0 && stops_at(in_.offset())) return;
       const uint64_t start = in_.offset();
       const std::optional<ElementType> type = element_type_of_ggml(in_.i32());
       in_.seek(start);
