@@ -303,8 +303,9 @@ std::vector<Piece> pieces_of(Archive& archive, std::span<const Span> spans) {
     for (uint32_t taken = 0; taken < span.rows;) {
       if (place.rows == 0) fail(ErrorKind::kCorrupt, "a span is longer than its path in the trie");
       if (pieces.size() == kMaxSegmentsInSection) {
-        fail(ErrorKind::kUnsupported, "a session lies in more than {} pieces",
-             kMaxSegmentsInSection);
+        fail(ErrorKind::kUnsupported,
+             "a session of {} lies in more than {} pieces, which is past the limit",
+             archive.path().string(), kMaxSegmentsInSection);
       }
       std::shared_ptr<const Segment> segment = archive.read_segment(place.segment);
       if (place.rows > segment->rows) fail(ErrorKind::kCorrupt, "a span ends outside its segment");
