@@ -6,19 +6,43 @@ add_library(kvtrie_codec
   entropy/side_streams.cpp
   kernels/loops_scalar.cpp
   kernels/loops_simd.cpp
+  kernels/matrix_scalar.cpp
+  kernels/matrix_simd.cpp
   kernels/predictor_scalar.cpp
   kernels/predictor_simd.cpp
   kernels/range_coder_scalar.cpp
   kernels/range_coder_simd.cpp
   kernels/targets_simd.cpp
   predict/forecaster.cpp
+  predict/level_fitter.cpp
+  predict/near_copy.cpp
+  predict/near_copy_fitter.cpp
   predict/plane_fitter.cpp
   predict/plane_model.cpp
   predict/plane_values.cpp
-  predict/reference_rows.cpp)
+  predict/reference_rows.cpp
+  profile/layer_history.cpp
+  profile/predictor.cpp
+  profile/profiled_decoder.cpp
+  profile/profiled_encoder.cpp
+  profile/reference_search.cpp
+  profile/strip_frame.cpp
+  profile/surprise_model.cpp
+  train/frame_choice.cpp
+  train/section_trainer.cpp)
 target_include_directories(kvtrie_codec PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(kvtrie_codec PUBLIC fmt::fmt PRIVATE hwy::hwy zstd::libzstd_shared)
 
 # Targets that would run the same instructions as another, and those of no fixed vector width.
 target_compile_definitions(kvtrie_codec PRIVATE
   "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_AVX3_DL|HWY_AVX3_ZEN4|HWY_AVX3_SPR|HWY_AVX10_2|HWY_ALL_SVE|HWY_RVV)")
+
+set(BLA_VENDOR OpenBLAS)
+find_package(LAPACK REQUIRED)
+find_package(xtensor REQUIRED)
+find_package(xtensor-blas REQUIRED)
+add_library(kvtrie_regression SHARED train/panel_fit.cpp train/regression.cpp)
+target_include_directories(kvtrie_regression PRIVATE ${PROJECT_SOURCE_DIR})
+# Without HAVE_CBLAS, xtensor-blas silently multiplies with loops of its own.
+target_compile_definitions(kvtrie_regression PRIVATE HAVE_CBLAS=1)
+target_link_libraries(kvtrie_regression PRIVATE xtensor xtensor-blas LAPACK::LAPACK fmt::fmt)

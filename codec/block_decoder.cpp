@@ -28,42 +28,53 @@ RangeDecoder open_range_decoder(ByteReader& in) {
 
 }  // namespace
 
-void BlockDecoder::decode(const BlockShape& shape, ByteView coded, ByteSpan content) {
+void BlockDecoder::decode(const BlockShape& shape, ByteView coded, ByteSpan content,
+                          const BlockAids& aids) {
   assert(content.size() == shape.size_bytes() && shape.rows > 0 && shape.rows <= kMaxBlockRows);
+  assert(aids.history == nullptr || std::ranges::all_of(shape.planes, &PlaneShape::predictable));
   const DefaultFloatEnvironment environment;
   ByteReader in(coded, "a block");
-  const bool predicted = in.bounded(BlockMethod::kPredicted, "method") == BlockMethod::kPredicted;
-  streams_.open(in, kMostStreamBytesPerByte * content.size());
-  RangeDecoder coder{};
-  if (predicted) {
-    coder = open_range_decoder(in);
-    read_distances(streams_, shape.rows, distances_);
+  const BlockMethod method = in.bounded(BlockMethod::kNearCopy, "method");
+  if ((method == BlockMethod::kProfiled && aids.history == nullptr) ||
+      (method == BlockMethod::kNearCopy && aids.base.empty())) {
+    in.corrupt("it needs a profile or a base that its segment has not");
   }
+  streams_.open(in, kMostStreamBytesPerByte * content.size());
+  const bool plain = method == BlockMethod::kPlain;
+  RangeDecoder coder = plain ? RangeDecoder() : open_range_decoder(in);
   in.finish();
-  for (size_t p = 0; p < shape.planes.size(); ++p) {
-    const ByteSpan plane = content.first(shape.plane_bytes(p));
-    content = content.subspan(plane.size());
-    if (predicted && shape.planes[p].predictable()) {
-      decode_plane(shape.planes[p], shape.rows, coder, plane);
-    } else {
+  if (method == BlockMethod::kPredicted) read_distances(streams_, shape.rows, distances_);
+  if (method == BlockMethod::kProfiled) profiled_.begin_block(streams_, shape.rows);
+  for (size_t p = 0, at = 0; p < shape.planes.size(); at += shape.plane_bytes(p++)) {
+    const ByteSpan plane = content.subspan(at, shape.plane_bytes(p));
+    if (plain || !shape.planes[p].predictable()) {
       streams_.unspread(plane, plain_spread(shape.planes[p].type));
+    } else {
+      values_.reset(shape.planes[p], shape.rows, *kernels_);
+      values_.open_output(plane.data());
+      if (method == BlockMethod::kPredicted) decode_predicted(coder, plane);
+      if (method == BlockMethod::kProfiled) decode_profiled(coder, plane, *aids.history);
+      if (method == BlockMethod::kNearCopy) decode_near_copy(coder, plane, &aids.base[at]);
+    }
+    if (aids.history != nullptr && method != BlockMethod::kProfiled) {
+      values_.reset(shape.planes[p], shape.rows, *kernels_);
+      values_.load_plane(plane.data());
+      aids.history->pass_over(values_);
     }
   }
   streams_.finish();
   const auto at_rest = [](uint32_t state) { return state == kLowestState; };
-  if (predicted && (coder.words_left != 0 || !std::ranges::all_of(coder.states, at_rest))) {
+  if (!plain && (coder.words_left != 0 || !std::ranges::all_of(coder.states, at_rest))) {
     in.corrupt("its range code does not end where it began");
   }
 }
 
-void BlockDecoder::decode_plane(PlaneShape shape, size_t rows, RangeDecoder& coder,
-                                ByteSpan plane) {
-  read_plane_model(streams_, rows, shape.width(), model_);
-  values_.reset(shape, rows, *kernels_);
-  values_.open_output(plane.data());
+void BlockDecoder::decode_predicted(RangeDecoder& coder, ByteSpan plane) {
+  const PlaneShape shape = values_.shape();
+  read_plane_model(streams_, values_.rows(), shape.width(), model_);
   forecaster_.reset(values_, model_, distances_, *kernels_);
   const Spread leftover = leftover_spread(shape.type);
-  for (size_t r = 0; r < rows; ++r) {
+  for (size_t r = 0; r < values_.rows(); ++r) {
     if (model_.row_levels[r] == kCopyRow) {
       values_.copy_row(r - distances_[r], r);
       continue;
@@ -73,6 +84,37 @@ void BlockDecoder::decode_plane(PlaneShape shape, size_t rows, RangeDecoder& cod
     }
     values_.begin_row(r);
     kernels_->range.decode_row(forecaster_.forecast(r), coder, values_.output_patterns(r));
+    values_.end_row(r);
+  }
+}
+
+void BlockDecoder::decode_profiled(RangeDecoder& coder, ByteSpan plane, LayerHistory& history) {
+  const Spread leftover = leftover_spread(values_.shape().type);
+  if (leftover.taken != 0) streams_.unspread(plane, leftover);
+  for (size_t r = 0; r < values_.rows(); ++r) values_.begin_row(r);
+  profiled_.decode_plane(streams_, coder, history, *kernels_, values_);
+  for (size_t r = 0; r < values_.rows(); ++r) values_.end_row(r);
+}
+
+void BlockDecoder::decode_near_copy(RangeDecoder& coder, ByteSpan plane, const uint8_t* base) {
+  const PlaneShape shape = values_.shape();
+  base_.reset(shape, values_.rows(), *kernels_);
+  base_.load_plane(base);
+  near_model_.read(streams_, values_.rows(), shape.width());
+  near_forecaster_.reset(values_, base_, near_model_, *kernels_);
+  const Spread leftover = leftover_spread(shape.type);
+  for (size_t r = 0; r < values_.rows(); ++r) {
+    const ByteSpan row = plane.subspan(r * shape.row_bytes, shape.row_bytes);
+    if (near_model_.row_levels[r] == kCopyRow) {
+      std::copy_n(base_.row_bytes(r), row.size(), row.begin());
+      continue;
+    }
+    if (leftover.taken != 0) {
+      streams_.unspread(row, leftover);
+      flip_leftovers(row, base_.row_bytes(r), leftover);
+    }
+    values_.begin_row(r);
+    kernels_->range.decode_row(near_forecaster_.forecast(r), coder, values_.output_patterns(r));
     values_.end_row(r);
   }
 }

@@ -4,6 +4,7 @@
 #include <cassert>
 
 #include "codec/float_environment.h"
+#include "codec/predict/near_copy_fitter.h"
 #include "codec/predict/reference_rows.h"
 
 namespace kvtrie {
@@ -15,92 +16,145 @@ constexpr double kUsualRatio = 0.95;
 
 }  // namespace
 
-ByteView BlockEncoder::encode(const BlockShape& shape, ByteView content) {
+ByteView BlockEncoder::encode(const BlockShape& shape, ByteView content, const BlockAids& aids,
+                              Effort effort) {
   assert(content.size() == shape.size_bytes() && shape.rows > 0 && shape.rows <= kMaxBlockRows);
-  const bool predictable = std::ranges::any_of(shape.planes, &PlaneShape::predictable);
-  if (predictable) {
-    encode_predicted(shape, content);
-    if (static_cast<double>(predicted_.size()) <
-        kUsualRatio * static_cast<double>(content.size())) {
-      return predicted_;
-    }
-  }
-  encode_plain(shape, content);
-  return predictable && predicted_.size() < plain_.size() ? predicted_ : plain_;
-}
-
-void BlockEncoder::encode_plain(const BlockShape& shape, ByteView content) {
-  streams_.clear();
-  for (size_t p = 0; p < shape.planes.size(); ++p) {
-    streams_.spread(content.first(shape.plane_bytes(p)), plain_spread(shape.planes[p].type));
-    content = content.subspan(shape.plane_bytes(p));
-  }
-  plain_.clear();
-  ByteWriter out(plain_);
-  out.u8(static_cast<uint8_t>(BlockMethod::kPlain));
-  streams_.write(out);
-}
-
-std::span<const PlaneValues> BlockEncoder::load_planes(const BlockShape& shape, ByteView content) {
-  size_t count = 0;
-  for (size_t p = 0; p < shape.planes.size(); ++p) {
-    if (shape.planes[p].predictable()) {
-      if (planes_.size() == count) planes_.emplace_back();
-      planes_[count].reset(shape.planes[p], shape.rows, *kernels_);
-      planes_[count++].load_plane(content.data());
-    }
-    content = content.subspan(shape.plane_bytes(p));
-  }
-  return std::span(planes_).first(count);
-}
-
-void BlockEncoder::write_streams(const BlockShape& shape, ByteView content,
-                                 const Distances& distances) {
-  streams_.clear();
-  write_distances(distances, streams_);
-  const PlaneModel* model = models_.data();
-  for (size_t p = 0; p < shape.planes.size(); ++p) {
-    const PlaneShape plane = shape.planes[p];
-    if (plane.predictable()) {
-      write_plane_model(*model, streams_);
-      const Spread leftover = leftover_spread(plane.type);
-      for (size_t r = 0; r < shape.rows && leftover.taken != 0; ++r) {
-        if (model->row_levels[r] == kCopyRow) continue;
-        streams_.spread(content.subspan(r * plane.row_bytes, plane.row_bytes), leftover);
-      }
-      ++model;
-    } else {
-      streams_.spread(content.first(shape.plane_bytes(p)), plain_spread(plane.type));
-    }
-    content = content.subspan(shape.plane_bytes(p));
-  }
-}
-
-void BlockEncoder::encode_predicted(const BlockShape& shape, ByteView content) {
+  assert(aids.history == nullptr || std::ranges::all_of(shape.planes, &PlaneShape::predictable));
   const DefaultFloatEnvironment environment;
-  const std::span<const PlaneValues> planes = load_planes(shape, content);
-  const Distances distances = find_reference_rows(planes, *kernels_);
+  shape_ = shape;
+  content_ = content;
+  best_.clear();
+  const bool predictable = std::ranges::any_of(shape.planes, &PlaneShape::predictable);
+  if (predictable && effort == Effort::kFastest && aids.history == nullptr && aids.base.empty()) {
+    encode_plain(Packing::kCounts);
+    return best_;
+  }
+  if (predictable) {
+    planes_ = load_planes(content, plane_store_);
+    encode_predicted();
+    if (aids.history != nullptr) encode_profiled(*aids.history);
+    if (!aids.base.empty()) encode_near_copy(aids.base);
+  }
+  if (!predictable ||
+      static_cast<double>(best_.size()) >= kUsualRatio * static_cast<double>(content.size())) {
+    encode_plain(Packing::kMatches);
+  }
+  return best_;
+}
+
+void BlockEncoder::finish(BlockMethod method, const RangeEncoder* coder, Packing packing) {
+  candidate_.clear();
+  ByteWriter out(candidate_);
+  out.u8(static_cast<uint8_t>(method));
+  streams_.write(out, packing);
+  if (coder != nullptr) {
+    out.bytes(bytes_of(std::span<const uint16_t>(words_, coder->next_word)));
+    out.bytes(bytes_of(coder->states));
+  }
+  if (best_.empty() || candidate_.size() < best_.size()) std::swap(best_, candidate_);
+}
+
+void BlockEncoder::encode_plain(Packing packing) {
+  streams_.clear();
+  for (size_t p = 0, at = 0; p < shape_.planes.size(); at += shape_.plane_bytes(p++))
+    streams_.spread(content_.subspan(at, shape_.plane_bytes(p)),
+                    plain_spread(shape_.planes[p].type));
+  finish(BlockMethod::kPlain, nullptr, packing);
+}
+
+std::span<const PlaneValues> BlockEncoder::load_planes(ByteView content,
+                                                       std::vector<PlaneValues>& planes) {
+  size_t count = 0;
+  for (size_t p = 0, at = 0; p < shape_.planes.size(); at += shape_.plane_bytes(p++)) {
+    if (!shape_.planes[p].predictable()) continue;
+    if (planes.size() == count) planes.emplace_back();
+    planes[count].reset(shape_.planes[p], shape_.rows, *kernels_);
+    planes[count++].load_plane(&content[at]);
+  }
+  return std::span(planes).first(count);
+}
+
+RangeEncoder BlockEncoder::begin_range_code() {
+  streams_.clear();
   size_t values = 0;
-  for (const PlaneValues& plane : planes) values += plane.width() * shape.rows;
-  const std::span<uint16_t> words = words_.take(2 * values + kLanes);
-  RangeEncoder coder{.states = {}, .next_word = words.data()};
+  for (const PlaneValues& plane : planes_) values += plane.width() * shape_.rows;
+  RangeEncoder coder{.states = {}, .next_word = word_store_.take(2 * values + kLanes).data()};
   coder.states.fill(kLowestState);
-  models_.resize(std::max(models_.size(), planes.size()));
-  for (size_t p = planes.size(); p-- > 0;) {
-    fitter_.fit(planes[p], distances, *kernels_, models_[p]);
-    forecaster_.reset(planes[p], models_[p], distances, *kernels_);
-    for (size_t r = shape.rows; r-- > 0;) {
-      if (models_[p].row_levels[r] == kCopyRow) continue;
-      kernels_->range.encode_row(forecaster_.forecast(r), planes[p].patterns(r), coder);
+  words_ = coder.next_word;
+  return coder;
+}
+
+template <class Write>
+void BlockEncoder::write_planes(const Write& write) {
+  for (size_t p = 0, at = 0, count = 0; p < shape_.planes.size(); at += shape_.plane_bytes(p++)) {
+    if (shape_.planes[p].predictable()) {
+      write(count++);
+    } else {
+      streams_.spread(content_.subspan(at, shape_.plane_bytes(p)),
+                      plain_spread(shape_.planes[p].type));
     }
   }
-  write_streams(shape, content, distances);
-  predicted_.clear();
-  ByteWriter out(predicted_);
-  out.u8(static_cast<uint8_t>(BlockMethod::kPredicted));
-  streams_.write(out);
-  out.bytes(bytes_of(std::span(words.data(), coder.next_word)));
-  out.bytes(bytes_of(coder.states));
+}
+
+void BlockEncoder::write_leftovers(const PlaneValues& plane, std::span<const int8_t> row_levels,
+                                   const PlaneValues* base) {
+  const Spread leftover = leftover_spread(plane.shape().type);
+  Bytes row;
+  for (size_t r = 0; r < plane.rows() && leftover.taken != 0; ++r) {
+    if (row_levels[r] == kCopyRow) continue;
+    row.assign(plane.row_bytes(r), plane.row_bytes(r + 1));
+    if (base != nullptr) flip_leftovers(row, base->row_bytes(r), leftover);
+    streams_.spread(row, leftover);
+  }
+}
+
+void BlockEncoder::encode_predicted() {
+  RangeEncoder coder = begin_range_code();
+  const Distances distances = find_reference_rows(planes_, *kernels_);
+  models_.resize(std::max(models_.size(), planes_.size()));
+  for (size_t p = planes_.size(); p-- > 0;) {
+    fitter_.fit(planes_[p], distances, *kernels_, models_[p]);
+    forecaster_.reset(planes_[p], models_[p], distances, *kernels_);
+    for (size_t r = shape_.rows; r-- > 0;) {
+      if (models_[p].row_levels[r] == kCopyRow) continue;
+      kernels_->range.encode_row(forecaster_.forecast(r), planes_[p].patterns(r), coder);
+    }
+  }
+  write_distances(distances, streams_);
+  write_planes([&](size_t p) {
+    write_plane_model(models_[p], streams_);
+    write_leftovers(planes_[p], models_[p].row_levels, nullptr);
+  });
+  finish(BlockMethod::kPredicted, &coder);
+}
+
+void BlockEncoder::encode_profiled(LayerHistory& history) {
+  RangeEncoder coder = begin_range_code();
+  profiled_.encode(planes_, history, *kernels_, streams_, coder);
+  write_planes([&](size_t p) {
+    profiled_.model(p).write(streams_);
+    write_leftovers(planes_[p], profiled_.model(p).row_levels, nullptr);
+  });
+  finish(BlockMethod::kProfiled, &coder);
+}
+
+void BlockEncoder::encode_near_copy(ByteView base) {
+  RangeEncoder coder = begin_range_code();
+  const std::span<const PlaneValues> bases = load_planes(base, base_store_);
+  std::vector<NearCopyModel> models(planes_.size());
+  for (size_t p = planes_.size(); p-- > 0;) {
+    models[p] = fit_near_copy(planes_[p], bases[p], sizes_);
+    near_forecaster_.reset(planes_[p], bases[p], models[p], *kernels_);
+    for (size_t r = shape_.rows; r-- > 0;) {
+      if (models[p].row_levels[r] == kCopyRow) continue;
+      kernels_->range.encode_row(near_forecaster_.forecast(r), planes_[p].patterns(r), coder);
+    }
+  }
+  write_planes([&](size_t p) {
+    models[p].write(streams_);
+    write_leftovers(planes_[p], models[p].row_levels, &bases[p]);
+  });
+  finish(BlockMethod::kNearCopy, &coder);
 }
 
 }  // namespace kvtrie

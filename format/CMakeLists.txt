@@ -15,10 +15,18 @@ add_library(kvtrie_format
   local_file.cpp
   model_identity.cpp
   prefix_trie.cpp
+  profile.cpp
+  profile_file.cpp
+  profile_store.cpp
+  profile_trainer.cpp
   record.cpp
   rewrite.cpp
+  rewrite_plan.cpp
   row_io.cpp
+  section_source.cpp
   segment.cpp
+  segment_coder.cpp
+  segment_writer.cpp
   session.cpp
   session_reader.cpp
   session_writer.cpp

@@ -90,6 +90,16 @@ void Archive::enter(const RecordHeader& header, ByteView payload) {
       return index_.erase({IndexTable::kSessions, header.key});
     case RecordKind::kUse:
       return put(IndexTable::kUses, header.key, offset_value(header.offset));
+    case RecordKind::kProfile: {
+      const Profile profile = decode_profile(payload);
+      put(IndexTable::kProfiles, header.key, offset_value(header.offset));
+      const std::string id(text_of(bytes_of(std::array{header.key.low, header.key.high})));
+      for (const StoredPredictor& predictor : profile.predictors) {
+        put(IndexTable::kProfileChoices, predictor.kind.choice_key(&profile.identity), id);
+        put(IndexTable::kProfileChoices, predictor.kind.choice_key(nullptr), id);
+      }
+      return;
+    }
     case RecordKind::kIndex:
     case RecordKind::kCommit:
       return;
@@ -107,7 +117,8 @@ void Archive::rebuild_index() {
     expected_offset = header.end();
     if (header.kind == RecordKind::kRemoval) ++removals;
     const bool is_session = header.kind == RecordKind::kSession;
-    const bool needs_payload = is_session || header.kind == RecordKind::kSegment;
+    const bool needs_payload =
+        is_session || header.kind == RecordKind::kSegment || header.kind == RecordKind::kProfile;
     const bool sound = survives_damage(
         [&] { enter(header, needs_payload ? read_payload(*file_, header, scratch) : ByteView()); });
     if (sound || !is_session) return;
@@ -237,6 +248,20 @@ std::shared_ptr<const Segment> Archive::read_segment(Digest id) {
   }
   if (segments_.size() >= kMostCachedSegments) segments_.clear();
   return segments_[id] = std::make_shared<const Segment>(decode_segment(payload));
+}
+
+std::optional<RecordHeader> Archive::find_profile(Digest id) {
+  return find_record(IndexTable::kProfiles, RecordKind::kProfile, id);
+}
+
+Profile Archive::read_profile(Digest id) {
+  const std::optional<RecordHeader> header = find_profile(id);
+  if (!header) fail(ErrorKind::kCorrupt, "the record of a profile is missing or unreadable");
+  Scratch<uint8_t> scratch;
+  const ByteView payload = read_payload(*file_, *header, scratch);
+  if (!digest_matches(digest_of(payload), id))
+    fail(ErrorKind::kCorrupt, "the profile at byte {} does not match its id", header->offset);
+  return decode_profile(payload);
 }
 
 std::optional<RecordHeader> Archive::find_block(Digest id) {

@@ -8,6 +8,8 @@
 #include "format/header.h"
 #include "format/index.h"
 #include "format/limits.h"
+#include "format/predictor_cache.h"
+#include "format/profile.h"
 #include "format/record.h"
 #include "format/session.h"
 
@@ -28,7 +30,7 @@ struct Health {
 };
 
 // One committed state of an archive. A reader takes no lock, and later commits and compactions do
-// not disturb it. find_block and read_block may be called from several threads.
+// not disturb it. Blocks and profiles may be read from several threads.
 class Archive {
  public:
   explicit Archive(std::unique_ptr<File> file);
@@ -60,6 +62,11 @@ class Archive {
   std::optional<RecordHeader> find_block(Digest id);
   ByteView read_block(Digest id, Scratch<uint8_t>& scratch);
 
+  // Where its record lies, if it is there and its header is sound.
+  std::optional<RecordHeader> find_profile(Digest id);
+  Profile read_profile(Digest id);
+  PredictorCache& predictors() { return predictors_; }
+
   std::optional<std::string> look_up(IndexTable table, Digest key);
   Index& index() { return index_; }
   // Reads every node; if one is damaged, rebuilds the index.
@@ -73,7 +80,7 @@ class Archive {
   bool accept_doubtful_sessions() { return std::exchange(doubtful_before_, 0) != 0; }
 
  protected:
-  // Enters a record in the index. Only segments and sessions need their payload.
+  // Enters a record in the index. Only segments, sessions and profiles need their payload.
   void enter(const RecordHeader& header, ByteView payload);
   // Back to `commit_`, with nothing cached.
   void reset();
@@ -98,6 +105,7 @@ class Archive {
   uint64_t doubtful_before_ = 0;
   uint64_t session_limit_bytes_ = kDefaultSessionLimitBytes;
   std::unordered_map<Digest, std::shared_ptr<const Segment>, DigestHash> segments_;
+  PredictorCache predictors_;
 };
 
 }  // namespace kvtrie

@@ -69,7 +69,7 @@ bool ArchiveWriter::publish(bool replace) {
   return true;
 }
 
-void ArchiveWriter::transact(const std::function<void()>& change) {
+uint64_t ArchiveWriter::transact(const std::function<void()>& change) {
   try {
     return attempt(change);
   } catch (const Error&) {
@@ -82,14 +82,14 @@ void ArchiveWriter::transact(const std::function<void()>& change) {
   }
   try {
     rebuild_index();
-    attempt(change);
+    return attempt(change);
   } catch (...) {
     roll_back();
     throw;
   }
 }
 
-void ArchiveWriter::attempt(const std::function<void()>& change) {
+uint64_t ArchiveWriter::attempt(const std::function<void()>& change) {
   if (slots_touched_)
     fail(ErrorKind::kIo, "an earlier write to {} failed; open it again", path().string());
   // A new index would hide that loss for good.
@@ -99,12 +99,14 @@ void ArchiveWriter::attempt(const std::function<void()>& change) {
   }
   rebuilds_on_damage_ = false;
   pending_ = commit_;
+  const uint64_t size_before = remove_if_unused_ ? 0 : commit_.end;
   if (file_->size() > commit_.end) file_->truncate(commit_.end);  // what a killed writer left
   change();
   if (index_.is_damaged()) fail(ErrorKind::kCorrupt, "the index of {} is damaged", path().string());
   commit();
   claimed_.clear();
   rebuilds_on_damage_ = true;
+  return commit_.end - size_before;
 }
 
 void ArchiveWriter::append(RecordKind kind, Digest key, ByteView payload) {
@@ -137,6 +139,11 @@ Digest ArchiveWriter::put_segment(const Segment& segment) {
     append(RecordKind::kSegment, id, payload);
   }
   return id;
+}
+
+void ArchiveWriter::put_profile(const Profile& profile) {
+  const Bytes payload = encode_profile(profile);
+  append(RecordKind::kProfile, digest_of(payload), payload);
 }
 
 void ArchiveWriter::put_session(const Session& session) {

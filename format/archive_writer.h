@@ -29,8 +29,9 @@ class ArchiveWriter final : public Archive {
   ArchiveWriter& operator=(const ArchiveWriter&) = delete;
 
   // Runs `change` and commits what it appended, or throws and leaves the archive as it was. If
-  // the index proves damaged it is rebuilt, and `change` runs a second time.
-  void transact(const std::function<void()>& change);
+  // the index proves damaged it is rebuilt, and `change` runs a second time. Returns the bytes
+  // added, among which is the header of an archive that this writer created.
+  uint64_t transact(const std::function<void()>& change);
 
   // For a draft: gives it its name. False if that is taken and `replace` is not set.
   bool publish(bool replace);
@@ -47,6 +48,8 @@ class ArchiveWriter final : public Archive {
   void append_block(Digest id, ByteView coded);
   // Stores the segment unless a good copy is there, and returns its id.
   Digest put_segment(const Segment& segment);
+  // Its chunks are left to the caller. It becomes the choice for its model.
+  void put_profile(const Profile& profile);
   // These leave the table of tokens to the caller.
   void put_session(const Session& session);
   void remove_session(std::string_view name);
@@ -55,7 +58,7 @@ class ArchiveWriter final : public Archive {
  private:
   ArchiveWriter(std::unique_ptr<File> file, FileSystem& system);
 
-  void attempt(const std::function<void()>& change);
+  uint64_t attempt(const std::function<void()>& change);
   void append(RecordKind kind, Digest key, ByteView payload);
   uint64_t flush_index();
   void commit();

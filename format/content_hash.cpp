@@ -2,6 +2,8 @@
 
 #include <array>
 
+#include "format/chunk.h"
+
 namespace kvtrie {
 
 RowSums row_sums_of(const BlockShape& shape, uint32_t first_plane, ByteView content) {
@@ -17,7 +19,7 @@ RowSums row_sums_of(const BlockShape& shape, uint32_t first_plane, ByteView cont
   return sums;
 }
 
-Digest block_id_of(const BlockShape& shape, const RowSums& sums) {
+Digest block_id_of(const BlockShape& shape, const RowSums& sums, Digest chain) {
   Bytes bytes;
   ByteWriter out(bytes);
   out.varint(shape.planes.size());
@@ -26,7 +28,13 @@ Digest block_id_of(const BlockShape& shape, const RowSums& sums) {
     out.varint(plane.row_bytes);
   }
   out.bytes(bytes_of(sums));
+  if (chain) write_digest(chain, out);
   return digest_of(bytes);
+}
+
+Digest chunk_id_of(ElementType type, ByteView content) {
+  const ChunkShape shape(type, static_cast<uint32_t>(content.size()));
+  return block_id_of(shape.block(), row_sums_of(shape.block(), 0, content));
 }
 
 Digest rows_term(size_t section, uint32_t first_row, std::span<const Digest> sums) {

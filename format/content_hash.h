@@ -16,7 +16,9 @@ using RowSums = std::vector<Digest>;
 
 // `first_plane` is the place of the block's first plane in its section.
 RowSums row_sums_of(const BlockShape& shape, uint32_t first_plane, ByteView content);
-Digest block_id_of(const BlockShape& shape, const RowSums& sums);
+// `chain` is 0 for a block that is coded against nothing.
+Digest block_id_of(const BlockShape& shape, const RowSums& sums, Digest chain = {});
+Digest chunk_id_of(ElementType type, ByteView content);
 
 // The terms whose sum is a session's digest.
 Digest rows_term(size_t section, uint32_t first_row, std::span<const Digest> sums);

@@ -98,6 +98,18 @@ class Survey {
     return use;
   }
 
+  uint32_t profile_share(Digest id) {
+    if (const auto found = chunks_.find(id); found != chunks_.end()) return found->second;
+    const Profile profile = archive_.read_profile(id);
+    uint64_t size_bytes = kRecordHeaderBytes + encode_profile(profile).size() + kIndexEntryBytes +
+                          2 * kLinkEntryBytes;
+    for (const StoredPredictor& predictor : profile.predictors) {
+      for (const Chunk& chunk : predictor.chunks) size_bytes += block_bytes(chunk.block);
+    }
+    result_.shares.push_back({.size_bytes = size_bytes, .content = Content::kProfiles});
+    return chunks_[id] = static_cast<uint32_t>(result_.shares.size() - 1);
+  }
+
   void read(const SessionEntry& entry, Footprint::Holder& holder, std::vector<Range>& ranges) {
     const Session session = archive_.read_session(entry);
     const CacheLayout& layout = session.layout;
@@ -116,6 +128,19 @@ class Survey {
                           .begin = piece.first,
                           .end = piece.first + piece.count,
                           .on_path = s == path_section});
+        std::shared_ptr<const Segment> alone = piece.segment;
+        if (const TriePlace base = piece.segment->coding.base; base.rows != 0) {
+          alone = archive_.read_segment(base.segment);
+          const uint32_t begin = base.rows - 1 + piece.first;
+          if (begin + piece.count > alone->rows)
+            fail(ErrorKind::kCorrupt, "a segment reaches past the end of its base");
+          ranges.push_back({.segment = &use_of({.id = base.segment, .segment = alone},
+                                               layout.sections[s], content),
+                            .begin = begin,
+                            .end = begin + piece.count,
+                            .on_path = false});
+        }
+        if (alone->coding.profile) holder.shares.push_back(profile_share(alone->coding.profile));
       }
     }
     for (size_t a = 0; a < layout.arrays.size(); ++a) {
@@ -135,7 +160,7 @@ class Survey {
   Archive& archive_;
   Footprint result_;
   std::unordered_map<Digest, SegmentUse, DigestHash> segments_;
-  std::unordered_map<Digest, uint32_t, DigestHash> chunks_;
+  std::unordered_map<Digest, uint32_t, DigestHash> chunks_;  // and profiles, to their shares
   std::unordered_set<Digest, DigestHash> counted_;
   std::vector<std::vector<Range>> ranges_;  // for each of result_.sessions
 };

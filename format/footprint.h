@@ -6,11 +6,12 @@
 
 namespace kvtrie {
 
-enum class Content : uint8_t { kRows, kTokens, kStates, kOpaque, kRecords };
-constexpr size_t kContentKinds = 5;
+enum class Content : uint8_t { kRows, kTokens, kStates, kOpaque, kProfiles, kRecords };
+constexpr size_t kContentKinds = 6;
 
-// Which sessions hold which bytes of an archive. A share is a run of rows, or a chunk, all of which
-// the same sessions use. Sizes are what a compacted archive would spend, to within a few percent.
+// Which sessions hold which bytes of an archive. A share is a run of rows, a chunk or a profile,
+// all of which the same sessions use. A near-copy holds its base too. Sizes are what a compacted
+// archive would spend, to within a few percent.
 struct Footprint {
   struct Share {
     uint64_t size_bytes = 0;

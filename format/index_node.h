@@ -11,7 +11,17 @@
 namespace kvtrie {
 
 // Spec, "The index". The values are stored.
-enum class IndexTable : uint8_t { kBlocks, kSegments, kSessions, kUses, kEdges, kAnchors, kTokens };
+enum class IndexTable : uint8_t {
+  kBlocks,
+  kSegments,
+  kSessions,
+  kUses,
+  kEdges,
+  kAnchors,
+  kTokens,
+  kProfiles,
+  kProfileChoices
+};
 
 // Keys order by table, then by the digest as a number.
 struct IndexKey {

@@ -24,5 +24,11 @@ constexpr uint32_t kMaxTableWords = 16;
 constexpr size_t kMaxBlockBytes = size_t{8} << 20;
 constexpr size_t kMaxSessionBodyBytes = size_t{32} << 20;
 constexpr uint32_t kMaxPayloadBytes = 40U << 20;
+constexpr size_t kMaxPredictors = 64;  // of a profile
+constexpr size_t kMaxPredictorChunks = 240;
+
+// `--level`: 1 predicts nothing, 2 uses no profile, and from 3 on a profile says what each does.
+constexpr int kDefaultLevel = 6;
+constexpr int kHighestLevel = 9;
 
 }  // namespace kvtrie

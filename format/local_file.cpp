@@ -9,7 +9,9 @@
 #include <array>
 #include <atomic>
 #include <cerrno>
+#include <condition_variable>
 #include <cstdio>
+#include <functional>
 #include <mutex>
 #include <system_error>
 #include <thread>
@@ -127,17 +129,14 @@ class LocalFile final : public File {
 
   // sync_file_range would need no thread, but it leaves the data in the disk's own cache, and
   // emptying that took a quarter of the time of a large pack.
-  void start_sync() override {
-    const std::unique_lock lock(syncer_mutex_, std::try_to_lock);
-    if (!lock || syncing_.exchange(true)) return;
-    try {
-      syncer_ = std::jthread([this] {
-        if (fdatasync(descriptor_) != 0) sync_error_ = errno;
-        syncing_ = false;
-      });
-    } catch (const std::system_error&) {
-      syncing_ = false;  // with no thread to spare, `sync` does it all
-    }
+  void start_sync() override try {
+    const std::scoped_lock lock(syncer_mutex_);
+    if (!syncer_.joinable())
+      syncer_ = std::jthread(std::bind_front(&LocalFile::keep_syncing, this));
+    sync_wanted_ = true;
+    syncer_wakes_.notify_one();
+  } catch (const std::system_error&) {
+    return;  // with no thread to spare, `sync` does it all
   }
 
   void sync() override {
@@ -175,6 +174,16 @@ class LocalFile final : public File {
   }
 
  private:
+  void keep_syncing(const std::stop_token& stop) {
+    std::unique_lock lock(syncer_mutex_);
+    while (syncer_wakes_.wait(lock, stop, [&] { return sync_wanted_; }) && !stop.stop_requested()) {
+      sync_wanted_ = false;
+      lock.unlock();
+      if (fdatasync(descriptor_) != 0) sync_error_ = errno;
+      lock.lock();
+    }
+  }
+
   bool link_as(const fs::path& name) const {
     const std::string self = fmt::format("/proc/self/fd/{}", descriptor_);
     if (linkat(AT_FDCWD, self.c_str(), AT_FDCWD, name.c_str(), AT_SYMLINK_FOLLOW) == 0) return true;
@@ -195,7 +204,8 @@ class LocalFile final : public File {
   fs::path path_;
   fs::path temporary_;  // a name to remove, where the file system has no nameless files
   std::mutex syncer_mutex_;
-  std::atomic<bool> syncing_ = false;
+  std::condition_variable_any syncer_wakes_;
+  bool sync_wanted_ = false;
   std::atomic<int> sync_error_ = 0;
   std::jthread syncer_;
 };

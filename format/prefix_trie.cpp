@@ -2,8 +2,7 @@
 
 #include <algorithm>
 
-#include "format/block_store.h"
-#include "format/row_io.h"
+#include "format/segment_writer.h"
 
 namespace kvtrie {
 namespace {
@@ -11,8 +10,6 @@ namespace {
 // Siblings can have one lead, if their first rows differ only in V or one of them is damaged. So
 // that neither hides the other, a lead has variants, which differ in its low bits.
 constexpr uint64_t kLeadVariants = 4;
-// New segments are coded in batches of about this many blocks.
-constexpr size_t kBatchBlocks = 1024;
 
 // Rows of the section that equal rows of a stored segment.
 struct Match {
@@ -22,27 +19,32 @@ struct Match {
   Digest digest;
 };
 
+// The child that matches, or else the lead that a new child should take.
+struct Edge {
+  Match match;
+  uint64_t free_lead = 0;
+};
+
 class Insertion {
  public:
   Insertion(ArchiveWriter& archive, Workers& workers, const Source& file, const Section& section,
-            size_t section_index)
+            const SectionPlan& plan)
       : archive_(archive),
         workers_(workers),
-        file_(file),
         section_(section),
-        section_index_(section_index),
-        shapes_(section.plane_shapes()),
-        grid_(segment_grid(shapes_)),
-        shape_key_(block_id_of({.planes = shapes_, .rows = 0}, {}).low) {}
+        section_index_(plan.index),
+        source_(file, section),
+        writer_(archive, workers, source_, plan) {}
 
   InsertedSection run() {
     while (row_ < section_.rows) {
-      if (const Match child = follow_edge(); child.count != 0) {
-        take(child);
+      const Edge edge = follow_edge();
+      if (edge.match.count != 0) {
+        take(edge.match);
         continue;
       }
       const Match found = section_.sliding ? find_anchor() : Match();
-      store_until(found.count != 0 ? found.row : section_.rows);
+      store_until(found.count != 0 ? found.row : section_.rows, edge.free_lead);
       if (found.count != 0) {
         result_.spans.emplace_back();
         take(found);
@@ -73,38 +75,8 @@ class Insertion {
     workers_.advance(match.count * section_.row_bytes());
   }
 
-  // Leads and probes leave V out, since a transposed V is slow to read by the row. They only find
-  // candidates; whole rows decide.
   uint64_t lead_of(uint32_t row) {
-    uint64_t lead = shape_key_;
-    for (const Plane& plane : section_.planes) {
-      if (plane.role == PlaneRole::kValue) continue;
-      const ByteSpan bytes = scratch_.take(plane.shape.row_bytes);
-      gather_rows(file_, section_, plane, row, bytes);
-      lead = checksum_of(bytes, lead);
-    }
-    return (lead & ~(2 * kLeadVariants - 1)) | 1;
-  }
-
-  // From the deepest K, which depends most on what came before.
-  std::vector<uint64_t> probes_of(uint32_t first_row, uint32_t count) {
-    const auto last_key =
-        std::find_if(section_.planes.rbegin(), std::prev(section_.planes.rend()),
-                     [](const Plane& plane) { return plane.role != PlaneRole::kValue; });
-    const size_t row_bytes = last_key->shape.row_bytes;
-    const ByteSpan rows = scratch_.take(count * row_bytes);
-    gather_rows(file_, section_, *last_key, first_row, rows);
-    std::vector<uint64_t> probes(count);
-    for (uint32_t i = 0; i < count; ++i) {
-      probes[i] = checksum_of(rows.subspan(i * row_bytes, row_bytes),
-                              shape_key_ + position_of(first_row + i));
-    }
-    return probes;
-  }
-
-  uint32_t position_of(uint32_t row) const { return section_.first_position + row; }
-  uint32_t rows_to_grid(uint32_t row) const {
-    return std::min(grid_ - position_of(row) % grid_, section_.rows - row);
+    return (source_.hash_of_keys(row) & ~(2 * kLeadVariants - 1)) | 1;
   }
 
   std::optional<TriePlace> look_up(IndexTable table, Digest key) {
@@ -114,42 +86,56 @@ class Insertion {
     return read_place(in);
   }
 
-  // If no child matches, `free_lead_` is left as the lead that a new one should take.
-  Match follow_edge() {
+  Edge follow_edge() {
     const uint64_t lead = lead_of(row_);
-    free_lead_ = 0;
+    std::optional<uint64_t> free_lead;
     for (uint64_t variant = lead; variant - lead < 2 * kLeadVariants; variant += 2) {
       const std::optional<TriePlace> child = look_up(IndexTable::kEdges, edge_key(tip(), variant));
       if (!child) {
-        if (free_lead_ == 0) free_lead_ = variant;
+        free_lead = free_lead.value_or(variant);
         continue;
       }
       if (!survives_damage([&] { archive_.read_segment(child->segment); }))
         restore_record(child->segment, variant);
-      if (const Match found = match(child->segment, 0, row_, tip()); found.count != 0) return found;
+      if (const Match found = match(child->segment, 0, row_, tip()); found.count != 0)
+        return {.match = found};
     }
-    if (free_lead_ == 0) free_lead_ = lead + 2 * (kLeadVariants - 1);
-    return {};
+    return {.free_lead = free_lead.value_or(lead + 2 * (kLeadVariants - 1))};
   }
 
-  // The file that a lost segment came from gives the very same record again.
-  void restore_record(Digest id, uint64_t lead) {
-    Segment segment = plan_segment(row_, rows_to_grid(row_), lead);
-    segment.parent = tip();
-    const std::vector<BandShape> bands = band_shapes(segment, shapes_);
+  // The row sums of each band, for so many rows from `row` on.
+  std::vector<RowSums> sums_of(std::span<const BandShape> bands, uint32_t row, uint32_t rows) {
+    std::vector<RowSums> sums(bands.size());
     workers_.run(bands.size(), [&](size_t b, Workspace& space) {
-      const BandShape& band = bands[b];
-      segment.bands[b].block =
-          block_id_of(band.shape, row_sums_of(band.shape, band.first_plane,
-                                              gather(band.shape, band.first_plane, row_, space)));
+      const BlockShape shape{.planes = bands[b].shape.planes, .rows = rows};
+      sums[b] = row_sums_of(shape, bands[b].first_plane,
+                            source_.gather(shape, bands[b].first_plane, row, space));
     });
-    if (digest_of(encode_segment(segment)) == id) archive_.put_segment(segment);
+    return sums;
+  }
+
+  // The file that a lost segment came from gives the very same record again, if the segment had
+  // today's profile and level, or none.
+  void restore_record(Digest id, uint64_t lead) {
+    Segment segment = source_.plan_segment(row_, source_.rows_to_grid(row_), lead);
+    segment.parent = tip();
+    const std::vector<BandShape> bands = band_shapes(segment, source_.shapes());
+    const std::vector<RowSums> sums = sums_of(bands, row_, segment.rows);
+    for (const Coding& coding : {Coding(), writer_.coding_at(row_)}) {
+      segment.coding = coding;
+      Digest chain = OpenSegment(segment, source_.shapes(), nullptr).bands.front().chain;
+      for (size_t b = 0; b < bands.size(); ++b) {
+        segment.bands[b].block = block_id_of(bands[b].shape, sums[b], chain);
+        if (chain) chain = segment.bands[b].block;
+      }
+      if (digest_of(encode_segment(segment)) == id) archive_.put_segment(segment);
+    }
   }
 
   // The first stored stretch at or after the current row.
   Match find_anchor() {
-    for (uint32_t first = row_; first < section_.rows; first += rows_to_grid(first)) {
-      const std::vector<uint64_t> probes = probes_of(first, rows_to_grid(first));
+    for (uint32_t first = row_; first < section_.rows; first += source_.rows_to_grid(first)) {
+      const std::vector<uint64_t> probes = source_.probes_of(first, source_.rows_to_grid(first));
       int attempts = 4;  // rows that agree in one plane alone must not cost a decode each
       for (uint32_t i = 0; i < probes.size() && attempts > 0; ++i) {
         const std::optional<TriePlace> place = look_up(IndexTable::kAnchors, anchor_key(probes[i]));
@@ -166,50 +152,52 @@ class Insertion {
     return {};
   }
 
-  ByteView gather(const BlockShape& shape, uint32_t first_plane, uint32_t row,
-                  Workspace& space) const {
-    const ByteSpan content = space.content.take(shape.size_bytes());
-    size_t offset = 0;
-    for (size_t p = 0; p < shape.planes.size(); offset += shape.plane_bytes(p++)) {
-      gather_rows(file_, section_, section_.planes[first_plane + p], row,
-                  content.subspan(offset, shape.plane_bytes(p)));
+  // Ids decide, so nothing is decoded. If it is the same, its bad blocks are healed.
+  bool equals_whole(const OpenSegment& stored, const std::vector<RowSums>& sums, uint32_t row) {
+    if (sums.front().size() != stored.rows()) return false;
+    for (size_t b = 0; b < sums.size(); ++b) {
+      const BandShape& band = stored.bands[b];
+      if (block_id_of(band.shape, sums[b], band.chain) != band.block) return false;
     }
-    return content;
+    std::atomic<bool> good = true;
+    workers_.run(sums.size(), [&](size_t b, Workspace& space) {
+      if (!has_good_block(archive_, stored.bands[b].block, space)) good = false;
+    });
+    if (!good) writer_.heal(stored, row);
+    return true;
   }
 
-  // The row sums of as many rows, from `row` on, as equal the band's from `first` on.
-  RowSums match_band(const BandShape& band, uint32_t first, uint32_t row, Workspace& space) {
-    const BlockShape ours{.planes = band.shape.planes,
-                          .rows = std::min(band.shape.rows - first, section_.rows - row)};
-    const ByteView content = gather(ours, band.first_plane, row, space);
-    RowSums sums = row_sums_of(ours, band.first_plane, content);
-    if (ours.rows == band.shape.rows && block_id_of(ours, sums) == band.block) {
-      store_block(archive_, band.block, ours, content, space);  // heals a bad copy
-      return sums;
-    }
-    size_t equal = 0;
-    survives_damage([&] {
-      const RowSums stored = load_block(archive_, band, space).sums;
-      equal = static_cast<size_t>(
-          std::mismatch(sums.begin(), sums.end(), stored.begin() + first).first - sums.begin());
+  // Cuts each band's sums down to those that equal the stored ones from `first` on.
+  void keep_equal(const OpenSegment& stored, uint32_t first, std::vector<RowSums>& sums) {
+    const std::vector<BandRun> runs = stored.runs();
+    workers_.run(runs.size(), [&](size_t r, Workspace& space) {
+      const bool sound = survives_damage([&] {
+        SegmentDecoder decoder(archive_, stored, space);
+        for (size_t b = runs[r].first; b < runs[r].end; ++b) {
+          RowSums& ours = sums[b];
+          ours.erase(
+              std::mismatch(ours.begin(), ours.end(), decoder.band(b).sums.begin() + first).first,
+              ours.end());
+          if (ours.empty()) return;
+        }
+      });
+      if (!sound) sums[runs[r].first].clear();
     });
-    sums.resize(equal);
-    return sums;
   }
 
   // A damaged segment matches nothing, so no new session comes to depend on it.
   Match match(Digest id, uint32_t first, uint32_t row, std::optional<TriePlace> parent) {
-    std::vector<BandShape> bands;
+    std::shared_ptr<const OpenSegment> stored;
     survives_damage([&] {
       const std::shared_ptr<const Segment> segment = archive_.read_segment(id);
-      if (first < segment->rows && (!parent || segment->parent == *parent))
-        bands = band_shapes(*segment, shapes_);
+      if (first >= segment->rows || (parent && segment->parent != *parent)) return;
+      auto open = open_segment(archive_, *segment, source_.shapes());
+      if (writer_.stands_on_good_blocks(*open)) stored = std::move(open);
     });
-    if (bands.empty()) return {};
-    std::vector<RowSums> sums(bands.size());
-    workers_.run(bands.size(), [&](size_t b, Workspace& space) {
-      sums[b] = match_band(bands[b], first, row, space);
-    });
+    if (!stored) return {};
+    std::vector<RowSums> sums =
+        sums_of(stored->bands, row, std::min(stored->rows() - first, section_.rows - row));
+    if (!equals_whole(*stored, sums, row)) keep_equal(*stored, first, sums);
     const auto count = static_cast<uint32_t>(std::ranges::min(sums, {}, &RowSums::size).size());
     Match found{.row = row, .count = count, .end = {id, first + count}, .digest = {}};
     for (const RowSums& band : sums)
@@ -217,77 +205,26 @@ class Insertion {
     return found;
   }
 
-  Segment plan_segment(uint32_t row, uint32_t rows, uint64_t lead) {
-    Segment segment{.parent = {},
-                    .rows = rows,
-                    .lead = lead,
-                    .bands = plan_bands(shapes_, rows),
-                    .anchors = {}};
-    if (!section_.sliding) return segment;
-    const std::vector<uint64_t> probes = probes_of(row, rows);
-    for (uint32_t i = 0; i < rows; ++i) {
-      if (i == 0 || i == rows - 1 || position_of(row + i) % kAnchorStride == 0) {
-        segment.anchors.push_back({.row = i, .probe = probes[i]});
-      }
-    }
-    return segment;
-  }
-
-  void store_until(uint32_t end_row) {
-    struct Job {
-      size_t segment;
-      size_t band;
-      BandShape shape;
-      uint32_t row;
-      Digest digest;
-    };
-    const uint32_t first_new_row = row_;
+  void store_until(uint32_t end_row, uint64_t first_lead) {
+    const uint32_t first_row = row_;
     while (row_ < end_row) {
-      std::vector<Segment> segments;
-      std::vector<Job> jobs;
-      for (uint32_t row = row_; row < end_row && jobs.size() < kBatchBlocks;
-           row += segments.back().rows) {
-        segments.push_back(plan_segment(row, std::min(rows_to_grid(row), end_row - row),
-                                        row == first_new_row ? free_lead_ : lead_of(row)));
-        size_t band = 0;
-        for (const BandShape& shape : band_shapes(segments.back(), shapes_)) {
-          jobs.push_back({.segment = segments.size() - 1,
-                          .band = band++,
-                          .shape = shape,
-                          .row = row,
-                          .digest = {}});
-        }
-      }
-      workers_.run(jobs.size(), [&](size_t j, Workspace& space) {
-        Job& job = jobs[j];
-        const ByteView content = gather(job.shape.shape, job.shape.first_plane, job.row, space);
-        const RowSums sums = row_sums_of(job.shape.shape, job.shape.first_plane, content);
-        const Digest id = segments[job.segment].bands[job.band].block =
-            block_id_of(job.shape.shape, sums);
-        job.digest = rows_term(section_index_, job.row, sums);
-        store_block(archive_, id, job.shape.shape, content, space);
-        workers_.advance(content.size());
-      });
-      for (const Job& job : jobs) result_.digest += job.digest;
-      for (Segment& segment : segments) {
-        segment.parent = tip();
-        extend({archive_.put_segment(segment), segment.rows}, segment.rows);
+      for (NewSegment& fresh : writer_.store(row_, end_row)) {
+        fresh.segment.parent = tip();
+        fresh.segment.lead = row_ == first_row ? first_lead : lead_of(row_);
+        result_.digest += fresh.digest;
+        extend({archive_.put_segment(fresh.segment), fresh.segment.rows}, fresh.segment.rows);
       }
     }
   }
 
   ArchiveWriter& archive_;
   Workers& workers_;
-  const Source& file_;
   const Section& section_;
   size_t section_index_;
-  std::vector<PlaneShape> shapes_;
-  uint32_t grid_;
-  uint64_t shape_key_;
-  Scratch<uint8_t> scratch_;
+  SectionSource source_;
+  SegmentWriter writer_;
   InsertedSection result_;
   uint32_t row_ = 0;
-  uint64_t free_lead_ = 0;
   size_t segments_ = 0;
 };
 
@@ -324,8 +261,8 @@ std::vector<Piece> pieces_of(Archive& archive, std::span<const Span> spans) {
 }
 
 InsertedSection insert_section(ArchiveWriter& archive, Workers& workers, const Source& file,
-                               const CacheLayout& layout, size_t section) {
-  return Insertion(archive, workers, file, layout.sections[section], section).run();
+                               const Section& section, const SectionPlan& plan) {
+  return Insertion(archive, workers, file, section, plan).run();
 }
 
 }  // namespace kvtrie

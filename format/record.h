@@ -9,7 +9,16 @@
 namespace kvtrie {
 
 // Spec, "Records". The values are stored.
-enum class RecordKind : uint8_t { kBlock = 1, kSegment, kSession, kRemoval, kUse, kIndex, kCommit };
+enum class RecordKind : uint8_t {
+  kBlock = 1,
+  kSegment,
+  kSession,
+  kRemoval,
+  kUse,
+  kIndex,
+  kCommit,
+  kProfile
+};
 
 constexpr uint64_t kRecordHeaderBytes = 33;
 

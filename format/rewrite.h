@@ -1,14 +1,14 @@
 #pragma once
 
-#include "format/archive_writer.h"
-#include "format/workers.h"
+#include "format/profile_store.h"
 
 namespace kvtrie {
 
 // Commits these sessions, and nothing else, to the empty archive `to`, and verifies them there.
 // Whole blocks are copied as they are. Rows that no session uses are trimmed away, and short
-// segments that follow one another are merged. Throws if one of the sessions is damaged.
+// segments that follow one another are merged. A near-copy whose base is not kept is coded afresh,
+// and with `recoding` all rows are. Throws if one of the sessions is damaged.
 void rewrite(Archive& from, std::span<const SessionEntry> sessions, ArchiveWriter& to,
-             Workers& workers);
+             Workers& workers, const CodingOptions* recoding = nullptr);
 
 }  // namespace kvtrie

@@ -11,6 +11,23 @@ namespace {
 constexpr size_t kUsualBlockBytes = size_t{2} << 20;
 constexpr size_t kLargestPlaneBytes = kMaxBlockBytes / 2;
 
+enum class Against : uint8_t { kNothing, kProfile, kBase };
+
+Coding read_coding(ByteReader& in) {
+  Coding coding;
+  const Against against = in.bounded(Against::kBase, "coding");
+  if (against == Against::kProfile) {
+    coding.profile = read_digest(in);
+    coding.predictor = in.bounded(uint32_t{kMaxPredictors - 1}, "predictor");
+    coding.origin.position = in.bounded(UINT32_MAX, "position");
+    coding.origin.rotated = in.bounded(true, "rotation");
+  }
+  if (against == Against::kBase) coding.base = read_place(in);
+  if (against != Against::kNothing && !coding.profile && !coding.has_base())
+    in.corrupt("its coding names nothing");
+  return coding;
+}
+
 }  // namespace
 
 TriePlace read_place(ByteReader& in) {
@@ -23,6 +40,19 @@ TriePlace read_place(ByteReader& in) {
 void write_place(TriePlace place, ByteWriter& out) {
   out.varint(place.rows);
   if (place.rows != 0) write_digest(place.segment, out);
+}
+
+void write_coding(const Coding& coding, ByteWriter& out) {
+  if (coding.has_base()) {
+    out.u8(static_cast<uint8_t>(Against::kBase));
+    return write_place(coding.base, out);
+  }
+  out.u8(static_cast<uint8_t>(coding.profile ? Against::kProfile : Against::kNothing));
+  if (!coding.profile) return;
+  write_digest(coding.profile, out);
+  out.varint(coding.predictor);
+  out.varint(coding.origin.position);
+  out.u8(coding.origin.rotated ? 1 : 0);
 }
 
 Bytes encode_segment(const Segment& segment) {
@@ -41,6 +71,7 @@ Bytes encode_segment(const Segment& segment) {
     out.varint(anchor.row);
     out.u64(anchor.probe);
   }
+  write_coding(segment.coding, out);
   return payload;
 }
 
@@ -62,6 +93,7 @@ Segment decode_segment(ByteView payload) {
     anchor.row = in.bounded(segment.rows - 1, "anchor");
     anchor.probe = in.u64();
   }
+  segment.coding = read_coding(in);
   in.finish();
   return segment;
 }

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "codec/block_aids.h"
 #include "codec/block_shape.h"
 #include "format/digest.h"
 
@@ -30,6 +31,24 @@ struct Anchor {
   uint64_t probe = 0;
 };
 
+// What a segment's blocks are coded against: a profile's predictor, a base, or nothing.
+struct Coding {
+  Digest profile;
+  uint32_t predictor = 0;
+  RowOrigin origin;
+  TriePlace base;  // after the base's row that goes with this segment's first
+
+  bool has_base() const { return base.rows != 0; }
+  // For a segment that begins so many positions later. It must have no base.
+  Coding moved_by(uint32_t rows) const {
+    Coding moved = *this;
+    if (profile) moved.origin.position += rows;
+    return moved;
+  }
+};
+
+void write_coding(const Coding& coding, ByteWriter& out);
+
 // A node of the trie (spec, "Segments"). Its id is the digest of its payload, so no chain of
 // parents can close on itself.
 struct Segment {
@@ -38,6 +57,7 @@ struct Segment {
   uint64_t lead = 0;  // a hash of the first row, which tells siblings apart; 0 if unknown
   std::vector<Band> bands;
   std::vector<Anchor> anchors;
+  Coding coding;
 };
 
 Bytes encode_segment(const Segment& segment);
@@ -55,6 +75,7 @@ struct BandShape {
   BlockShape shape;
   uint32_t first_plane = 0;
   Digest block;
+  Digest chain;  // what else its id depends on; OpenSegment fills it in
 };
 
 // Throws unless the segment's bands cover exactly these planes, in blocks of a lawful size.

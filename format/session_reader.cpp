@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "format/block_store.h"
 #include "format/prefix_trie.h"
 #include "format/row_io.h"
+#include "format/segment_coder.h"
 #include "format/skeleton.h"
 
 namespace kvtrie {
@@ -30,35 +30,37 @@ class ComparingSink final : public Sink {
   std::atomic<bool> differs_ = false;
 };
 
-// The rows of one block that are wanted, and where they go.
+// The rows of some blocks that are wanted, and where they go.
 struct RowJob {
-  BandShape band;
+  std::shared_ptr<const OpenSegment> segment;
+  BandRun run;
   uint32_t first;
   uint32_t count;
   uint32_t row;
 };
 
-void scatter_block(const RowJob& job, ByteView content, const Section& target, uint32_t target_row,
-                   Sink& file) {
-  for (size_t p = 0; p < job.band.shape.planes.size(); ++p) {
-    const size_t row_bytes = job.band.shape.planes[p].row_bytes;
-    scatter_rows(file, target, target.planes[job.band.first_plane + p], target_row,
+void scatter_block(const RowJob& job, const BandShape& band, ByteView content,
+                   const Section& target, uint32_t target_row, Sink& file) {
+  for (size_t p = 0; p < band.shape.planes.size(); ++p) {
+    const size_t row_bytes = band.shape.planes[p].row_bytes;
+    scatter_rows(file, target, target.planes[band.first_plane + p], target_row,
                  content.subspan(job.first * row_bytes, job.count * row_bytes));
-    content = content.subspan(job.band.shape.plane_bytes(p));
+    content = content.subspan(band.shape.plane_bytes(p));
   }
 }
 
 }  // namespace
 
-RowSums SessionReader::verified_sums(const BandShape& band, Workspace& space) {
+RowSums SessionReader::verified_sums(const BandShape& band,
+                                     const std::function<RowSums()>& decode) {
   // A block is verified for one shape and place, which a malformed archive could vary.
-  const Digest key =
-      block_id_of(band.shape, {band.block, {.low = band.first_plane, .high = band.shape.rows}});
+  const Digest key = block_id_of(
+      band.shape, {band.block, {.low = band.first_plane, .high = band.shape.rows}}, band.chain);
   {
     const std::scoped_lock lock(mutex_);
     if (const auto found = verified_.find(key); found != verified_.end()) return found->second;
   }
-  RowSums sums = load_block(archive_, band, space).sums;
+  RowSums sums = decode();
   const std::scoped_lock lock(mutex_);
   if (verified_rows_ > kMostVerifiedRows) {
     verified_.clear();
@@ -76,15 +78,19 @@ Digest SessionReader::decode_rows(const Session& session, size_t section, uint32
   const auto run_jobs = [&] {
     workers_.run(jobs.size(), [&](size_t j, Workspace& space) {
       const RowJob& job = jobs[j];
-      const LoadedBlock block =
-          file != nullptr ? load_block(archive_, job.band, space)
-                          : LoadedBlock{.content = {}, .sums = verified_sums(job.band, space)};
-      if (file != nullptr) scatter_block(job, block.content, target, job.row - first_row, *file);
-      const Digest term =
-          rows_term(section, job.row, std::span(block.sums).subspan(job.first, job.count));
-      workers_.advance(job.band.shape.size_bytes() / job.band.shape.rows * job.count);
-      const std::scoped_lock lock(mutex_);
-      digest += term;
+      SegmentDecoder decoder(archive_, *job.segment, space);
+      for (size_t b = job.run.first; b < job.run.end; ++b) {
+        const BandShape& band = job.segment->bands[b];
+        const auto decode = [&] { return decoder.band(b).sums; };
+        const RowSums sums = file != nullptr ? decode() : verified_sums(band, decode);
+        if (file != nullptr)
+          scatter_block(job, band, decoder.band(b).content, target, job.row - first_row, *file);
+        const Digest term =
+            rows_term(section, job.row, std::span(sums).subspan(job.first, job.count));
+        workers_.advance(band.shape.size_bytes() / band.shape.rows * job.count);
+        const std::scoped_lock lock(mutex_);
+        digest += term;
+      }
     });
     jobs.clear();
   };
@@ -92,8 +98,11 @@ Digest SessionReader::decode_rows(const Session& session, size_t section, uint32
     const uint32_t begin = std::max(piece.row, first_row);
     const uint32_t end = std::min(piece.row + piece.count, first_row + target.rows);
     if (begin >= end) continue;
-    for (const BandShape& band : band_shapes(*piece.segment, shapes)) {
-      jobs.push_back({.band = band,
+    const std::shared_ptr<const OpenSegment> segment =
+        open_segment(archive_, *piece.segment, shapes);
+    for (const BandRun run : segment->runs()) {
+      jobs.push_back({.segment = segment,
+                      .run = run,
                       .first = piece.first + begin - piece.row,
                       .count = end - begin,
                       .row = begin});
@@ -119,7 +128,7 @@ Digest SessionReader::decode_array(const Session& session, size_t array, uint64_
     const ChunkShape shape(session.layout.arrays[array].type, chunks[c].size_bytes);
     const BandShape band{.shape = shape.block(), .first_plane = 0, .block = chunks[c].block};
     if (file == nullptr) {
-      verified_sums(band, space);
+      verified_sums(band, [&] { return load_block(archive_, band, space).sums; });
     } else {
       file->write(offsets[c], load_block(archive_, band, space).content);
     }
@@ -165,20 +174,25 @@ void SessionReader::verify(const Session& session) { decode(session, nullptr); }
 
 void SessionReader::verify_quickly(const Session& session, uint32_t end_position) {
   std::vector<Digest> blocks;
+  std::unordered_set<Digest, DigestHash> listed;
   const auto check_blocks = [&] {
     workers_.run(blocks.size(),
                  [&](size_t b, Workspace& space) { archive_.read_block(blocks[b], space.coded); });
     for (const Digest block : blocks) verified_[block];
     blocks.clear();
+    listed.clear();
   };
   const auto add = [&](Digest block) {
-    if (!verified_.contains(block)) blocks.push_back(block);
+    if (!verified_.contains(block) && listed.insert(block).second) blocks.push_back(block);
     if (blocks.size() >= kBatchBlocks) check_blocks();
   };
   for (size_t s = 0; s < session.spans.size(); ++s) {
+    const std::vector<PlaneShape> shapes = session.layout.sections[s].plane_shapes();
     for (const Piece& piece : pieces_of(archive_, session.spans[s])) {
       if (session.layout.sections[s].first_position + piece.row >= end_position) break;
-      for (const Band& band : piece.segment->bands) add(band.block);
+      const auto segment = open_segment(archive_, *piece.segment, shapes);
+      for (const BandShape& band : segment->bands) add(band.block);
+      for (const Digest block : blocks_beneath(archive_, *segment)) add(block);
     }
   }
   for (const std::vector<Chunk>& chunks : session.chunks) {

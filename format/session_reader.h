@@ -39,7 +39,7 @@ class SessionReader {
   Digest decode_tokens(const Session& session, std::vector<Token>& tokens, bool keep);
   Digest decode_skeleton(const Session& session, Sink* file);
   void decode(const Session& session, Sink* file);
-  RowSums verified_sums(const BandShape& band, Workspace& space);
+  RowSums verified_sums(const BandShape& band, const std::function<RowSums()>& decode);
 
   Archive& archive_;
   Workers& workers_;

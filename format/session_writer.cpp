@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "format/block_store.h"
-#include "format/prefix_trie.h"
 #include "format/skeleton.h"
 
 namespace kvtrie {
@@ -49,13 +48,44 @@ Digest SessionWriter::store_array(const Source& file, const Array& array,
     const ChunkShape shape(array.type, chunks[c].size_bytes);
     const ByteSpan content = space.content.take(chunks[c].size_bytes);
     file.read(offsets[c], content);
-    chunks[c].block = block_id_of(shape.block(), row_sums_of(shape.block(), 0, content));
-    store_block(archive_, chunks[c].block, shape.block(), content, space);
+    chunks[c].block = chunk_id_of(array.type, content);
+    store_block(archive_, chunks[c].block, shape.block(), content, space,
+                {.effort = options_.effort()});
     workers_.advance(content.size());
   });
   Digest digest;
   for (size_t c = 0; c < chunks.size(); ++c) digest += chunk_term(offsets[c], chunks[c].block);
   return digest;
+}
+
+// From the session of this model and shape that has the most tokens in common.
+std::vector<Piece> SessionWriter::near_pieces(const Session& session, size_t section,
+                                              std::span<const Token> tokens) {
+  const Section& ours = session.layout.sections[section];
+  const auto usable = [&](const Session& other, uint32_t common) -> uint32_t {
+    const std::vector<Section>& sections = other.layout.sections;
+    if (section >= sections.size() || sections[section].plane_shapes() != ours.plane_shapes() ||
+        sections[section].first_position > ours.first_position) {
+      return 0;
+    }
+    return std::min(common, sections[section].first_position + sections[section].rows);
+  };
+  std::vector<Piece> pieces;
+  survives_damage([&] {
+    const std::optional<PrefixMatch> match = tokens_.search(session.info.identity, tokens, usable);
+    if (!match) return;
+    const uint32_t start = match->session.layout.sections[section].first_position;
+    for (Piece piece : pieces_of(archive_, match->session.spans[section])) {
+      const uint32_t begin = std::max(start + piece.row, ours.first_position);
+      const uint32_t end = std::min(start + piece.row + piece.count, match->tokens);
+      if (begin >= end) continue;
+      piece.first += begin - (start + piece.row);
+      piece.count = end - begin;
+      piece.row = begin - ours.first_position;
+      pieces.push_back(std::move(piece));
+    }
+  });
+  return pieces;
 }
 
 // Returns the number of shared tokens.
@@ -79,8 +109,16 @@ uint32_t SessionWriter::store_content(const Source& file, Session& session,
   }
   digest += skeleton;
   uint32_t shared_tokens = 0;
+  uint32_t known_tokens = 0;  // that some session begins with, whatever its rows
   for (size_t s = 0; s < layout.sections.size(); ++s) {
-    InsertedSection inserted = insert_section(archive_, workers_, file, layout, s);
+    const auto near = [&](uint32_t least_position) {
+      return known_tokens >= least_position ? near_pieces(session, s, tokens)
+                                            : std::vector<Piece>();
+    };
+    InsertedSection inserted = insert_section(
+        archive_, workers_, file, layout.sections[s],
+        {.index = s, .options = options_, .identity = session.info.identity, .near_pieces = near});
+    if (s == 0 && layout.has_tokens) known_tokens = inserted.shared_rows;
     session.spans.push_back(std::move(inserted.spans));
     digest += inserted.digest;
     if (s == (layout.has_tokens ? 1 : 0)) shared_tokens = inserted.shared_rows;
@@ -103,6 +141,11 @@ PackResult SessionWriter::pack(const Source& file, CacheLayout layout, SessionIn
   if (old && !replace && old->info.source_bytes != info.source_bytes)
     refuse_other_bytes(archive_, info.name);
 
+  if (options_.profile != nullptr && !profile_stored_ &&
+      options_.profile->profile().fits(layout, options_.level)) {
+    store_profile(archive_, workers_, *options_.profile);
+    profile_stored_ = true;
+  }
   for (const Extent gap : gaps_of(layout)) {
     if (gap.size_bytes > kLongestInlineGap)
       layout.arrays.push_back({.offset = gap.offset, .size_bytes = gap.size_bytes});

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "format/archive_writer.h"
+#include "format/prefix_trie.h"
 #include "format/session_reader.h"
 #include "format/token_index.h"
 
@@ -15,9 +15,10 @@ struct PackResult {
 // Adds, changes and removes sessions. It lives inside one ArchiveWriter::transact.
 class SessionWriter {
  public:
-  SessionWriter(ArchiveWriter& archive, Workers& workers)
+  SessionWriter(ArchiveWriter& archive, Workers& workers, CodingOptions options = {})
       : archive_(archive),
         workers_(workers),
+        options_(options),
         reader_(archive, workers),
         tokens_(archive, reader_) {}
 
@@ -35,9 +36,13 @@ class SessionWriter {
   void forget_tokens(std::string_view name);
   Digest store_array(const Source& file, const Array& array, std::vector<Chunk>& chunks);
   uint32_t store_content(const Source& file, Session& session, std::vector<Token>& tokens);
+  std::vector<Piece> near_pieces(const Session& session, size_t section,
+                                 std::span<const Token> tokens);
 
   ArchiveWriter& archive_;
   Workers& workers_;
+  CodingOptions options_;
+  bool profile_stored_ = false;
   SessionReader reader_;
   TokenIndex tokens_;
 };

@@ -103,12 +103,12 @@ bool TokenIndex::visit_sessions_at(Node node, int& budget, const Visit& visit) {
 }
 
 void TokenIndex::visit_sessions_below(Node node, int& budget, const Visit& visit) {
-  struct Frame {
+  struct Step {
     Node node;
     uint64_t next_entry;
   };
   if (!visit_sessions_at(node, budget, visit)) return;
-  std::vector<Frame> stack{{.node = node, .next_entry = kFirstEdge}};
+  std::vector<Step> stack{{.node = node, .next_entry = kFirstEdge}};
   while (!stack.empty()) {
     const std::optional<IndexEntry> entry = entry_of(stack.back().node, stack.back().next_entry);
     if (!entry) {

@@ -31,6 +31,9 @@ class TokenIndex {
   // The session that supplies the most, if any does. Damaged sessions are passed over.
   std::optional<PrefixMatch> longest_prefix(const ModelIdentity& identity,
                                             std::span<const Token> prompt, const Usable& usable);
+  // The same for a writer, which cannot rebuild a damaged index here.
+  std::optional<PrefixMatch> search(const ModelIdentity& identity, std::span<const Token> prompt,
+                                    const Usable& usable);
 
  private:
   struct Node {
@@ -55,9 +58,6 @@ class TokenIndex {
   bool visit_sessions_at(Node node, int& budget, const Visit& visit);
   void visit_sessions_below(Node node, int& budget, const Visit& visit);
   Node split(Node from, Node to, std::span<const Token> tokens);
-  std::optional<PrefixMatch> search(const ModelIdentity& identity, std::span<const Token> prompt,
-                                    const Usable& usable);
-
   Archive& archive_;
   SessionReader& reader_;
 };

@@ -10,14 +10,31 @@
 namespace kvtrie {
 
 // One thread's codecs and buffers. Memory follows the size of a block, never that of a file.
-struct Workspace {
-  explicit Workspace(const Kernels& kernels) : encoder(kernels), decoder(kernels) {}
+class Workspace {
+ public:
+  explicit Workspace(const Kernels& used) : kernels(used), encoder(used), decoder(used) {}
 
+  // Further ones, for decoding a base, and the segments that a new one is made from.
+  Workspace& for_base() { return other(base_); }
+  Workspace& for_source() { return other(source_); }
+
+  const Kernels& kernels;
   BlockEncoder encoder;
   BlockDecoder decoder;
+  LayerHistory encoder_history;
+  LayerHistory decoder_history;
   Scratch<uint8_t> content;
   Scratch<uint8_t> coded;
   Scratch<uint8_t> decoded;
+
+ private:
+  Workspace& other(std::unique_ptr<Workspace>& space) {
+    if (!space) space = std::make_unique<Workspace>(kernels);
+    return *space;
+  }
+
+  std::unique_ptr<Workspace> base_;
+  std::unique_ptr<Workspace> source_;
 };
 
 // The threads that code blocks.

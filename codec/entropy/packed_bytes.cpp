@@ -1,5 +1,6 @@
 #include "codec/entropy/packed_bytes.h"
 
+#define ZSTD_STATIC_LINKING_ONLY  // for the name of one parameter
 #include <zstd.h>
 
 #include <memory>
@@ -19,16 +20,27 @@ auto* thread_context() {
   return context.get();
 }
 
+size_t compress(ByteView bytes, ByteSpan frame, Packing packing) {
+  ZSTD_CCtx* const context = thread_context<ZSTD_createCCtx, ZSTD_freeCCtx>();
+  if (packing == Packing::kMatches) {
+    return ZSTD_compressCCtx(context, frame.data(), frame.size(), bytes.data(), bytes.size(),
+                             kZstdLevel);
+  }
+  // The lowest level steps over nearly all of its input in the search for matches.
+  ZSTD_CCtx_reset(context, ZSTD_reset_session_and_parameters);
+  ZSTD_CCtx_setParameter(context, ZSTD_c_compressionLevel, ZSTD_minCLevel());
+  ZSTD_CCtx_setParameter(context, ZSTD_c_literalCompressionMode, ZSTD_ps_enable);
+  return ZSTD_compress2(context, frame.data(), frame.size(), bytes.data(), bytes.size());
+}
+
 }  // namespace
 
-void write_packed(ByteView bytes, ByteWriter& out) {
+void write_packed(ByteView bytes, ByteWriter& out, Packing packing) {
   thread_local Scratch<uint8_t> scratch;
   ByteView stored = bytes;
   if (bytes.size() > kSmallestFrameBytes && !kFuzzing) {
     const ByteSpan frame = scratch.take(ZSTD_compressBound(bytes.size()));
-    const size_t size =
-        ZSTD_compressCCtx(thread_context<ZSTD_createCCtx, ZSTD_freeCCtx>(), frame.data(),
-                          frame.size(), bytes.data(), bytes.size(), kZstdLevel);
+    const size_t size = compress(bytes, frame, packing);
     if (ZSTD_isError(size) == 0 && size < bytes.size()) stored = frame.first(size);
   }
   out.varint(bytes.size());

@@ -5,8 +5,13 @@
 
 namespace kvtrie {
 
+enum class Packing : uint8_t {
+  kMatches,  // zstd as usual
+  kCounts,   // its Huffman code alone: for bytes that do not repeat, smaller and twice as fast
+};
+
 // Spec, "Conventions": bytes stored as a zstd frame, or as they are where that is no smaller.
-void write_packed(ByteView bytes, ByteWriter& out);
+void write_packed(ByteView bytes, ByteWriter& out, Packing packing = Packing::kMatches);
 
 // The result lies in the reader's input or in `scratch`.
 ByteView read_packed(ByteReader& in, size_t most_bytes, Scratch<uint8_t>& scratch);

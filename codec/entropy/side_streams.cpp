@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "codec/entropy/packed_bytes.h"
-
 namespace kvtrie {
 namespace {
 
@@ -57,12 +55,12 @@ void StreamWriter::spread(ByteView rows, Spread spread) {
   }
 }
 
-void StreamWriter::write(ByteWriter& out) const {
+void StreamWriter::write(ByteWriter& out, Packing packing) const {
   uint32_t present = 0;
   for (size_t i = 0; i < kStreamCount; ++i) present |= streams_[i].empty() ? 0 : 1U << i;
   out.varint(present);
   for (const Bytes& stream : streams_) {
-    if (!stream.empty()) write_packed(stream, out);
+    if (!stream.empty()) write_packed(stream, out, packing);
   }
 }
 
@@ -81,6 +79,11 @@ ByteView StreamReader::take(Stream stream, size_t size) {
   return streams_[index_of(stream)].bytes(size);
 }
 
+void StreamReader::take_signed(Stream stream, size_t count, std::vector<int8_t>& values) {
+  const ByteView bytes = take(stream, count);
+  values.assign(bytes.begin(), bytes.end());
+}
+
 void StreamReader::take_wide(Stream low, std::span<uint16_t> values) {
   const ByteView lows = take(low, values.size());
   const ByteView highs = streams_[index_of(low) + 1].bytes(values.size());
@@ -91,6 +94,17 @@ void StreamReader::take_wide(Stream low, std::span<uint16_t> values) {
 
 void StreamReader::unspread(ByteSpan rows, Spread spread) {
   const size_t units = rows.size() / spread.stride;
+  if (spread.stride == 2 && spread.taken == 2) {
+    // Both bytes at once, since stores of every other byte cannot be vectorised.
+    const uint8_t* const lows = streams_[0].bytes(units).data();
+    const uint8_t* const highs = streams_[1].bytes(units).data();
+    uint8_t* const to = rows.data();
+    for (size_t i = 0; i < units; ++i) {
+      to[2 * i] = lows[i];
+      to[2 * i + 1] = highs[i];
+    }
+    return;
+  }
   for (uint32_t way = 0; way < spread.ways; ++way) {
     const uint8_t* const from = streams_[way].bytes(units * spread.taken / spread.ways).data();
     uint8_t* const to = rows.data();

@@ -3,8 +3,7 @@
 #include <array>
 #include <vector>
 
-#include "codec/byte_reader.h"
-#include "codec/byte_writer.h"
+#include "codec/entropy/packed_bytes.h"
 
 namespace kvtrie {
 
@@ -43,7 +42,7 @@ class StreamWriter {
   // The low bytes go to `low`, the high bytes to the stream after it.
   void put_wide(Stream low, std::span<const uint16_t> values);
   void spread(ByteView rows, Spread spread);
-  void write(ByteWriter& out) const;
+  void write(ByteWriter& out, Packing packing) const;
 
  private:
   std::array<Bytes, kStreamCount> streams_;
@@ -54,6 +53,7 @@ class StreamReader {
  public:
   void open(ByteReader& in, size_t most_bytes);
   ByteView take(Stream stream, size_t size);
+  void take_signed(Stream stream, size_t count, std::vector<int8_t>& values);
   void take_wide(Stream low, std::span<uint16_t> values);
   void unspread(ByteSpan rows, Spread spread);
   void finish() const;

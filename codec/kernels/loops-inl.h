@@ -105,22 +105,28 @@ inline size_t nearest_sketch(const Sketch* candidates, size_t count,
   return 0xffff - (best & 0xffff);
 }
 
-// A code is range-coded as an f16 subnormal, whose unit is 2^-24, or 96 levels below 1.
 inline void forecast_codes(const GroupScale* groups, size_t width, const int32_t* __restrict levels,
                            int32_t row_level, float* __restrict predictions,
                            int32_t* __restrict code_levels) noexcept {
-  constexpr int32_t kUnitLevel = -96;
-  constexpr int32_t kWidestLevel = 28;  // a scale of 128 codes
   for (size_t first = 0; first < width; first += kGroupValues) {
-    const GroupScale group = groups[first / kGroupValues];
-    const float inverse = group.scale == 0 ? 0 : 1 / group.scale;
-    const int32_t shift = row_level - level_of(std::fabs(group.scale));
+    const CodeScale scale(groups[first / kGroupValues]);
     for (size_t c = first; c < first + kGroupValues; ++c) {
-      const int32_t level = levels[c] + shift < kWidestLevel ? levels[c] + shift : kWidestLevel;
-      // Code q stands for the interval from q to q + 1, whose middle is half a unit up.
-      predictions[c] = ((predictions[c] - group.offset) * inverse + 0.5F) * 0x1p-24F;
-      code_levels[c] = level + kUnitLevel;
+      code_levels[c] = levels[c] + row_level;
+      scale.restate(predictions[c], code_levels[c]);
     }
+  }
+}
+
+inline void allow_for_rounding(Half half, size_t width, const float* __restrict predictions,
+                               int32_t* __restrict levels) noexcept {
+  const auto larger = [](int32_t a, int32_t b) { return a > b ? a : b; };
+  const int32_t bias = 127 + mantissa_bits(half);
+  const int32_t finest = finest_grid(half);
+  for (size_t c = 0; c < width; ++c) {
+    const int32_t exponent = __builtin_bit_cast(int32_t, predictions[c]) >> 23 & 0xff;
+    const int32_t last_bit = 4 * larger(exponent - bias, finest);
+    const int32_t above = levels[c] - last_bit;
+    levels[c] = last_bit + larger(above, larger(above >> 1, (above >> 3) - 4));
   }
 }
 
@@ -129,7 +135,7 @@ inline void dequantise(const GroupScale* groups, size_t width, const uint16_t* _
   for (size_t first = 0; first < width; first += kGroupValues) {
     const GroupScale group = groups[first / kGroupValues];
     for (size_t c = first; c < first + kGroupValues; ++c) {
-      const float value = group.scale * static_cast<float>(code_of(patterns[c])) + group.offset;
+      const float value = group.value_of(patterns[c]);
       values[c] = static_cast<uint16_t>(__builtin_bit_cast(uint32_t, value) >> 16);
     }
   }
@@ -145,5 +151,6 @@ inline LoopKernels loop_kernels() {
           .dot = dot,
           .nearest_sketch = nearest_sketch,
           .forecast_codes = forecast_codes,
+          .allow_for_rounding = allow_for_rounding,
           .dequantise = dequantise};
 }

@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #include "codec/block_shape.h"
+#include "codec/kernels/range_coder.h"
 
 namespace kvtrie {
 
@@ -57,6 +58,32 @@ using Sketch = std::array<uint64_t, 8>;
 struct GroupScale {
   float scale;
   float offset;
+
+  float value_of(uint16_t pattern) const {
+    return scale * static_cast<float>(code_of(pattern)) + offset;
+  }
+};
+
+// Restates forecasts in units of a group's scale (spec, "Quantised planes").
+struct CodeScale {
+  explicit CodeScale(GroupScale of)
+      : group(of),
+        inverse(of.scale == 0 ? 0 : 1 / of.scale),
+        level(level_of(std::fabs(of.scale))) {}
+
+  // A code is range-coded as an f16 subnormal, whose unit is 2^-24, or 96 levels below 1.
+  void restate(float& prediction, int32_t& value_level) const {
+    constexpr int32_t kUnitLevel = -96;
+    constexpr int32_t kWidestLevel = 28;  // a scale of 128 codes
+    // Code q stands for the interval from q to q + 1, whose middle is half a unit up.
+    prediction = ((prediction - group.offset) * inverse + 0.5F) * 0x1p-24F;
+    value_level =
+        (value_level - level < kWidestLevel ? value_level - level : kWidestLevel) + kUnitLevel;
+  }
+
+  GroupScale group;
+  float inverse;
+  int32_t level;
 };
 
 struct LoopKernels {
@@ -77,6 +104,10 @@ struct LoopKernels {
   // Spec, "Quantised planes". Restates a row's forecast in units of each group's scale.
   void (*forecast_codes)(const GroupScale* groups, size_t width, const int32_t* levels,
                          int32_t row_level, float* predictions, int32_t* code_levels) noexcept;
+  // Spec, "Near-copies". A difference far below a value's last bit still tips its rounding now and
+  // then, so such levels are raised.
+  void (*allow_for_rounding)(Half, size_t width, const float* predictions,
+                             int32_t* levels) noexcept;
   // Code patterns to bf16 values.
   void (*dequantise)(const GroupScale* groups, size_t width, const uint16_t* patterns,
                      uint16_t* values) noexcept;

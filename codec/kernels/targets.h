@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "codec/kernels/loops.h"
+#include "codec/kernels/matrix.h"
 #include "codec/kernels/predictor.h"
 #include "codec/kernels/range_coder.h"
 
@@ -15,6 +16,7 @@ struct Kernels {
   RangeKernels range;
   PredictorKernels predictor;
   LoopKernels loops;
+  MatrixKernels matrix;
 };
 
 // The targets that this CPU runs, best first; the last is "scalar".

@@ -16,13 +16,15 @@ std::vector<Kernels> find_kernels() {
     found.push_back({.target = hwy::TargetName(target),
                      .range = simd_range_kernels(),
                      .predictor = simd_predictor_kernels(),
-                     .loops = simd_loop_kernels()});
+                     .loops = simd_loop_kernels(),
+                     .matrix = simd_matrix_kernels()});
   }
   hwy::GetChosenTarget().Update(hwy::SupportedTargets());
   found.push_back({.target = "scalar",
                    .range = scalar_range_kernels(),
                    .predictor = scalar_predictor_kernels(),
-                   .loops = scalar_loop_kernels()});
+                   .loops = scalar_loop_kernels(),
+                   .matrix = scalar_matrix_kernels()});
   return found;
 }
 

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <numeric>
 
+#include "codec/predict/fitting.h"
+
 namespace kvtrie {
 namespace {
 
@@ -11,39 +13,6 @@ namespace {
 constexpr size_t kRowsForChannels = 8;
 // What a channel's two gains take in the streams, as measured on real caches.
 constexpr float kGainCostBits = 10;
-// The scale of the coder's distribution over its mean absolute deviation.
-constexpr float kScalePerDeviation = 1.19F;
-// Below this no deviation is told from 0; it keeps standardised values finite.
-constexpr float kLeastDeviation = 0x1p-30F;
-
-template <class Integer>
-Integer quantise(float value, float lowest, float highest) {
-  const float kept = value > lowest ? std::min(value, highest) : lowest;  // NaN becomes `lowest`
-  return static_cast<Integer>(kept + (kept < 0 ? -0.5F : 0.5F));
-}
-
-struct Pair {
-  float previous;
-  float reference;
-};
-
-// Least squares for two predictors, drawn towards `prior` with the strength `ridge`.
-Pair solve(float pp, float pr, float rr, float xp, float xr, float ridge, float prior) {
-  pp += ridge;
-  rr += ridge;
-  xp += ridge * prior;
-  xr += ridge * prior;
-  const float determinant = pp * rr - pr * pr;
-  if (!(determinant > 0)) return {.previous = prior, .reference = prior};
-  return {.previous = (xp * rr - xr * pr) / determinant,
-          .reference = (xr * pp - xp * pr) / determinant};
-}
-
-// 2^(level / 4)
-float scale_of(int level) {
-  constexpr std::array<float, 4> kQuarterOctaves{1, 1.189207F, 1.414214F, 1.681793F};
-  return power_of_two(level >> 2) * kQuarterOctaves[level & 3];
-}
 
 }  // namespace
 
@@ -105,10 +74,10 @@ void PlaneFitter::fit_weights(const PlaneValues& plane) {
       --coded_rows_;
       continue;
     }
-    const Pair weights =
-        solve(energies[r - 1], sums.pr, energies[reference], sums.xp, sums.xr, 0.01F, 0);
-    model_->previous_weights[r] = quantise<int8_t>(weights.previous * kUnitWeight, -16, 16);
-    model_->reference_weights[r] = quantise<int8_t>(weights.reference * kUnitWeight, -16, 16);
+    const WeightPair weights =
+        solve_pair(energies[r - 1], sums.pr, energies[reference], sums.xp, sums.xr, 0.01F, 0);
+    model_->previous_weights[r] = quantise<int8_t>(weights.first * kUnitWeight, -16, 16);
+    model_->reference_weights[r] = quantise<int8_t>(weights.second * kUnitWeight, -16, 16);
   }
 }
 
@@ -127,9 +96,9 @@ void PlaneFitter::fit_gains() {
       return sum(kXx) - 2 * (p * sum(kXp) + r * sum(kXr)) + p * p * sum(kPp) +
              2 * p * r * sum(kPr) + r * r * sum(kRr);
     };
-    const Pair gains = solve(sum(kPp), sum(kPr), sum(kRr), sum(kXp), sum(kXr), 1, 1);
-    model_->previous_gains[c] = quantise<int8_t>(gains.previous * kUnitGain, -127, 127);
-    model_->reference_gains[c] = quantise<int8_t>(gains.reference * kUnitGain, -127, 127);
+    const WeightPair gains = solve_pair(sum(kPp), sum(kPr), sum(kRr), sum(kXp), sum(kXr), 1, 1);
+    model_->previous_gains[c] = quantise<int8_t>(gains.first * kUnitGain, -127, 127);
+    model_->reference_gains[c] = quantise<int8_t>(gains.second * kUnitGain, -127, 127);
     const float before = error(1, 1);
     const float after = error(static_cast<float>(model_->previous_gains[c]) / kUnitGain,
                               static_cast<float>(model_->reference_gains[c]) / kUnitGain);
@@ -168,7 +137,8 @@ void PlaneFitter::fit_levels() {
     const int level = std::clamp(level_of(scale), -128, 127);
     model_->levels[c] = static_cast<int8_t>(level);
     model_->means[c] = quantise<int16_t>(means_[c] / mean_step(level), -32767, 32767);
-    factors[c] = kScalePerDeviation * deviations_[c] / scale_of(level) / static_cast<float>(width_);
+    factors[c] =
+        kScalePerDeviation * deviations_[c] / scale_of_level(level) / static_cast<float>(width_);
   }
   for (size_t r = 0; r < rows_; ++r) {
     if (is_copy(r)) continue;

@@ -3,14 +3,17 @@
 #include "codec/kernels/range_coder.h"
 
 namespace kvtrie {
-namespace {
 
-void take(StreamReader& in, Stream stream, size_t count, std::vector<int8_t>& values) {
-  const ByteView bytes = in.take(stream, count);
-  values.assign(bytes.begin(), bytes.end());
+void read_row_levels(StreamReader& in, size_t rows, size_t first_copy,
+                     std::vector<int8_t>& levels) {
+  in.take_signed(Stream::kRowLevel, rows, levels);
+  for (size_t r = 0; r < rows; ++r) {
+    const int8_t level = levels[r];
+    if (level == kCopyRow ? r < first_copy : level < kLowestRowLevel || level > kHighestRowLevel) {
+      fail(ErrorKind::kCorrupt, "a block is malformed: a row's level is out of range");
+    }
+  }
 }
-
-}  // namespace
 
 void write_plane_model(const PlaneModel& model, StreamWriter& out) {
   std::vector<uint16_t> folded;
@@ -33,18 +36,12 @@ void read_plane_model(StreamReader& in, size_t rows, size_t width, PlaneModel& m
   for (size_t c = 0; c < width; ++c) {
     model.means[c] = static_cast<int16_t>(folded[c] >> 1 ^ -(folded[c] & 1));
   }
-  take(in, Stream::kChannelLevel, width, model.levels);
-  take(in, Stream::kPreviousGain, width, model.previous_gains);
-  take(in, Stream::kReferenceGain, width, model.reference_gains);
-  take(in, Stream::kRowLevel, rows, model.row_levels);
-  take(in, Stream::kPreviousWeight, rows, model.previous_weights);
-  take(in, Stream::kReferenceWeight, rows, model.reference_weights);
-  for (size_t r = 0; r < rows; ++r) {
-    const int8_t level = model.row_levels[r];
-    if (level == kCopyRow ? r == 0 : level < kLowestRowLevel || level > kHighestRowLevel) {
-      fail(ErrorKind::kCorrupt, "a block is malformed: a row's level is out of range");
-    }
-  }
+  in.take_signed(Stream::kChannelLevel, width, model.levels);
+  in.take_signed(Stream::kPreviousGain, width, model.previous_gains);
+  in.take_signed(Stream::kReferenceGain, width, model.reference_gains);
+  read_row_levels(in, rows, 1, model.row_levels);
+  in.take_signed(Stream::kPreviousWeight, rows, model.previous_weights);
+  in.take_signed(Stream::kReferenceWeight, rows, model.reference_weights);
 }
 
 void write_distances(const Distances& distances, StreamWriter& out) {

@@ -33,6 +33,9 @@ struct PlaneModel {
 // of one.
 using Distances = std::vector<uint16_t>;
 
+// Rows from `first_copy` on may be copies.
+void read_row_levels(StreamReader& in, size_t rows, size_t first_copy, std::vector<int8_t>& levels);
+
 void write_plane_model(const PlaneModel& model, StreamWriter& out);
 void read_plane_model(StreamReader& in, size_t rows, size_t width, PlaneModel& model);
 

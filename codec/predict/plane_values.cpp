@@ -151,6 +151,16 @@ const GroupScale* PlaneValues::groups(size_t row) const {
   return groups_.empty() ? nullptr : &groups_[row * width_ / kGroupValues];
 }
 
+void PlaneValues::widen_row(size_t row, float* values) const {
+  if (groups_.empty())
+    return kernels_->predictor.widen_for_fit(value_half(), patterns(row), width_, values);
+  for (size_t first = 0; first < width_; first += kGroupValues) {
+    const GroupScale group = groups(row)[first / kGroupValues];
+    const uint16_t* const codes = &own_patterns_[row * width_ + first];
+    for (size_t i = 0; i < kGroupValues; ++i) values[first + i] = group.value_of(codes[i]);
+  }
+}
+
 void PlaneValues::dequantise(size_t row) {
   kernels_->loops.dequantise(groups(row), width_, &own_patterns_[row * width_],
                              &own_values_[row * width_]);

@@ -37,6 +37,8 @@ class PlaneValues {
   const uint8_t* row_bytes(size_t row) const { return plane_ + row * shape_.row_bytes; }
   const uint8_t* patterns(size_t row) const { return patterns_ + 2 * row * width_; }
   const uint8_t* values(size_t row) const { return values_ + 2 * row * width_; }
+  // As floats, with 0 for one that is huge or not finite.
+  void widen_row(size_t row, float* values) const;
   // Null unless the plane is quantised.
   const GroupScale* groups(size_t row) const;
 

@@ -12,8 +12,10 @@ add_library(kvtrie_cli
   cmd_remove.cpp
   cmd_repair.cpp
   cmd_resume.cpp
+  cmd_train.cpp
   cmd_unpack.cpp
   cmd_verify.cpp
+  coding_flags.cpp
   context.cpp
   engine_run.cpp
   json.cpp
@@ -24,6 +26,7 @@ add_library(kvtrie_cli
   pack_report.cpp
   progress.cpp
   text.cpp
+  training_text.cpp
   trie_drawing.cpp)
 target_compile_definitions(kvtrie_cli PRIVATE KVTRIE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(kvtrie_cli

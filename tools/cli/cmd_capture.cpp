@@ -14,12 +14,6 @@ struct Text {
   std::vector<Token> tokens;
 };
 
-bool is_chat_file(const std::filesystem::path& path) {
-  std::string extension = path.extension().string();
-  for (char& c : extension) c = static_cast<char>(std::tolower(static_cast<uint8_t>(c)));
-  return extension == ".jsonl" || extension == ".ndjson";
-}
-
 class Capture final : public Command {
  public:
   Usage usage() const override {

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "format/eviction.h"
+#include "tools/cli/coding_flags.h"
 #include "tools/cli/json.h"
 #include "tools/cli/names.h"
 #include "tools/cli/new_archive.h"
@@ -47,7 +48,8 @@ class Compact final : public Command {
             "meanwhile.\n"
             "--max-size evicts superseded turns first, then the sessions that save the least "
             "prefill, were\n"
-            "resumed least often and longest ago, for each byte that only they hold.",
+            "resumed least often and longest ago, for each byte that only they hold.\n"
+            "With --codec, --profile or --level it also recodes the rows.",
             "kvtrie compact chats.kvt --max-size 20G --pin manual --dry-run"};
   }
 
@@ -60,6 +62,7 @@ class Compact final : public Command {
         "pin", "NAME", [this](const std::string& name) { pins_.push_back(name); },
         "never evict this session");
     options.flag("dry-run", dry_run_, "show the plan, and change nothing");
+    coding_.declare(options);
   }
 
   void run(Operands operands, Context& context) override {
@@ -68,9 +71,11 @@ class Compact final : public Command {
     const std::string path = std::filesystem::is_symlink(operands[0], error)
                                  ? std::filesystem::canonical(operands[0], error).string()
                                  : operands[0];
+    coding_.load(context, {});
     Archive& archive = dry_run_ ? context.read(operands[0]) : context.write(operands[0], false);
     const uint64_t bytes_before = archive.file().size();
     Plan plan = make_plan(archive, context);
+    check_profile(archive, plan);
     if (dry_run_) return report(plan, bytes_before, plan.size_bytes(), context);
 
     const uint64_t free_bytes = context.files().free_bytes_beside(path);
@@ -129,9 +134,25 @@ class Compact final : public Command {
     return plan;
   }
 
-  static std::unique_ptr<ArchiveWriter> build(Archive& archive, const Plan& plan,
-                                              const std::string& path, Context& context) try {
-    return build_archive(archive, plan.kept(), path, context);
+  // An archive may hold several models, so the profile need fit only one session.
+  void check_profile(Archive& archive, const Plan& plan) const {
+    if (coding_.options().profile == nullptr) return;
+    std::string why = "it has no sessions";
+    for (const SessionEntry& entry : plan.kept()) {
+      survives_damage([&] {
+        const Session session = archive.read_session(entry);
+        why = coding_.misfit(session.info.identity, session.layout);
+      });
+      if (why.empty()) return;
+    }
+    coding_.refuse("any session of " + archive.path().string(), why);
+  }
+
+  std::unique_ptr<ArchiveWriter> build(Archive& archive, const Plan& plan, const std::string& path,
+                                       Context& context) const try {
+    const CodingOptions recoding = coding_.options();
+    return build_archive(archive, plan.kept(), path, context,
+                         coding_.any_given() ? &recoding : nullptr);
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::kIo) throw;
     fail(ErrorKind::kIo, "{} (compacting needs about {} of free space; the archive is unchanged)",
@@ -170,6 +191,7 @@ class Compact final : public Command {
   uint64_t max_bytes_ = UINT64_MAX;
   std::vector<std::string> pins_;
   bool dry_run_ = false;
+  CodingFlags coding_;
 };
 
 }  // namespace

@@ -1,5 +1,6 @@
 #include <fmt/ranges.h>
 
+#include "format/profile_file.h"
 #include "tools/cli/json.h"
 #include "tools/cli/names.h"
 #include "tools/cli/text.h"
@@ -107,6 +108,42 @@ void inspect_cache(const File& file, Context& context) {
                       {"tail_bytes", state.tail_bytes}});
 }
 
+void inspect_profile(const File& file, Context& context) {
+  const ProfileFile stored = ProfileFile::read(file);
+  const Profile& profile = stored.profile();
+  std::string text =
+      printable(fmt::format("{}: a profile for {}, {}, from {}", file.path().string(),
+                            profile.identity.describe(), human_size(file.size()),
+                            counted(profile.rows, "token"))) +
+      "\n";
+  Json predictors = Json::array();
+  for (size_t i = 0; i < profile.predictors.size(); ++i) {
+    const SectionKind& kind = profile.predictors[i].kind;
+    const ByteView bytes = stored.predictor_bytes(i);
+    size_t weights = 0;
+    size_t values = 0;
+    for (const PlanePredictor& plane : read_predictor(bytes, kind.widths)) {
+      weights += plane.weights.size();
+      values += plane.width();
+    }
+    const size_t cost = weights / std::max<size_t>(values, 1);
+    const int level = profile.predictors[i].level;
+    text += fmt::format("  from level {}: {}, {} multiply-adds a value, {}\n", level,
+                        kind.describe(), cost, human_size(bytes.size()));
+    predictors.push_back({{"level", level},
+                          {"planes", kind.widths.size()},
+                          {"sliding", kind.sliding},
+                          {"multiply_adds", cost},
+                          {"bytes", bytes.size()}});
+  }
+  if (!context.wants_json()) return context.print(text);
+  context.print_json({{"format", "profile"},
+                      {"model", profile.identity.is_known() ? Json(profile.identity.name) : Json()},
+                      {"profile_bytes", file.size()},
+                      {"tokens", profile.rows},
+                      {"predictors", predictors}});
+}
+
 class Inspect final : public Command {
  public:
   Usage usage() const override {
@@ -114,7 +151,8 @@ class Inspect final : public Command {
             "For an archive: its totals, where its bytes go, and its trie. Each line of the trie "
             "is a run of\n"
             "tokens that is stored once, with the sessions that end there. For a cache file: its "
-            "layout.",
+            "layout.\n"
+            "For a profile: its model, and what each level costs.",
             "kvtrie inspect chats.kvt"};
   }
 
@@ -125,7 +163,8 @@ class Inspect final : public Command {
   void run(Operands operands, Context& context) override {
     if (const std::unique_ptr<File> file = context.files().open(operands[0], Access::kRead);
         !has_archive_magic(*file)) {
-      return inspect_cache(*file, context);
+      return has_profile_magic(*file) ? inspect_profile(*file, context)
+                                      : inspect_cache(*file, context);
     }
     Archive& archive = context.read(operands[0]);
     const Footprint footprint = measure_footprint(archive, archive.sessions());
@@ -159,7 +198,7 @@ class Inspect final : public Command {
 
   static void print_json(const Totals& totals, const Footprint& footprint,
                          const std::vector<TrieEdge>& edges, Context& context) {
-    constexpr std::array kKeys{"rows", "tokens", "states", "opaque", "records"};
+    constexpr std::array kKeys{"rows", "tokens", "states", "opaque", "profiles", "records"};
     Json bytes;
     for (size_t kind = 0; kind < kContentKinds; ++kind) bytes[kKeys[kind]] = totals.live[kind];
     bytes["reclaimable"] = totals.reclaimable_bytes;
@@ -172,7 +211,7 @@ class Inspect final : public Command {
     }
     context.print_json({{"archive_bytes", totals.archive_bytes},
                         {"source_bytes", totals.source_bytes},
-                        {"profile_bytes", 0},
+                        {"profile_bytes", totals.live[static_cast<size_t>(Content::kProfiles)]},
                         {"format_version", kFormatVersion},
                         {"session_count", footprint.sessions.size()},
                         {"tokens", totals.tokens},
@@ -184,8 +223,8 @@ class Inspect final : public Command {
 
   void print_text(const std::string& path, const Totals& totals, const Footprint& footprint,
                   const std::vector<TrieEdge>& edges, Context& context) const {
-    constexpr std::array kLabels{"K and V rows", "token lists", "recurrent states", "opaque bytes",
-                                 "header and records"};
+    constexpr std::array kLabels{"K and V rows", "token lists", "recurrent states",
+                                 "opaque bytes", "profiles",    "header and records"};
     std::vector<std::vector<std::string>> rows;
     for (size_t kind = 0; kind < kContentKinds; ++kind) {
       if (totals.live[kind] != 0)

@@ -33,7 +33,9 @@ class InputList {
     std::error_code ignored;
     if (!fs::is_directory(path, ignored))
       return add_with_sidecars(path, name.value_or(path.filename().string()));
-    const std::vector<fs::path> files = files_in(path);
+    std::vector<fs::path> files = files_in(path, context_);
+    std::erase_if(files,
+                  [&](const fs::path& file) { return is_archive(context_.files().status(file)); });
     if (files.empty()) fail(ErrorKind::kInvalidArgument, "{} has no files to pack", path.string());
     for (const fs::path& file : files) {
       add_with_sidecars(file, (name ? *name + "/" : "") + file.lexically_relative(path).string());
@@ -45,23 +47,6 @@ class InputList {
  private:
   bool is_archive(const std::optional<FileStatus>& status) const {
     return archive_ && status && status->is_same_file(*archive_);
-  }
-
-  std::vector<fs::path> files_in(const fs::path& folder) const try {
-    std::vector<fs::path> files;
-    for (const fs::directory_entry& entry : fs::recursive_directory_iterator(folder)) {
-      std::error_code ignored;
-      if (entry.is_regular_file(ignored)) {
-        if (!is_archive(context_.files().status(entry.path()))) files.push_back(entry.path());
-      } else if (entry.is_symlink(ignored) || !entry.is_directory(ignored)) {
-        context_.warn(
-            fmt::format("{} is not a regular file, so it is left out", entry.path().string()));
-      }
-    }
-    std::ranges::sort(files);
-    return files;
-  } catch (const fs::filesystem_error& error) {
-    fail(ErrorKind::kIo, "cannot list all of {}: {}", folder.string(), error.code().message());
   }
 
   void add_with_sidecars(const fs::path& path, const std::string& name) {
@@ -132,25 +117,24 @@ class Pack final : public Command {
     for (const std::string& path : operands.subspan(1)) list.add(path, name_);
     const std::vector<Input> inputs = list.take();
     model_.load(context);
+    store_.coding.load(context, model_.identity());
     uint64_t total_bytes = 0;
     for (const Input& input : inputs) total_bytes += input.status.size_bytes;
 
-    const bool existed = context.files().status(operands[0]).has_value();
     ArchiveWriter& archive = context.write(operands[0], true);
-    const uint64_t size_before = existed ? archive.size_bytes() : 0;
     std::vector<PackResult> results;
-    archive.transact([&] {
+    const uint64_t bytes_added = archive.transact([&] {
       results.clear();
       warnings_.clear();
       context.progress().begin("packing", total_bytes);
-      SessionWriter writer(archive, context.workers());
+      SessionWriter writer(archive, context.workers(), store_.coding.options());
       for (const Input& input : inputs) results.push_back(pack(input, archive, writer, context));
     });
     context.progress().end();
     for (const std::string& warning : warnings_) context.warn(warning);
     if (remove_source_) remove_sources(inputs, total_bytes, archive, context);
     for (const PackResult& result : results) report_session(context, result);
-    report_totals(context, results, archive.size_bytes() - size_before);
+    report_totals(context, results, bytes_added);
   }
 
  private:
@@ -176,6 +160,7 @@ class Pack final : public Command {
     info.stored_s = now_s();
     info.labels = store_.labels;
     model_.apply_to(info.identity);
+    store_.coding.check_fit(info.identity, import.layout, input.path.string());
     if (!input.sidecar_of.empty()) {
       info.labels[kSidecarLabel] = input.sidecar_of;
     } else if (!import.warning.empty()) {

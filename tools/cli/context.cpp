@@ -21,7 +21,11 @@ void Context::declare(Options& options) {
 void Context::start() {
   progress_.set_visible(environment_.err_is_terminal && !quiet_);
   workers_.emplace(threads_);
-  workers_->set_observer([this](uint64_t bytes) { progress_.advance(bytes); });
+  watch_workers();
+}
+
+void Context::watch_workers() {
+  workers().set_observer([this](uint64_t bytes) { progress_.advance(bytes); });
 }
 
 void Context::print(std::string_view text) {

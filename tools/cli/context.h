@@ -19,6 +19,8 @@ class Context {
   void declare(Options& options);
   // After the flags are parsed.
   void start();
+  // Lets the workers report to the progress line, as they do from the start.
+  void watch_workers();
 
   const Environment& environment() const { return environment_; }
   FileSystem& files() const { return environment_.files; }

@@ -61,6 +61,10 @@ void EngineRun::declare(Options& options) {
       "which sessions may supply a prefix; the default, imported, leaves out files that may be "
       "context-shifted or have no recorded model");
   store_.declare(options);
+  declare_engine(options);
+}
+
+void EngineRun::declare_engine(Options& options) {
   model_.declare(options);
   options.number("ctx-size,c", context_tokens_, 1U, kMaxRows,
                  "the most tokens to allow (default: the model's training length)");
@@ -87,10 +91,11 @@ std::optional<std::string> EngineRun::read_prompt() const {
   return file_ ? read_text_file(*file_) : prompt_;
 }
 
-void EngineRun::identify_model(Context& context) {
-  if (!model_.model())
+void EngineRun::identify_model(Context& context, bool required) {
+  if (required && !model_.model())
     fail(ErrorKind::kInvalidArgument, "this command runs a model; give --model FILE.gguf");
   model_.load(context);
+  store_.coding.load(context, identity());
   cache_.rotation = identity().rotation;
 }
 
@@ -252,17 +257,15 @@ PackResult EngineRun::store(const std::string& path, const std::string& name, ui
     info.identity.rotation = conversation_->rotation();
   }
   model_.apply_to(info.identity);
-  const bool existed = context.files().status(path).has_value();
+  store_.coding.check_fit(info.identity, import.layout, "'" + name + "'");
   ArchiveWriter& archive = context.write(path, true);
-  const uint64_t size_before = existed ? archive.size_bytes() : 0;
   PackResult result;
   context.progress().begin("packing", file.size());
-  archive.transact([&] {
-    result =
-        SessionWriter(archive, context.workers()).pack(file, import.layout, info, store_.replace);
+  bytes_added += archive.transact([&] {
+    result = SessionWriter(archive, context.workers(), store_.coding.options())
+                 .pack(file, import.layout, info, store_.replace);
   });
   context.progress().end();
-  bytes_added += archive.size_bytes() - size_before;
   context.close();
   return result;
 }

@@ -20,16 +20,19 @@ struct Prefill {
   Json json() const;
 };
 
-// What `capture` and `resume` share: their flags, the engine, and the way from an archive into it
-// and back.
+// What the commands that run a model share: their flags, the engine, and the way from an archive
+// into it and back.
 class EngineRun {
  public:
   void declare(Options& options);
+  // Only the flags of the model and the engine.
+  void declare_engine(Options& options);
+  void keep_whole_window() { engine_options_.full_window = true; }
 
   // These come in this order, the quick checks before the slow loading.
   // The text of --prompt or --file, if either was given.
   std::optional<std::string> read_prompt() const;
-  void identify_model(Context& context);
+  void identify_model(Context& context, bool required = true);
   // Throws unless the model may continue the session.
   StoredState read_named(Archive& archive, const std::string& name, Context& context) const;
   void load_engine(Context& context);
@@ -49,15 +52,16 @@ class EngineRun {
   PackResult store(const std::string& path, const std::string& name, uint64_t& bytes_added,
                    Context& context);
 
+  const ModelFlags& model() const { return model_; }
   Engine& engine() { return *engine_; }
   Conversation& conversation() { return *conversation_; }
   const ModelIdentity& identity() const { return model_.identity(); }
   const std::optional<std::string>& file() const { return file_; }
   bool has_prompt() const { return prompt_ || file_; }
   bool replaces() const { return store_.replace; }
-  // The size that --ctx-size gives, or else the model's.
-  uint32_t context_tokens() const {
-    return context_tokens_.value_or(std::min(engine_->trained_tokens(), kMaxRows));
+  // The size that --ctx-size gives, or else the model's, up to `most`.
+  uint32_t context_tokens(uint32_t most = kMaxRows) const {
+    return context_tokens_.value_or(std::min(engine_->trained_tokens(), most));
   }
 
  private:

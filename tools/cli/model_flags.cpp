@@ -107,6 +107,10 @@ void ModelFlags::load(Context& context) {
   }
 }
 
+ModelHints ModelFlags::hints() const {
+  return gguf_ ? hints_of(*gguf_, rope_) : ModelHints{.kv_heads = identity_.kv_heads};
+}
+
 void ModelFlags::apply_to(ModelIdentity& identity) const {
   ModelIdentity result = identity_.is_known() ? identity_ : identity;
   result.rotation =
@@ -153,7 +157,7 @@ void declare_labels(Options& options, std::map<std::string, std::string>& labels
 void StoreFlags::declare(Options& options) {
   options.flag("replace", replace, "replace a session that has the same name and other bytes");
   declare_labels(options, labels);
-  options.choice("codec", {"exact"}, [](size_t) {}, "how rows are coded");
+  coding.declare(options);
 }
 
 }  // namespace kvtrie

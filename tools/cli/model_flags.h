@@ -1,8 +1,7 @@
 #pragma once
 
-#include "tools/cli/command.h"
-#include "tools/engine/engine.h"
-#include "tools/interchange/gguf_model.h"
+#include "tools/cli/coding_flags.h"
+#include "tools/engine/model_hints.h"
 
 namespace kvtrie {
 
@@ -17,6 +16,8 @@ class ModelFlags {
   const std::vector<Adapter>& adapters() const { return adapters_; }
   const RopeOptions& rope() const { return rope_; }
   const ModelIdentity& identity() const { return identity_; }
+
+  ModelHints hints() const;
 
   // Overwrites what the flags tell.
   void apply_to(ModelIdentity& identity) const;
@@ -37,6 +38,7 @@ class ModelFlags {
 struct StoreFlags {
   bool replace = false;
   std::map<std::string, std::string> labels;
+  CodingFlags coding;
 
   void declare(Options& options);
 };

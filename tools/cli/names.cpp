@@ -35,6 +35,23 @@ std::vector<SessionEntry> select_sessions(Archive& archive, Operands names, bool
   return entries;
 }
 
+std::vector<fs::path> files_in(const fs::path& folder, Context& context) try {
+  std::vector<fs::path> files;
+  for (const fs::directory_entry& entry : fs::recursive_directory_iterator(folder)) {
+    std::error_code ignored;
+    if (entry.is_regular_file(ignored)) {
+      files.push_back(entry.path());
+    } else if (entry.is_symlink(ignored) || !entry.is_directory(ignored)) {
+      context.warn(
+          fmt::format("{} is not a regular file, so it is left out", entry.path().string()));
+    }
+  }
+  std::ranges::sort(files);
+  return files;
+} catch (const fs::filesystem_error& error) {
+  fail(ErrorKind::kIo, "cannot list all of {}: {}", folder.string(), error.code().message());
+}
+
 bool is_safe_name(std::string_view name) {
   if (name.empty() || name.find('\0') != std::string_view::npos) return false;
   return std::ranges::none_of(std::views::split(name, '/'), [](auto range) {
@@ -63,13 +80,17 @@ void check_output(Context& context, const Archive& archive, const fs::path& path
     fail(ErrorKind::kInvalidArgument, "{} is the archive itself; choose another output",
          path.string());
   }
+  check_output(context, path, force);
+}
+
+void check_output(Context& context, const fs::path& path, bool force) {
   std::error_code ignored;
   const fs::file_status entry = fs::symlink_status(path, ignored);
   if (fs::exists(entry) && !fs::is_regular_file(entry) && !fs::is_symlink(entry)) {
     fail(ErrorKind::kIo, "cannot write {}: something other than a file has that name",
          path.string());
   }
-  if ((status || fs::exists(entry)) && !force) refuse_existing(path);
+  if ((context.files().status(path) || fs::exists(entry)) && !force) refuse_existing(path);
 }
 
 std::string list_names(const std::vector<std::string>& names) {

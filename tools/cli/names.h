@@ -17,6 +17,9 @@ std::vector<SessionEntry> sidecars_of(Archive& archive, const std::string& name)
 // The named sessions, each once, or all if there are no names. Throws if one is missing.
 std::vector<SessionEntry> select_sessions(Archive& archive, Operands names, bool with_sidecars);
 
+// The regular files at any depth, in order. It warns of whatever else is there.
+std::vector<std::filesystem::path> files_in(const std::filesystem::path& folder, Context& context);
+
 // Whether the name, as a path, stays inside the folder that it is joined to.
 bool is_safe_name(std::string_view name);
 // Throws unless a new session may have this name.
@@ -25,6 +28,7 @@ void check_new_name(std::string_view name);
 // Throws if writing `path` would destroy the archive, a folder, or a file without `force`.
 void check_output(Context& context, const Archive& archive, const std::filesystem::path& path,
                   bool force);
+void check_output(Context& context, const std::filesystem::path& path, bool force);
 [[noreturn]] void refuse_existing(const std::filesystem::path& path);
 
 // "'a', 'b' and 3 more"

@@ -7,11 +7,12 @@
 namespace kvtrie {
 
 std::unique_ptr<ArchiveWriter> build_archive(Archive& from, std::span<const SessionEntry> sessions,
-                                             const std::string& path, Context& context) {
+                                             const std::string& path, Context& context,
+                                             const CodingOptions* recoding) {
   std::unique_ptr<ArchiveWriter> to = context.draft(path);
   context.progress().begin("copying and verifying", source_bytes_of(from, sessions));
   try {
-    rewrite(from, sessions, *to, context.workers());
+    rewrite(from, sessions, *to, context.workers(), recoding);
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::kCorrupt) throw;
     std::vector<std::string> names;

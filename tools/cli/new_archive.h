@@ -1,5 +1,6 @@
 #pragma once
 
+#include "format/profile_store.h"
 #include "tools/cli/context.h"
 
 namespace kvtrie {
@@ -7,7 +8,8 @@ namespace kvtrie {
 // For `copy`, `compact` and `repair`: a verified archive of just these sessions, which is to be
 // published as `path`. If some are damaged, the error names them all.
 std::unique_ptr<ArchiveWriter> build_archive(Archive& from, std::span<const SessionEntry> sessions,
-                                             const std::string& path, Context& context);
+                                             const std::string& path, Context& context,
+                                             const CodingOptions* recoding = nullptr);
 
 // The archive that `copy` and `repair` write, and its flags.
 class OutputArchive {

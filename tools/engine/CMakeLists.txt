@@ -1,5 +1,8 @@
-add_library(kvtrie_engine conversation.cpp engine.cpp)
+add_library(kvtrie_engine conversation.cpp engine.cpp model_hints.cpp module.cpp)
 target_link_libraries(kvtrie_engine PUBLIC kvtrie_interchange PRIVATE ${CMAKE_DL_LIBS})
+target_compile_definitions(kvtrie_engine PRIVATE
+  KVTRIE_REGRESSION_MODULE="$<TARGET_FILE_NAME:kvtrie_regression>")
+add_dependencies(kvtrie_engine kvtrie_regression)
 
 if(KVTRIE_WITH_LLAMA)
   add_library(kvtrie_llama MODULE llama_engine.cpp)
@@ -23,6 +26,6 @@ if(KVTRIE_WITH_LLAMA)
     target_link_libraries(kvtrie_llama PRIVATE llama)
   endif()
   target_compile_definitions(kvtrie_engine PRIVATE
-    KVTRIE_ENGINE_MODULE="../lib/$<TARGET_FILE_NAME:kvtrie_llama>")
+    KVTRIE_ENGINE_MODULE="$<TARGET_FILE_NAME:kvtrie_llama>")
   add_dependencies(kvtrie_engine kvtrie_llama)
 endif()

@@ -1,20 +1,19 @@
 #include "tools/engine/engine.h"
 
-#include <dlfcn.h>
+#include <cstdlib>
 
-#include "codec/error.h"
+#include "tools/engine/module.h"
 
 namespace kvtrie {
 
 std::unique_ptr<Engine> load_engine([[maybe_unused]] const EngineOptions& options) {
 #ifdef KVTRIE_ENGINE_MODULE
-  // The module is never unloaded: llama.cpp's backends keep threads and static state.
-  const std::filesystem::path module =
-      std::filesystem::read_symlink("/proc/self/exe").parent_path() / KVTRIE_ENGINE_MODULE;
-  void* const handle = dlopen(module.c_str(), RTLD_NOW | RTLD_GLOBAL);
-  void* const symbol = handle != nullptr ? dlsym(handle, "kvtrie_make_engine") : nullptr;
-  if (symbol == nullptr) fail(ErrorKind::kUnsupported, "cannot load llama.cpp: {}", dlerror());
-  return std::unique_ptr<Engine>(reinterpret_cast<MakeEngine*>(symbol)(options));
+  const char* const own = std::getenv("KVTRIE_ENGINE");
+  const std::filesystem::path module = own != nullptr && *own != '\0'
+                                           ? std::filesystem::absolute(own)
+                                           : module_path(KVTRIE_ENGINE_MODULE);
+  void* const make = load_function(module, "kvtrie_make_engine", true, "llama.cpp");
+  return std::unique_ptr<Engine>(reinterpret_cast<MakeEngine*>(make)(options));
 #else
   fail(ErrorKind::kUnsupported,
        "this kvtrie was built without llama.cpp; build it with -DKVTRIE_WITH_LLAMA=ON");

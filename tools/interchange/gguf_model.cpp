@@ -17,6 +17,9 @@ constexpr uint64_t kMostEntries = 1 << 16;
 constexpr uint64_t kLongestText = 1 << 16;
 constexpr uint64_t kLongestSetting = 1 << 24;
 constexpr uint64_t kMostNumbers = 1 << 20;
+constexpr uint64_t kMostRopePairs = 512;
+constexpr std::array<std::string_view, 3> kRopeFactors{
+    "rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight"};
 
 void expect(bool holds, std::string_view otherwise) { SourceCursor::expect(holds, otherwise); }
 
@@ -70,6 +73,7 @@ void read_setting(SourceCursor& in, GgufModel& model, uint64_t& numbers_left) {
   if (key == "tokenizer.ggml.tokens") model.vocabulary = value.count;
   if (value.type == kString && value.count == 1) {
     if (key == "general.architecture") model.architecture = read_text(in);
+    if (key.ends_with(".rope.scaling.type")) model.rope_scaling = read_text(in);
     if (key == "general.name") model.name = read_text(in).substr(0, kMaxLabelBytes);
   } else if (value.type != kString && !key.starts_with("tokenizer.") &&
              value.count <= std::min<uint64_t>(kMaxSectionPlanes, numbers_left)) {
@@ -117,16 +121,29 @@ GgufModel read_gguf(const Source& file) {
   GgufModel model;
   uint64_t numbers_left = kMostNumbers;
   for (uint64_t i = 0; i < settings; ++i) read_setting(in, model, numbers_left);
+  std::vector<Extent> factors;
   for (uint64_t i = 0; i < tensors; ++i) {
     const uint64_t start = in.offset();
-    in.skip(in.u64());
-    in.skip(in.u32(), 8);  // its dimensions
-    in.skip(12);           // its type and offset
+    const bool is_factors = std::ranges::count(kRopeFactors, read_text(in)) != 0;
+    const uint32_t dimensions = in.u32();
+    const uint64_t length = dimensions == 0 ? 0 : in.u64();
+    in.skip(dimensions == 0 ? 0 : dimensions - 1, 8);
+    const bool is_f32 = in.u32() == 0;
+    const uint64_t offset = in.u64();
+    if (is_factors && is_f32 && length <= kMostRopePairs && factors.size() < kRopeFactors.size())
+      factors.push_back({.offset = offset, .size_bytes = length * sizeof(float)});
     model.header_digest += digest_since(in, start, 1);
   }
   const uint64_t alignment =
       std::clamp<uint64_t>(model.number("alignment", 32), 1, kLongestSetting);
   model.data_offset = std::min((in.offset() + alignment - 1) / alignment * alignment, in.end());
+  for (const Extent extent : factors) {
+    const uint64_t size = in.end() - model.data_offset;
+    if (extent.offset > size || extent.size_bytes > size - extent.offset) continue;
+    file.read(
+        model.data_offset + extent.offset,
+        writable_bytes_of(model.rope_factors.emplace_back(extent.size_bytes / sizeof(float))));
+  }
   return model;
 }
 

@@ -15,8 +15,11 @@ struct GgufModel {
   std::string architecture;
   std::string name;  // may be empty
   uint64_t vocabulary = 0;
+  std::string rope_scaling;  // may be empty
+  // Each is a way in which the model may divide its RoPE's angles, by pair.
+  std::vector<std::vector<float>> rope_factors;
   uint32_t files = 1;  // into which the model is split
-  // Integers and short lists of them, by key without the architecture's prefix.
+  // Integers, floats' bits and short lists of them, by key without the architecture's prefix.
   std::map<std::string, std::vector<uint64_t>, std::less<>> numbers;
   // Of the settings that affect the cache, and of the tensors' names, shapes and types.
   Digest header_digest;

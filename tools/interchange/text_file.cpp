@@ -135,6 +135,12 @@ std::string read_text_file(const std::filesystem::path& path) {
   return clean_text(bytes, path.string());
 }
 
+bool is_chat_file(const std::filesystem::path& path) {
+  std::string extension = path.extension().string();
+  for (char& c : extension) c = static_cast<char>(std::tolower(static_cast<uint8_t>(c)));
+  return extension == ".jsonl" || extension == ".ndjson";
+}
+
 std::vector<Chat> parse_chats(std::string_view text, std::string_view source) {
   std::vector<Chat> chats;
   for (size_t number = 1; !text.empty(); ++number) {

@@ -31,6 +31,9 @@ struct Chat {
   std::vector<ChatMessage> messages;
 };
 
+// By its extension.
+bool is_chat_file(const std::filesystem::path& path);
+
 // One object on each line: {"name": ..., "messages": [{"role": ..., "content": ...}]}.
 std::vector<Chat> parse_chats(std::string_view text, std::string_view source);
 

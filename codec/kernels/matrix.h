@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace kvtrie {
+
+// A profile's matrix product (spec, "Profiled blocks") works on batches of rows and tiles of
+// channels. It is in integers that wrap, so no order of summing can change it.
+constexpr size_t kBatchRows = 4;
+constexpr size_t kTile = 16;
+constexpr size_t kTileFeatures = kBatchRows * kTile;
+constexpr size_t kTileWeights = kTile * kTile;
+
+// Where a tile keeps the weight of one of its inputs for one of its outputs.
+constexpr size_t weight_index(size_t input, size_t output) {
+  return input / 2 * 2 * kTile + 2 * output + input % 2;
+}
+
+struct TileProduct {
+  const int16_t* features;  // by batch, tile, row and channel; never -32768
+  size_t batch_stride;
+  size_t batches;
+  const int16_t* weights;  // by tile and weight_index
+  size_t tiles;
+};
+
+struct MatrixKernels {
+  // `sums` go by batch, row and output.
+  void (*multiply_add)(const TileProduct&, int32_t* sums) noexcept;
+};
+
+MatrixKernels scalar_matrix_kernels();
+MatrixKernels simd_matrix_kernels();
+
+}  // namespace kvtrie

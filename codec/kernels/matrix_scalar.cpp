@@ -1,0 +1,26 @@
+#include "codec/kernels/matrix.h"
+
+namespace kvtrie {
+namespace {
+
+void multiply_add(const TileProduct& product, int32_t* sums) noexcept {
+  for (size_t row = 0; row < product.batches * kBatchRows; ++row, sums += kTile) {
+    const int16_t* features =
+        product.features + row / kBatchRows * product.batch_stride + row % kBatchRows * kTile;
+    for (size_t tile = 0; tile < product.tiles; ++tile, features += kTileFeatures) {
+      const int16_t* const weights = product.weights + tile * kTileWeights;
+      for (size_t output = 0; output < kTile; ++output) {
+        auto sum = static_cast<uint32_t>(sums[output]);
+        for (size_t input = 0; input < kTile; ++input)
+          sum += static_cast<uint32_t>(features[input] * weights[weight_index(input, output)]);
+        sums[output] = static_cast<int32_t>(sum);
+      }
+    }
+  }
+}
+
+}  // namespace
+
+MatrixKernels scalar_matrix_kernels() { return {.multiply_add = multiply_add}; }
+
+}  // namespace kvtrie

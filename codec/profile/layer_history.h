@@ -1,0 +1,47 @@
+#pragma once
+
+#include "codec/profile/strip_frame.h"
+
+namespace kvtrie {
+
+// Runs a predictor over one segment: it remembers the latest tiles of every row as features, and
+// multiplies them by the weights. It must see all of the section's planes, in order, however their
+// blocks are coded. The encoder and the decoder have one each.
+class LayerHistory {
+ public:
+  // The predictor must outlive the segment.
+  void begin_segment(const Predictor& predictor, size_t rows, RowOrigin origin,
+                     const Kernels& kernels);
+
+  // Moves on, and sets the frame. Throws if the predictor has no such plane.
+  const PlanePredictor& next_plane(const PlaneValues& plane);
+  StripFrame& frame() { return frame_; }
+
+  // Both take a plane's strips in order, as natural values.
+  void predict(size_t strip, float* predictions);
+  void remember(size_t strip, const float* values);
+
+  // For a plane that was coded in another way.
+  void pass_over(const PlaneValues& plane);
+
+ private:
+  void predict_tile(size_t tile, float* predictions);
+  void remember_tile(size_t tile, const float* values);
+  size_t batch_stride() const { return ring_tiles_ * kTileFeatures; }
+
+  const Predictor* predictor_ = nullptr;
+  const Kernels* kernels_ = nullptr;
+  StripFrame frame_;
+  const PlanePredictor* plane_ = nullptr;
+  size_t planes_seen_ = 0;
+  size_t first_tile_ = 0;  // of this plane, in the section
+  const int16_t* next_weights_ = nullptr;
+  size_t batches_ = 0;
+  size_t ring_tiles_ = 0;
+  std::vector<int16_t> features_;  // a ring of tiles for each batch
+  std::vector<int32_t> sums_;
+  Scratch<uint16_t> patterns_;
+  Scratch<float> values_;
+};
+
+}  // namespace kvtrie

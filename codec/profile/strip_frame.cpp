@@ -1,0 +1,217 @@
+#include "codec/profile/strip_frame.h"
+
+#include <algorithm>
+
+namespace kvtrie {
+namespace {
+
+void turn_tile(float* __restrict values, const float* __restrict cosines,
+               const float* __restrict sines, float direction) {
+  std::array<float, kTile> partners;  // NOLINT(*-member-init)
+  for (size_t i = 0; i < kTile; i += 2) {
+    partners[i] = values[i + 1];
+    partners[i + 1] = values[i];
+  }
+  for (size_t i = 0; i < kTile; ++i)
+    values[i] = values[i] * cosines[i] + partners[i] * (sines[i] * direction);
+}
+
+template <class Half>
+void butterflies(std::span<float> values, Half half) {
+  for (float* low = values.data(); low != values.data() + values.size(); low += 2 * half) {
+    for (size_t i = 0; i < half; ++i) {
+      const float high = low[i + half];
+      low[i + half] = low[i] - high;
+      low[i] += high;
+    }
+  }
+}
+
+}  // namespace
+
+// Taylor series within an eighth of a circle, where they are good to 3e-7. A libm would give other
+// last bits on other machines.
+Angle angle_of(uint32_t phase) {
+  const uint32_t quadrant = (phase + (1U << 29)) >> 30;
+  const float x =
+      static_cast<float>(static_cast<int32_t>(phase - (quadrant << 30))) * 0x1.921fb6p-30F;
+  const float y = x * x;
+  const float sine = x * (1 - y / 6 * (1 - y / 20 * (1 - y / 42)));
+  const float cosine = 1 - y / 2 * (1 - y / 12 * (1 - y / 30 * (1 - y / 56)));
+  const Angle angle = (quadrant & 1) != 0 ? Angle{.cosine = -sine, .sine = cosine}
+                                          : Angle{.cosine = cosine, .sine = sine};
+  return (quadrant & 2) != 0 ? Angle{.cosine = -angle.cosine, .sine = -angle.sine} : angle;
+}
+
+std::vector<uint16_t> slot_rows(size_t rows) {
+  const size_t part = (rows + kBatchRows - 1) / kBatchRows;
+  std::vector<uint16_t> order;
+  for (size_t first = 0; first < part; ++first) {
+    for (size_t row = first; row < rows; row += part) order.push_back(static_cast<uint16_t>(row));
+  }
+  return order;
+}
+
+void hadamard_transform(std::span<float> values, size_t size) {
+  // Short strides are vectorised only if they are constants.
+  if (size > 1) butterflies(values, std::integral_constant<size_t, 1>());
+  if (size > 2) butterflies(values, std::integral_constant<size_t, 2>());
+  if (size > 4) butterflies(values, std::integral_constant<size_t, 4>());
+  for (size_t half = 8; half < size; half *= 2) butterflies(values, half);
+  const int stages = std::countr_zero(size);
+  const float factor = power_of_two(-(stages / 2)) * (stages % 2 != 0 ? 0x1.6a09e6p-1F : 1);
+  for (float& value : values) value *= factor;
+}
+
+void StripFrame::begin_segment(size_t rows, RowOrigin origin, const Kernels& kernels) {
+  kernels_ = &kernels;
+  origin_ = origin;
+  rows_ = slot_rows(rows);
+  angle_turns_.clear();
+}
+
+void StripFrame::set_plane(const Frame& frame, const PlaneValues& plane) {
+  frame_ = &frame;
+  plane_ = &plane;
+  const bool quantised = is_quantised(plane.shape().type);
+  transformed_ = quantised && origin_.rotated && frame.hadamard > 1;
+  strip_width_ = transformed_ ? frame.period() : kTile;
+  in_order_ = std::ranges::is_sorted(frame.order);
+  channels_.clear();
+  for (uint32_t first = 0; first < plane.width(); first += static_cast<uint32_t>(frame.period())) {
+    for (const uint16_t channel : frame.order) channels_.push_back(first + channel);
+  }
+  turned_ = std::ranges::any_of(frame.turns, [](uint32_t turn) { return turn != 0; });
+  if (turned_ && frame.turns != angle_turns_) make_angles();
+  code_scales_.clear();
+  if (!quantised) return;
+  for (const uint16_t row : rows_) {
+    for (const GroupScale group : std::span(plane.groups(row), plane.width() / kGroupValues))
+      code_scales_.emplace_back(group);
+  }
+}
+
+void StripFrame::make_angles() {
+  angle_turns_ = frame_->turns;
+  cosines_.resize(slots() * frame_->period());
+  sines_.resize(cosines_.size());
+  size_t i = 0;
+  for (const uint16_t row : rows_) {
+    for (const uint32_t turn : angle_turns_) {
+      const Angle angle = angle_of((origin_.position + row) * turn);
+      cosines_[i] = cosines_[i + 1] = angle.cosine;
+      sines_[i] = -angle.sine;
+      sines_[i + 1] = angle.sine;
+      i += 2;
+    }
+  }
+}
+
+void StripFrame::gather(size_t strip, uint16_t* patterns) const {
+  const std::span channels = std::span(channels_).subspan(strip * strip_width_, strip_width_);
+  for (const uint16_t row : rows_) {
+    const uint8_t* const from = plane_->patterns(row);
+    for (const size_t channel : channels) *patterns++ = load<uint16_t>(from + 2 * channel);
+  }
+}
+
+void StripFrame::scatter(size_t strip, const uint16_t* patterns, PlaneValues& plane) const {
+  const std::span channels = std::span(channels_).subspan(strip * strip_width_, strip_width_);
+  for (const uint16_t row : rows_) {
+    uint8_t* const to = plane.output_patterns(row);
+    if (in_order_ && channels.size() == kTile) {
+      std::memcpy(to + 2 * size_t{channels[0]}, patterns, 2 * kTile);
+      patterns += kTile;
+    } else {
+      for (const size_t channel : channels) store(*patterns++, to + 2 * channel);
+    }
+  }
+}
+
+template <class Visit>
+void StripFrame::for_each_code(Patch patch, const Visit& visit) const {
+  const size_t groups = channels_.size() / kGroupValues;
+  const uint32_t* const channels = &channels_[patch.strip * strip_width_];
+  for (size_t slot = 0, width = strip_width_; slot < patch.slots; ++slot) {
+    const CodeScale* const scales = &code_scales_[(patch.first_slot + slot) * groups];
+    for (size_t first = 0; first < width; first += kTile) {
+      const size_t at = slot * width + first;
+      if (in_order_) {
+        const CodeScale scale = scales[channels[first] / kGroupValues];
+        for (size_t i = 0; i < kTile; ++i) visit(at + i, scale);
+      } else {
+        for (size_t i = 0; i < kTile; ++i)
+          visit(at + i, scales[channels[first + i] / kGroupValues]);
+      }
+    }
+  }
+}
+
+void StripFrame::widen(Patch patch, const uint16_t* patterns, float* values) const {
+  if (code_scales_.empty()) {
+    return kernels_->predictor.widen_for_fit(plane_->value_half(),
+                                             reinterpret_cast<const uint8_t*>(patterns),
+                                             patch.slots * strip_width_, values);
+  }
+  for_each_code(patch, [=](size_t i, const CodeScale& scale) {
+    values[i] = scale.group.value_of(patterns[i]);
+  });
+}
+
+void StripFrame::turn(Patch patch, float* values, float direction) const {
+  const size_t period = frame_->period();
+  size_t at = patch.first_slot * period + patch.strip * strip_width_ % period;
+  for (size_t slot = 0; slot < patch.slots; ++slot, at += period) {
+    for (size_t i = 0; i < strip_width_; i += kTile, values += kTile)
+      turn_tile(values, &cosines_[at + i], &sines_[at + i], direction);
+  }
+}
+
+void StripFrame::transform(Patch patch, float* values) {
+  if (in_order_) return hadamard_transform({values, patch.slots * strip_width_}, frame_->hadamard);
+  head_.resize(strip_width_);
+  for (size_t slot = 0; slot < patch.slots; ++slot, values += strip_width_) {
+    for (size_t i = 0; i < strip_width_; ++i) head_[frame_->order[i]] = values[i];
+    hadamard_transform(head_, frame_->hadamard);
+    for (size_t i = 0; i < strip_width_; ++i) values[i] = head_[frame_->order[i]];
+  }
+}
+
+void StripFrame::to_natural(Patch patch, float* values) {
+  if (transformed_) transform(patch, values);
+  if (turned_) turn(patch, values, -1);
+}
+
+void StripFrame::to_stored(Patch patch, float* values) {
+  if (turned_) turn(patch, values, 1);
+  if (transformed_) transform(patch, values);
+}
+
+RowForecast StripFrame::forecast(Patch patch, float* predictions, const int32_t* levels,
+                                 const int8_t* row_levels) {
+  const size_t width = strip_width_;
+  levels_.resize(patch.slots * width);
+  int32_t* const sums = levels_.data();
+  for (size_t slot = 0; slot < patch.slots; ++slot) {
+    const int32_t row_level = row_levels[patch.first_slot + slot];  // NOLINT(*-signed-char-misuse)
+    for (size_t i = 0; i < width; ++i) sums[slot * width + i] = levels[i] + row_level;
+  }
+  RowForecast result{.half = plane_->value_half(),
+                     .width = levels_.size(),
+                     .predictions = predictions,
+                     .levels = sums,
+                     .row_level = 0};
+  if (!code_scales_.empty()) {
+    for_each_code(
+        patch, [=](size_t i, const CodeScale& scale) { scale.restate(predictions[i], sums[i]); });
+    result.half = Half::kF16;
+  } else if (plane_->shape().type != ElementType::kF32) {
+    // The range coder rounds a prediction's size down, and the engine rounded to the nearest.
+    const uint32_t half_step = 1U << (22 - mantissa_bits(result.half));
+    for (size_t i = 0; i < result.width; ++i)
+      predictions[i] = std::bit_cast<float>(std::bit_cast<uint32_t>(predictions[i]) + half_step);
+  }
+  return result;
+}
+
+}  // namespace kvtrie

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "format/chunk.h"
+#include "format/model_identity.h"
+
+namespace kvtrie {
+
+// What a predictor needs a section to be like. Element types play no part.
+struct SectionKind {
+  std::vector<uint32_t> widths;
+  bool sliding = false;
+
+  static SectionKind of(const Section& section);
+  // The index's key for the profile that this kind uses, for one model or for any.
+  Digest choice_key(const ModelIdentity* identity) const;
+  std::string describe() const;
+  auto operator<=>(const SectionKind&) const = default;
+};
+
+struct StoredPredictor {
+  SectionKind kind;
+  uint8_t level = 0;  // the lowest that uses it
+  std::vector<Chunk> chunks;
+};
+
+// A model's fitted predictors (spec, "Profiles"). Its id is the digest of its payload.
+struct Profile {
+  ModelIdentity identity;
+  uint64_t rows = 0;  // that it was fitted on
+  std::vector<StoredPredictor> predictors;
+
+  bool serves(const ModelIdentity& model) const {
+    return !identity.is_known() || !model.is_known() || identity.is_same_model(model);
+  }
+  // The index of the one for such a section at that level.
+  std::optional<uint32_t> predictor_for(const SectionKind& kind, int level) const;
+  // Whether it has a predictor for some section at that level.
+  bool fits(const CacheLayout& layout, int level) const;
+};
+
+Bytes encode_profile(const Profile& profile);
+Profile decode_profile(ByteView payload);
+
+}  // namespace kvtrie

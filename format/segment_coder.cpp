@@ -1,0 +1,139 @@
+#include "format/segment_coder.h"
+
+#include <algorithm>
+
+#include "format/profile_store.h"
+
+namespace kvtrie {
+namespace {
+
+// Spec, "Content hashes". It names the base by its blocks, so that it outlasts a change of the
+// base's parent.
+Digest chain_start(const Coding& coding, const OpenSegment* base) {
+  Bytes bytes;
+  ByteWriter out(bytes);
+  if (base != nullptr) {
+    out.varint(coding.base.rows);
+    for (const BandShape& band : base->bands) write_digest(band.block, out);
+  } else if (coding.profile) {
+    write_coding(coding, out);
+  }
+  return bytes.empty() ? Digest() : digest_of(bytes);
+}
+
+}  // namespace
+
+OpenSegment::OpenSegment(const Segment& segment, std::span<const PlaneShape> planes,
+                         std::shared_ptr<const OpenSegment> its_base)
+    : coding(segment.coding), bands(band_shapes(segment, planes)), base(std::move(its_base)) {
+  if (base && coding.base.rows - 1 + segment.rows > base->rows())
+    fail(ErrorKind::kCorrupt, "a segment reaches past the end of its base");
+  if (coding.profile && !std::ranges::all_of(planes, &PlaneShape::predictable))
+    fail(ErrorKind::kCorrupt, "a segment has a profile for planes that cannot be predicted");
+  Digest chain = chain_start(coding, base.get());
+  if (!chain) return;
+  for (BandShape& band : bands) band.chain = std::exchange(chain, band.block);
+}
+
+std::vector<BandRun> OpenSegment::runs() const {
+  if (is_chain()) return {{.first = 0, .end = bands.size()}};
+  std::vector<BandRun> result;
+  result.reserve(bands.size());
+  for (size_t b = 0; b < bands.size(); ++b) result.push_back({.first = b, .end = b + 1});
+  return result;
+}
+
+std::shared_ptr<const OpenSegment> open_segment(Archive& archive, const Segment& segment,
+                                                std::span<const PlaneShape> planes) {
+  std::shared_ptr<const OpenSegment> base;
+  if (segment.coding.has_base()) {
+    const std::shared_ptr<const Segment> stored = archive.read_segment(segment.coding.base.segment);
+    if (stored->coding.has_base()) fail(ErrorKind::kCorrupt, "a segment's base has a base");
+    base = std::make_shared<const OpenSegment>(*stored, planes, nullptr);
+  }
+  return std::make_shared<const OpenSegment>(segment, planes, std::move(base));
+}
+
+std::vector<Digest> blocks_beneath(Archive& archive, const OpenSegment& segment) {
+  std::vector<Digest> blocks;
+  if (segment.base) {
+    for (const BandShape& band : segment.base->bands) blocks.push_back(band.block);
+  }
+  if (const Coding& coding = (segment.base ? *segment.base : segment).coding; coding.profile) {
+    const Profile profile = archive.read_profile(coding.profile);
+    for (const Chunk& chunk : predictor_chunks(profile, coding)) blocks.push_back(chunk.block);
+  }
+  return blocks;
+}
+
+SegmentDecoder::SegmentDecoder(Archive& archive, const OpenSegment& segment, Workspace& space)
+    : archive_(archive), segment_(segment), space_(space) {
+  if (segment.base)
+    base_ = std::make_unique<SegmentDecoder>(archive, *segment.base, space.for_base());
+  if (!segment.coding.profile) return;
+  predictor_ = load_predictor(archive, segment.coding);
+  space.decoder_history.begin_segment(*predictor_, segment.rows(), segment.coding.origin,
+                                      space.kernels);
+}
+
+const LoadedBlock& SegmentDecoder::band(size_t index) {
+  if (!segment_.is_chain()) next_band_ = std::max(next_band_, index);
+  for (; next_band_ <= index; ++next_band_) {
+    const BandShape& next = segment_.bands[next_band_];
+    loaded_ = load_block(
+        archive_, next, space_,
+        {.history = predictor_ ? &space_.decoder_history : nullptr,
+         .base = base_ ? base_->rows_for(next, segment_.coding.base.rows - 1) : ByteView()});
+  }
+  return loaded_;
+}
+
+ByteView SegmentDecoder::plane(size_t index) {
+  const auto holder =
+      std::ranges::upper_bound(segment_.bands, index, {}, &BandShape::first_plane) - 1;
+  const size_t inside = index - holder->first_plane;
+  const BlockShape before{.planes = holder->shape.planes.first(inside), .rows = holder->shape.rows};
+  return band(static_cast<size_t>(holder - segment_.bands.begin()))
+      .content.subspan(before.size_bytes(), holder->shape.plane_bytes(inside));
+}
+
+ByteView SegmentDecoder::rows_for(const BandShape& other, uint32_t first_row) {
+  const ByteSpan rows = space_.content.take(other.shape.size_bytes());
+  for (size_t p = 0, at = 0; p < other.shape.planes.size(); at += other.shape.plane_bytes(p++)) {
+    std::ranges::copy(plane(other.first_plane + p)
+                          .subspan(size_t{first_row} * other.shape.planes[p].row_bytes,
+                                   other.shape.plane_bytes(p)),
+                      &rows[at]);
+  }
+  return rows;
+}
+
+SegmentEncoder::SegmentEncoder(ArchiveWriter& archive, const OpenSegment& segment, Effort effort,
+                               Workspace& space)
+    : archive_(archive),
+      segment_(segment),
+      space_(space),
+      settings_{.effort = effort},
+      chain_(segment.bands.front().chain) {
+  if (segment.base) base_.emplace(archive, *segment.base, space.for_base());
+  if (!segment.coding.profile) return;
+  predictor_ = load_predictor(archive, segment.coding);
+  settings_.encoder_aids.history = &space.encoder_history;
+  settings_.decoder_aids.history = &space.decoder_history;
+  for (LayerHistory* const history : {&space.encoder_history, &space.decoder_history})
+    history->begin_segment(*predictor_, segment.rows(), segment.coding.origin, space.kernels);
+}
+
+Digest SegmentEncoder::store(size_t band, ByteView content, const RowSums& sums) {
+  const BandShape& shape = segment_.bands[band];
+  if (base_) {
+    settings_.encoder_aids.base = settings_.decoder_aids.base =
+        base_->rows_for(shape, segment_.coding.base.rows - 1);
+  }
+  const Digest id = block_id_of(shape.shape, sums, chain_);
+  store_block(archive_, id, shape.shape, content, space_, settings_);
+  if (segment_.is_chain()) chain_ = id;
+  return id;
+}
+
+}  // namespace kvtrie

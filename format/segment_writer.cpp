@@ -1,0 +1,129 @@
+#include "format/segment_writer.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace kvtrie {
+namespace {
+
+// New segments are coded in batches of about this many blocks.
+constexpr size_t kBatchBlocks = 1024;
+// Reading a near-copy decodes all of its base, which fewer rows do not repay.
+constexpr uint32_t kLeastNearRows = 16;
+
+}  // namespace
+
+SegmentWriter::SegmentWriter(ArchiveWriter& archive, Workers& workers, SectionSource& source,
+                             const SectionPlan& plan)
+    : archive_(archive), workers_(workers), source_(source), plan_(plan) {}
+
+Coding SegmentWriter::coding_at(uint32_t row) {
+  if (!coding_) coding_ = choose_coding(archive_, plan_.options, plan_.identity, source_.section());
+  return coding_->moved_by(source_.position_of(row));
+}
+
+bool SegmentWriter::are_good(std::vector<Digest> blocks) {
+  std::erase_if(blocks, [&](Digest id) { return good_blocks_.contains(id); });
+  std::atomic<bool> good = true;
+  workers_.run(blocks.size(), [&](size_t b, Workspace& space) {
+    if (!has_good_block(archive_, blocks[b], space)) good = false;
+  });
+  if (good) good_blocks_.insert(blocks.begin(), blocks.end());
+  return good;
+}
+
+bool SegmentWriter::stands_on_good_blocks(const OpenSegment& segment) {
+  return !segment.is_chain() || are_good(blocks_beneath(archive_, segment));
+}
+
+// Equal tokens do not prove near rows: the model may be unrecorded, and another. In one plane, a
+// near-copy has a third or more of its bytes in common with its base, and other rows a tenth.
+bool SegmentWriter::can_lean_on(const OpenSegment& segment, uint32_t row) {
+  if (!stands_on_good_blocks(segment)) return false;
+  bool near = false;
+  workers_.run(1, [&](size_t, Workspace& space) {
+    const auto plane = static_cast<uint32_t>(segment.base->bands.front().shape.planes.size() - 1);
+    const BandShape band{
+        .shape = {.planes = source_.shapes().subspan(plane, 1), .rows = segment.rows()},
+        .first_plane = plane};
+    const ByteView ours = source_.gather(band.shape, plane, row, space);
+    const ByteView theirs = SegmentDecoder(archive_, *segment.base, space.for_base())
+                                .rows_for(band, segment.coding.base.rows - 1);
+    near = 4 * std::inner_product(ours.begin(), ours.end(), theirs.begin(), size_t{0}, std::plus(),
+                                  std::equal_to()) >
+           ours.size();
+  });
+  return near;
+}
+
+NewSegment SegmentWriter::plan(uint32_t row, uint32_t end_row) {
+  uint32_t rows = std::min(source_.rows_to_grid(row), end_row - row);
+  if (!near_pieces_) near_pieces_ = plan_.near_pieces(source_.position_of(row) + kLeastNearRows);
+  const auto piece = std::ranges::upper_bound(*near_pieces_, row, {},
+                                              [](const Piece& p) { return p.row + p.count; });
+  if (piece != near_pieces_->end() && piece->row <= row) {
+    Segment near = source_.plan_segment(row, std::min(rows, piece->row + piece->count - row), 0);
+    // A near-copy of a near-copy leans on the first copy, so no chain of bases ever forms.
+    const Coding& theirs = piece->segment->coding;
+    near.coding.base = theirs.has_base() ? theirs.base : TriePlace{.segment = piece->id, .rows = 1};
+    near.coding.base.rows += piece->first + row - piece->row;
+    // A short piece before long ones must not keep them from being used.
+    const bool leads_on = piece + 1 != near_pieces_->end();
+    bool usable = false;
+    survives_damage([&] {
+      usable = (near.rows >= kLeastNearRows || leads_on) &&
+               can_lean_on(*open_segment(archive_, near, source_.shapes()), row);
+    });
+    if (usable) return {.segment = std::move(near), .row = row};
+  }
+  NewSegment alone{.segment = source_.plan_segment(row, rows, 0), .row = row};
+  alone.segment.coding = coding_at(row);
+  return alone;
+}
+
+void SegmentWriter::store_run(const OpenSegment& segment, BandRun run, uint32_t row,
+                              Workspace& space,
+                              const std::function<void(size_t, Digest, const RowSums&)>& on_block) {
+  SegmentEncoder encoder(archive_, segment, plan_.options.effort(), space);
+  for (size_t b = run.first; b < run.end; ++b) {
+    const BandShape& band = segment.bands[b];
+    const ByteView content = source_.gather(band.shape, band.first_plane, row, space);
+    const RowSums sums = row_sums_of(band.shape, band.first_plane, content);
+    on_block(b, encoder.store(b, content, sums), sums);
+  }
+}
+
+std::vector<NewSegment> SegmentWriter::store(uint32_t first_row, uint32_t end_row) {
+  std::vector<NewSegment> segments;
+  std::vector<Job> jobs;
+  for (uint32_t row = first_row; row < end_row && jobs.size() < kBatchBlocks;
+       row += segments.back().segment.rows) {
+    const auto open =
+        open_segment(archive_, segments.emplace_back(plan(row, end_row)).segment, source_.shapes());
+    for (const BandRun run : open->runs())
+      jobs.push_back({.open = open, .run = run, .segment = segments.size() - 1});
+  }
+  std::mutex mutex;
+  workers_.run(jobs.size(), [&](size_t j, Workspace& space) {
+    const Job& job = jobs[j];
+    NewSegment& fresh = segments[job.segment];
+    store_run(*job.open, job.run, fresh.row, space,
+              [&](size_t band, Digest id, const RowSums& sums) {
+                fresh.segment.bands[band].block = id;
+                const Digest term = rows_term(plan_.index, fresh.row, sums);
+                workers_.advance(job.open->bands[band].shape.size_bytes());
+                const std::scoped_lock lock(mutex);
+                fresh.digest += term;
+              });
+  });
+  return segments;
+}
+
+void SegmentWriter::heal(const OpenSegment& segment, uint32_t row) {
+  const std::vector<BandRun> runs = segment.runs();
+  workers_.run(runs.size(), [&](size_t r, Workspace& space) {
+    store_run(segment, runs[r], row, space, [](size_t, Digest, const RowSums&) {});
+  });
+}
+
+}  // namespace kvtrie

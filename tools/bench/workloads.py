@@ -1,0 +1,81 @@
+"""The caches that the benchmark measures, made by the real engine and kept in build/bench."""
+
+import json
+import subprocess
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from timing import KVTRIE, WORK, Word, ask
+
+MEASURING_FILES = ["wikitext2-test.txt", "lcet10.txt", "agent-airline.jsonl"]
+TRAINING_FILES = ["wikitext2-valid.txt", "alice29.txt", "chat-mtbench.jsonl"]
+DOCUMENTS = [("wikitext2-test.txt", 0), ("lcet10.txt", 20000), ("wikitext2-test.txt", 600000)]
+MOST_CHARACTERS_A_TOKEN = 5
+PAST_A_LIMIT = 4  # kvtrie's exit status
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    path: Path
+    tokens: int  # in a document
+
+
+def capture(archive: Path, model: Model, text: Path, *flags: Word) -> bool:
+    """False if the text has too many tokens."""
+    words = ["capture", archive, "--model", model.path, "--file", text, "-c", model.tokens, *flags]
+    result = subprocess.run([str(word) for word in (KVTRIE, *words)], capture_output=True)
+    if result.returncode not in (0, PAST_A_LIMIT):
+        raise RuntimeError(result.stderr.decode())
+    return result.returncode == 0
+
+
+@dataclass(frozen=True)
+class Workloads:
+    corpus: Path
+    folder: Path = WORK / "caches"
+
+    def document(self, model: Model, number: int, element: str = "f16", batch: int = 512) -> Path:
+        """As much of the text as fits the model's tokens, to within 2%."""
+        path = self.folder / f"{model.name}-{model.tokens}-{number}-{element}-{batch}.slot"
+        name, start = DOCUMENTS[number]
+        archive, text = self.folder / "capture.kvt", self.folder / "document.txt"
+        characters = MOST_CHARACTERS_A_TOKEN * model.tokens
+        while not path.exists():
+            if characters < model.tokens:
+                raise RuntimeError(f"`kvtrie capture` refuses {name} with {model.path}")
+            self.folder.mkdir(parents=True, exist_ok=True)
+            archive.unlink(missing_ok=True)
+            text.write_text((self.corpus / name).read_text(errors="replace")[start:][:characters])
+            if capture(archive, model, text, "-ctk", element, "-ctv", element, "-ub", batch):
+                ask("unpack", archive, text.name, "-o", path)
+                archive.unlink()
+            characters -= characters // 50
+        return path
+
+    def agent_archive(self, model: Model, conversations: int) -> Path:
+        """One trial of each task, saved after every assistant turn until it outgrows the context."""
+        path = self.folder / f"{model.name}-{model.tokens}-agent-{conversations}.kvt"
+        if path.exists():
+            return path
+        draft, turn = path.with_suffix(".draft"), self.folder / "turn.jsonl"
+        draft.unlink(missing_ok=True)
+        lines = (self.corpus / "agent-airline.jsonl").read_text().splitlines()
+        for number, line in enumerate(sorted(lines)[::4][:conversations]):
+            messages = json.loads(line)["messages"]
+            for last, message in enumerate(messages):
+                if message["role"] != "assistant":
+                    continue
+                chat = {"name": f"{number}-{last:03}", "messages": messages[: last + 1]}
+                turn.write_text(json.dumps(chat))
+                if not capture(draft, model, turn):
+                    break
+        return draft.rename(path)
+
+    def agent_saves(self, model: Model, conversations: int, to: Path) -> Iterator[str]:
+        """Writes each save to `to` in turn, and yields its name: the conversation, '-', the turn."""
+        archive = self.agent_archive(model, conversations)
+        for session in ask("list", archive)["sessions"]:
+            ask("unpack", archive, session["name"], "-o", to, "--force")
+            yield session["name"]

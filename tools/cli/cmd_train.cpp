@@ -1,0 +1,234 @@
+#include <algorithm>
+#include <chrono>
+
+#include "format/profile_trainer.h"
+#include "format/verify.h"
+#include "tools/cli/engine_run.h"
+#include "tools/cli/names.h"
+#include "tools/cli/text.h"
+#include "tools/cli/training_text.h"
+#include "tools/engine/module.h"
+#include "tools/interchange/importer.h"
+
+namespace kvtrie {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Ample for the widest predictor, and a few minutes of a small model's prefill.
+constexpr uint32_t kUsualTextTokens = 49152;
+constexpr uint32_t kUsualPassageTokens = 4096;
+
+struct Inputs {
+  std::vector<fs::path> caches;
+  std::vector<fs::path> archives;
+  std::vector<std::pair<fs::path, std::string>> texts;
+};
+
+class Train final : public Command {
+ public:
+  Usage usage() const override {
+    return {"-o P.kvp [--model GGUF] INPUT...", 1, SIZE_MAX,
+            "Fits a profile, with which `pack --profile` makes that model's caches smaller. An "
+            "input is a\n"
+            "cache file, an archive, a text, a .jsonl file of chats, or a folder of these. Only "
+            "texts and\n"
+            "chats are run through the model; otherwise --model gives the identity and the RoPE "
+            "settings.\n"
+            "One profile serves every level and cache type.",
+            "kvtrie train -o model.kvp --model model.gguf manual.txt chats.jsonl"};
+  }
+
+  void declare(Options& options) override {
+    options.text("output,o", "P.kvp", output_, "the profile to write");
+    options.flag("force,f", force_, "overwrite it");
+    options.number("max-tokens", most_tokens_, 1U, 1U << 30,
+                   "train on no more (default: all that caches have, and 49152 of text)");
+    run_.declare_engine(options);
+  }
+
+  void run(Operands operands, Context& context) override {
+    const auto start = std::chrono::steady_clock::now();
+    if (!output_) fail(ErrorKind::kInvalidArgument, "train needs -o P.kvp, the profile to write");
+    const std::string path = *output_;
+    check_output(context, path, force_);
+    const std::unique_ptr<File> output = context.files().create(path);
+    Inputs inputs;
+    for (const std::string& operand : operands) add_input(operand, path, inputs, context);
+    run_.identify_model(context, !inputs.texts.empty());
+    identity_ = run_.identity();
+    ProfileTrainer trainer(run_.model().hints(), load_regression(), context.workers());
+    if (most_tokens_) trainer.set_most_rows(*most_tokens_);
+    for (const fs::path& archive : inputs.archives) add_archive(archive, trainer, context);
+    add_caches(inputs.caches, trainer, context);
+    const double prefill_seconds = inputs.texts.empty() ? 0 : add_texts(inputs, trainer, context);
+
+    context.progress().begin("fitting", trainer.work(), Progress::Unit::kPlanes);
+    const ProfileFile profile = trainer.fit(identity_);
+    context.progress().end();
+    const uint64_t size_bytes = profile.write(*output);
+    output->sync();
+    if (!output->publish(force_)) refuse_existing(path);
+    context.files().sync_name(path);
+
+    if (2 * trainer.rows() < trainer.ample_rows())
+      context.note(fmt::format("{} tokens would give a better profile", trainer.ample_rows()));
+    if (context.wants_json()) {
+      const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
+      context.print_json({{"profile_bytes", size_bytes},
+                          {"tokens", trainer.rows()},
+                          {"prefill_seconds", prefill_seconds},
+                          {"seconds", seconds.count()}});
+    }
+    context.report(fmt::format("Wrote {} ({}) for {}, from {}", path, human_size(size_bytes),
+                               identity_.describe(), counted(trainer.rows(), "token")));
+  }
+
+ private:
+  void add_input(const fs::path& path, const std::string& output, Inputs& inputs,
+                 Context& context) const {
+    if (std::error_code ignored; fs::is_directory(path, ignored)) {
+      const std::vector<fs::path> files = files_in(path, context);
+      if (files.empty()) fail(ErrorKind::kInvalidArgument, "{} has no files", path.string());
+      for (const fs::path& file : files) {
+        try {
+          add_input(file, output, inputs, context);
+        } catch (const Error& error) {
+          if (error.kind() == ErrorKind::kIo || error.kind() == ErrorKind::kInterrupted) throw;
+          context.warn(fmt::format("{}; it is left out", error.what()));
+        }
+      }
+      return;
+    }
+    const std::unique_ptr<File> file = context.files().open(path, Access::kRead);
+    const std::optional<FileStatus> taken = context.files().status(output);
+    if (taken && taken->is_same_file(file->status()))
+      fail(ErrorKind::kInvalidArgument, "{} is both an input and the output", path.string());
+    if (file->size() == 0) fail(ErrorKind::kInvalidArgument, "{} is empty", path.string());
+    if (has_archive_magic(*file)) return inputs.archives.push_back(path);
+    const LlamaReading reading = read_llama_state(*file);
+    if (reading.state) return inputs.caches.push_back(path);
+    if (reading.cut_short) fail(ErrorKind::kCorrupt, "{} is a truncated cache", path.string());
+    if (!reading.problem.empty())
+      fail(ErrorKind::kUnsupported, "{} looks like a cache, but {}", path.string(),
+           reading.problem);
+    if (!run_.model().model()) {
+      fail(ErrorKind::kInvalidArgument, "{} is no cache, and training on text needs --model",
+           path.string());
+    }
+    inputs.texts.emplace_back(path, read_text_file(path));
+  }
+
+  Rotation rotation_of(ModelIdentity recorded) const {
+    run_.model().apply_to(recorded);
+    return recorded.rotation;
+  }
+
+  // With --model, its sessions and the unrecorded ones that fit it. Without, there must be one
+  // model.
+  std::vector<SessionEntry> sessions_of_model(Archive& archive) {
+    std::vector<SessionEntry> sessions;
+    for (const SessionEntry& entry : archive.sessions()) {
+      const ModelIdentity recorded =
+          naming_damage("'" + entry.name + "'", [&] { return archive.read_info(entry).identity; });
+      if (!identity_.is_known()) identity_ = recorded;
+      if (!recorded.is_known() || recorded.is_same_model(identity_)) {
+        sessions.push_back(entry);
+      } else if (!run_.model().model()) {
+        fail(ErrorKind::kInvalidArgument,
+             "there are sessions of both {} and {}; choose with --model", identity_.describe(),
+             recorded.describe());
+      }
+    }
+    return sessions;
+  }
+
+  bool fits_model(Archive& archive, const Session& session, Context& context) const {
+    if (session.layout.sections.empty()) return false;
+    if (session.info.identity.is_known()) return true;
+    SessionReader reader(archive, context.workers());
+    try {
+      run_.model().check_fit(StoredState::read(reader, session).state, {});
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::kModelMismatch && error.kind() != ErrorKind::kUnsupported)
+        throw;
+      return false;
+    }
+    return true;
+  }
+
+  void add_archive(const fs::path& path, ProfileTrainer& trainer, Context& context) {
+    Archive& archive = context.read(path.string());
+    const std::vector<SessionEntry> sessions = sessions_of_model(archive);
+    context.progress().begin("reading " + path.string(), source_bytes_of(archive, sessions));
+    bool any = false;
+    for (const SessionEntry& entry : sessions) {
+      naming_damage("'" + entry.name + "'", [&] {
+        const Session session = archive.read_session(entry);
+        if (!fits_model(archive, session, context)) return;
+        trainer.add(archive, session, rotation_of(session.info.identity));
+        any = true;
+      });
+    }
+    if (!any) {
+      fail(run_.model().model() ? ErrorKind::kModelMismatch : ErrorKind::kInvalidArgument,
+           "{} has no caches of {} to train on", path.string(),
+           run_.model().model().value_or("any model"));
+    }
+  }
+
+  void add_caches(const std::vector<fs::path>& paths, ProfileTrainer& trainer,
+                  Context& context) const {
+    uint64_t total_bytes = 0;
+    for (const fs::path& path : paths) {
+      const std::unique_ptr<File> file = context.files().open(path, Access::kRead);
+      if (const Import import = import_file(*file); import.llama)
+        run_.model().check_fit(*import.llama, path.string());
+      total_bytes += file->size();
+    }
+    context.progress().begin("reading caches", total_bytes);
+    for (const fs::path& path : paths) {
+      const std::unique_ptr<File> file = context.files().open(path, Access::kRead);
+      const Import import = import_file(*file);
+      trainer.add(*file, import.layout, rotation_of(import.info.identity));
+    }
+  }
+
+  // Returns the seconds that the model ran.
+  double add_texts(const Inputs& inputs, ProfileTrainer& trainer, Context& context) {
+    run_.keep_whole_window();
+    run_.load_engine(context);
+    TrainingText text(run_.engine(), run_.context_tokens(kUsualPassageTokens));
+    for (const auto& [path, content] : inputs.texts) text.add(path, content);
+    const std::vector<std::vector<Token>> passages =
+        text.choose(most_tokens_.value_or(kUsualTextTokens));
+    size_t total_tokens = 0;
+    for (const std::vector<Token>& passage : passages) total_tokens += passage.size();
+    context.progress().begin("prefilling", total_tokens, Progress::Unit::kTokens);
+    context.workers().set_observer([&](uint64_t) { context.progress().advance(0); });
+    std::chrono::duration<double> seconds{};
+    Conversation& conversation = run_.conversation();
+    for (const std::vector<Token>& passage : passages) {
+      conversation.start(static_cast<uint32_t>(passage.size()), nullptr);
+      const auto start = std::chrono::steady_clock::now();
+      conversation.append(passage, [&](size_t tokens) { context.progress().advance(tokens); });
+      seconds += std::chrono::steady_clock::now() - start;
+      const MemorySource file(conversation.save());
+      trainer.add(file, import_file(file).layout, conversation.rotation());
+    }
+    context.watch_workers();
+    return seconds.count();
+  }
+
+  std::optional<std::string> output_;
+  bool force_ = false;
+  std::optional<uint32_t> most_tokens_;
+  EngineRun run_;
+  ModelIdentity identity_;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> make_train() { return std::make_unique<Train>(); }
+
+}  // namespace kvtrie
