@@ -89,14 +89,13 @@ class PanelFit {
         depths_, {}, [&](const Depth& depth) { return depth.bits + price * depth.cost; });
   }
 
-  void append(const Depth& depth, PlanePredictor& plane) const {
-    std::vector<double> steps;
-    const Matrix weights = round_weights(depth, steps);
+  void append(const Depth& depth, PlanePredictor& plane) {
+    if (std::exchange(rounded_, &depth) != &depth) weights_ = round_weights(depth, steps_);
     for (size_t place = 0; place < width_; ++place) {
       const double spread = moments_.spreads[reach_ + place];
       plane.means.push_back(static_cast<float>(moments_.means[reach_ + place]));
       plane.feature_scales.push_back(static_cast<float>(kFeaturesPerSpread / spread));
-      plane.sum_scales.push_back(static_cast<float>(steps[place] * spread / kFeaturesPerSpread));
+      plane.sum_scales.push_back(static_cast<float>(steps_[place] * spread / kFeaturesPerSpread));
       const int32_t level = level_of(static_cast<float>(spread * std::sqrt(depth.residual(place))));
       plane.levels.push_back(static_cast<int8_t>(std::clamp(level, -128, 127)));
     }
@@ -109,7 +108,7 @@ class PanelFit {
         for (size_t input = 0; input < inputs; ++input) {
           const size_t row = input < depth.inputs ? depth.inputs - 1 - input : input;
           plane.weights[start + weight_index(input, output)] = static_cast<int16_t>(
-              std::lrint(weights(row, first + output) / steps[first + output]));
+              std::lrint(weights_(row, first + output) / steps_[first + output]));
         }
       }
     }
@@ -155,7 +154,8 @@ class PanelFit {
 
   // By input and place, in units of spreads; each is a whole number of its place's steps.
   Matrix round_weights(const Depth& depth, std::vector<double>& steps) const {
-    const Matrix factor = factor_for(depth);
+    steps.clear();
+ const Matrix factor = factor_for(depth);
     const size_t count = factor.shape(0);
     std::vector<double> novelty{0};  // of the first so many inputs: what a step's error meets
     for (size_t j = 0; j < count; ++j)
@@ -192,13 +192,17 @@ class PanelFit {
   Matrix factor_;
   Matrix explained_;  // the panel's rows of the factor, as columns
   std::vector<Depth> depths_;
+ // The last depth that was asked for, since several prices may choose it.
+ const Depth* rounded_ = nullptr;
+ Matrix weights_;
+ std::vector<double> steps_;
 };
 
 }  // namespace
 
 void fit_panel(const PanelMoments& moments, std::span<const double> prices,
                std::span<PlanePredictor> planes) {
-  const PanelFit fit(moments);
+  PanelFit fit(moments);
   for (size_t i = 0; i < prices.size(); ++i) fit.append(fit.best(prices[i]), planes[i]);
 }
 

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+from report import Report
 from slot_files import Rows, write_noise_slot, write_slot
 from timing import (
     KVTRIE,
@@ -18,15 +19,15 @@ from timing import (
     Job,
     ask,
     best_seconds,
+    machine,
     peak_mib,
-    print_machine,
-    print_table,
     removing,
     require_equal,
 )
 
 FOLDER = WORK / "scale"
 OUTPUT = FOLDER / "output"
+REPORT = Report(ROOT / "docs")
 PROMPT = "You are a terse assistant. "
 
 
@@ -94,7 +95,7 @@ def many_sessions() -> None:
     for name in ("add one", "find a prefix and restore it", "unpack one"):
         few, many = best[f"{name} 1000"], best[f"{name} 100000"]
         rows.append([name, f"{1e3 * few:.1f}", f"{1e3 * many:.1f}", f"{many / few:.2f}"])
-    print_table("Many sessions", rows)
+    REPORT.table("Whole commands, best of 15.", rows)
 
 
 def many_appends(appends: int) -> None:
@@ -124,8 +125,8 @@ def many_appends(appends: int) -> None:
             f"{best['grown'] / best['whole']:.2f}",
         ],
     ]
-    print_table(
-        f"{appends:,} one-token appends ({before:,} bytes in all; the last added {added:,})",
+    REPORT.table(
+        f"{appends:,} one-token appends ({before:,} bytes in all; the last added {added:,}).",
         rows,
     )
 
@@ -151,7 +152,7 @@ def long_session() -> None:
         for job in (jobs[f"{name} {count}"] for count in lengths):
             job.before()
             rows[-1].append(f"{peak_mib(*job.command[1:]):.0f}")
-    print_table("A long session", rows)
+    REPORT.table("A long session, best of 5.", rows)
 
 
 def refusals() -> None:
@@ -161,7 +162,7 @@ def refusals() -> None:
         start = time.perf_counter()
         peak = peak_mib("unpack", bomb, "bomb", "-o", OUTPUT, refusal=True)
         rows.append([bomb.name, f"{time.perf_counter() - start:.2f}", f"{peak:.0f}"])
-    print_table("Refusing a hostile archive", rows)
+    REPORT.table("Refusing a hostile archive that has valid checksums.", rows)
 
 
 def main() -> None:
@@ -176,11 +177,12 @@ def main() -> None:
         "refusals": refusals,
         "appends": lambda: many_appends(args.appends),
     }
-    print_machine()
+    print(machine())
     for name in args.only:
         shutil.rmtree(FOLDER, ignore_errors=True)
         FOLDER.mkdir(parents=True)
         parts[name]()
+        REPORT.close_part(name)
     shutil.rmtree(FOLDER)
 
 

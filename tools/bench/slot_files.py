@@ -1,7 +1,7 @@
 """Plain f16 slot files of any size, for the rows that no model has time to compute."""
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -10,20 +10,24 @@ from numpy.typing import NDArray
 Rows = NDArray[np.float16]
 
 
-def read_planes(path: Path) -> list[Rows]:
-    """The K planes and then the V planes of a one-section f16 slot that `capture` wrote."""
-    content = np.memmap(path, np.uint8, "r")
-    version, tokens = struct.unpack_from("<II", content.data, 4)
+def plane_extents(content: memoryview) -> Iterator[tuple[int, int, int]]:
+    """The offset, rows and row size of each K and then each V of a slot that `capture` wrote."""
+    version, tokens = struct.unpack_from("<II", content, 4)
     offset = 12 + 4 * tokens + 8 + 12 * tokens + 4
-    (layers,) = struct.unpack_from("<I", content.data, offset)
+    (layers,) = struct.unpack_from("<I", content, offset)
     offset += 4 if version < 4 else 12
-    planes = []
     for _ in range(2 * layers):
-        (row_bytes,) = struct.unpack_from("<Q", content.data, offset + 4)
-        rows = content[offset + 12 : offset + 12 + tokens * row_bytes]
-        planes.append(rows.view(np.float16).reshape(tokens, -1))
+        (row_bytes,) = struct.unpack_from("<Q", content, offset + 4)
+        yield offset + 12, tokens, row_bytes
         offset += 12 + tokens * row_bytes
-    return planes
+
+
+def read_planes(path: Path) -> list[Rows]:
+    content = np.memmap(path, np.uint8, "r")
+    return [
+        content[offset : offset + tokens * row_bytes].view(np.float16).reshape(tokens, -1)
+        for offset, tokens, row_bytes in plane_extents(content.data)
+    ]
 
 
 def write_slot(

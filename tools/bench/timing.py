@@ -1,10 +1,12 @@
 """Run whole commands, and time them fairly on a machine that others share."""
 
+import contextlib
+import ctypes
 import json
 import os
 import subprocess
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,7 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[2]
 KVTRIE = Path(os.environ.get("KVTRIE_PROGRAM", ROOT / "build" / "bin" / "kvtrie"))
 WORK = ROOT / "build" / "bench"
+PR_SET_CHILD_SUBREAPER = 36
 Word = str | Path | int
 
 
@@ -31,17 +34,23 @@ def removing(path: Path) -> Callable[[], None]:
     return lambda: path.unlink(missing_ok=True)
 
 
+@contextlib.contextmanager
+def pinned(cores: int | None) -> Iterator[None]:
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, sorted(allowed)[:cores])
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, allowed)
+
+
 def seconds(job: Job) -> float:
     job.before()
     os.sync()
-    allowed = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, sorted(allowed)[: job.cores])
-    try:
+    with pinned(job.cores):
         start = time.perf_counter()
         subprocess.run([str(word) for word in job.command], check=True, stdout=subprocess.DEVNULL)
         return time.perf_counter() - start
-    finally:
-        os.sched_setaffinity(0, allowed)
 
 
 def best_seconds(jobs: Mapping[str, Job], rounds: int) -> dict[str, float]:
@@ -52,30 +61,22 @@ def best_seconds(jobs: Mapping[str, Job], rounds: int) -> dict[str, float]:
 
 def peak_mib(*words: Word, refusal: bool = False) -> float:
     """The peak resident memory of a kvtrie command."""
-    # getrusage would report this process's own peak, which a child inherits; VmHWM starts afresh.
-    with subprocess.Popen([str(w) for w in (KVTRIE, *words)], stdout=subprocess.DEVNULL) as process:
-        peak_kib = 0
-        while process.poll() is None:
-            for line in Path(f"/proc/{process.pid}/status").read_text().splitlines():
-                if line.startswith("VmHWM:"):
-                    peak_kib = int(line.split()[1])
-            time.sleep(0.001)
-    if process.returncode not in ((3, 4) if refusal else (0,)):
-        raise subprocess.CalledProcessError(process.returncode, process.args)
-    return peak_kib / 1024
+    # A child inherits its parent's peak, so a small shell starts the command, and it is adopted.
+    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    command = [str(word) for word in (KVTRIE, *words)]
+    script = '(sleep 0.05; exec "$@" > /dev/null) > /dev/null & echo $!'
+    process = int(subprocess.check_output(["sh", "-c", script, "sh", *command]))
+    _, status, usage = os.wait4(process, 0)
+    if os.waitstatus_to_exitcode(status) not in ((3, 4) if refusal else (0,)):
+        raise subprocess.CalledProcessError(os.waitstatus_to_exitcode(status), command)
+    return usage.ru_maxrss / 1024
 
 
 def require_equal(original: Path, copy: Path) -> None:
     subprocess.run(["cmp", original, copy], check=True)
 
 
-def print_machine() -> None:
+def machine() -> str:
     info = Path("/proc/cpuinfo").read_text().splitlines()
     cpu = next(line.split(":")[1].strip() for line in info if line.startswith("model name"))
-    print(f"{cpu}, {len(os.sched_getaffinity(0))} cores, {ask('--version')['simd']}")
-
-
-def print_table(title: str, rows: Sequence[Sequence[str]]) -> None:
-    print(f"\n## {title}\n")
-    for row in (rows[0], ["---"] * len(rows[0]), *rows[1:]):
-        print("| " + " | ".join(row) + " |", flush=True)
+    return f"{cpu}, {len(os.sched_getaffinity(0))} cores, {ask('--version')['simd']}"

@@ -37,10 +37,10 @@ class Workloads:
     folder: Path = WORK / "caches"
 
     def document(self, model: Model, number: int, element: str = "f16", batch: int = 512) -> Path:
-        """As much of the text as fits the model's tokens, to within 2%."""
+        """As much of the text as fits the model's tokens, to within 2%. The text lies beside it."""
         path = self.folder / f"{model.name}-{model.tokens}-{number}-{element}-{batch}.slot"
         name, start = DOCUMENTS[number]
-        archive, text = self.folder / "capture.kvt", self.folder / "document.txt"
+        archive, text = self.folder / "capture.kvt", path.with_suffix(".txt")
         characters = MOST_CHARACTERS_A_TOKEN * model.tokens
         while not path.exists():
             if characters < model.tokens:

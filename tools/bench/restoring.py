@@ -1,0 +1,38 @@
+"""Restoring into the engine, beside a prefill by the same engine."""
+
+import json
+import subprocess
+
+from setting import Setting
+from timing import ROOT, Word, ask
+
+
+def run(setting: Setting) -> None:
+    model = setting.models[0]
+    cache = setting.workloads.document(model, 0)
+    engine: list[Word] = ["--model", model.path]
+    levels = (1, 2, 3, 6, 9)
+    archives = [setting.scratch / f"{level}.kvt" for level in levels]
+    for level, archive in zip(levels, archives, strict=True):
+        archive.unlink(missing_ok=True)
+        flags: list[Word] = ["--profile", setting.profile(model)] if level > 2 else []
+        ask("pack", archive, cache, "--name", "a", "--level", level, *engine, *flags)
+    cold = setting.scratch / "cold.kvt"
+    prefills, restores = [], []
+    for _ in range(setting.rounds):
+        cold.unlink(missing_ok=True)
+        prefills.append(ask("capture", cold, *engine, "--file", cache.with_suffix(".txt")))
+        restores.append([ask("resume", archive, "a", *engine, "-n", 0) for archive in archives])
+    prefill = min(result["prefill_seconds"] for result in prefills)
+    rows = [["level", "restore, s", "the prefill's time over it"]]
+    for level, results in zip(levels, zip(*restores, strict=True), strict=True):
+        best = min(result["restore_seconds"] for result in results)
+        rows.append([str(level), f"{best:.3f}", f"{prefill / best:.0f}"])
+    tokens = prefills[0]["prefilled_tokens"]
+    setting.report.table(f"{model.name}: {tokens:,} tokens, prefilled in {prefill:.2f} s.", rows)
+
+    rates = json.loads(subprocess.check_output([ROOT / "build/bin/kvtrie_peak"]))
+    rows = [["", "G multiply-adds/s", "the CPU's peak", "share"]]
+    for target, (product, peak) in rates.items():
+        rows.append([target, f"{product:.1f}", f"{peak:.1f}", f"{product / peak:.0%}"])
+    setting.report.table("The profile's matrix product, on one core.", rows)

@@ -1,0 +1,1 @@
+"""The lossless rivals, one file each, from their makers' packages."""

@@ -1,0 +1,49 @@
+"""What a run of the benchmark measures, and the profiles that it measures with."""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from report import Report
+from timing import WORK, ask
+from workloads import TRAINING_FILES, Model, Workloads
+
+# In memory where that is to be had, so that no decoder waits for a disk.
+FAST = Path("/dev/shm") if shutil.disk_usage("/dev/shm").free > 2 << 30 else WORK
+
+
+@dataclass(frozen=True)
+class Setting:
+    workloads: Workloads
+    report: Report
+    scratch: Path
+    models: list[Model]  # the first is the one for speeds and the agent
+    elements: list[str]
+    documents: int
+    conversations: int
+    training_tokens: int
+    rounds: int
+
+    def caches(self, model: Model, element: str = "f16") -> list[Path]:
+        return [self.workloads.document(model, n, element) for n in range(self.documents)]
+
+    def profile_path(self, model: Model) -> Path:
+        return self.workloads.folder / f"{model.name}-{model.tokens}-{self.training_tokens}.kvp"
+
+    def train(self, model: Model) -> Any:
+        texts = [self.workloads.corpus / name for name in TRAINING_FILES]
+        flags = ["--max-tokens", str(self.training_tokens), "--ctx-size", str(model.tokens)]
+        self.workloads.folder.mkdir(parents=True, exist_ok=True)
+        path = self.profile_path(model)
+        return ask("train", "-o", path, "--force", "--model", model.path, *texts, *flags)
+
+    def profile(self, model: Model) -> Path:
+        if not self.profile_path(model).exists():
+            self.train(model)
+        return self.profile_path(model)
+
+
+def bytes_beside_profile(archive: Path) -> int:
+    totals = ask("inspect", archive)
+    return int(totals["archive_bytes"] - totals["profile_bytes"])
