@@ -1,5 +1,6 @@
 add_library(kvtrie_test_support
   fuzz/targets.cpp
+  support/echoes.cpp
   support/memory_files.cpp
   support/slots.cpp
   support/test_archive.cpp)
@@ -17,21 +18,24 @@ endif()
 add_executable(kvtrie_bombs stress/bombs.cpp)
 target_link_libraries(kvtrie_bombs PRIVATE kvtrie_format)
 
-add_executable(kvtrie_determinism stress/determinism.cpp)
+add_executable(kvtrie_determinism stress/determinism.cpp support/echoes.cpp)
 target_link_libraries(kvtrie_determinism PRIVATE kvtrie_codec)
 add_test(NAME determinism COMMAND kvtrie_determinism)
 
 find_package(Catch2 3 REQUIRED)
 add_executable(kvtrie_tests
+  codec/aided_block_test.cpp
   codec/block_test.cpp
   format/compaction_test.cpp
   format/index_test.cpp
   format/limits_test.cpp
+  format/profile_test.cpp
   format/sharing_test.cpp
   stress/damage_test.cpp
   stress/fault_test.cpp
   tools/importer_test.cpp)
 target_compile_definitions(kvtrie_tests PRIVATE KVTRIE_TEST_DIR="${CMAKE_CURRENT_SOURCE_DIR}")
-target_link_libraries(kvtrie_tests PRIVATE kvtrie_cli kvtrie_test_support Catch2::Catch2WithMain)
+target_link_libraries(kvtrie_tests
+  PRIVATE kvtrie_cli kvtrie_regression kvtrie_test_support Catch2::Catch2WithMain)
 target_precompile_headers(kvtrie_tests PRIVATE support/checks.h <filesystem> <random> <functional> <map>)
 add_test(NAME core COMMAND kvtrie_tests)

@@ -2,11 +2,10 @@
 #include <numeric>
 #include <random>
 
-#include "codec/block_decoder.h"
-#include "codec/block_encoder.h"
 #include "codec/entropy/frequency_table.h"
 #include "format/digest.h"
-#include "tests/support/checks.h"
+#include "tests/codec/round_trip.h"
+#include "tests/support/echoes.h"
 #include "tests/support/slots.h"
 
 #ifdef __x86_64__
@@ -16,41 +15,8 @@
 namespace kvtrie::test {
 namespace {
 
-constexpr std::array kCacheTypes{ElementType::kF32, ElementType::kF16, ElementType::kBf16,
-                                 ElementType::kQ8,  ElementType::kQ40, ElementType::kQ41,
-                                 ElementType::kQ50, ElementType::kQ51, ElementType::kIq4};
-
-PlaneShape plane_of(ElementType type, uint32_t width) {
-  return {.type = type,
-          .row_bytes = width / (is_quantised(type) ? kGroupValues : 1) * traits(type).unit_bytes};
-}
-
-Bytes encode(const BlockShape& shape, ByteView content,
-             const Kernels& kernels = default_kernels()) {
-  BlockEncoder encoder(kernels);
-  const ByteView coded = encoder.encode(shape, content);
-  return {coded.begin(), coded.end()};
-}
-
-Bytes decode(const BlockShape& shape, ByteView coded, const Kernels& kernels = default_kernels()) {
-  Bytes content(shape.size_bytes());
-  BlockDecoder(kernels).decode(shape, coded, content);
-  return content;
-}
-
-// Every target must write the same block, and read it back.
-Bytes round_trip(const BlockShape& shape, const Bytes& content) {
-  Bytes coded = encode(shape, content, all_kernels().back());
-  for (const Kernels& kernels : all_kernels()) {
-    INFO(kernels.target);
-    REQUIRE((encode(shape, content, kernels) == coded));
-    REQUIRE((decode(shape, coded, kernels) == content));
-  }
-  return coded;
-}
-
 bool is_predicted(const Bytes& coded) {
-  return coded.at(0) == static_cast<uint8_t>(BlockMethod::kPredicted);
+  return method_of(coded) == BlockMethod::kPredicted;
 }
 
 TEST_CASE("every slot of every table belongs to the symbol that claims it") {

@@ -119,7 +119,9 @@ Slot random_slot(std::mt19937_64& random, const std::map<std::string, Slot>& sto
   const size_t kept =
       slot.tokens.size() - (random() % 2 == 0 ? 0 : random() % (slot.tokens.size() + 1));
   slot.tokens =
-      branch_of(slot.tokens, kept, random() % (random() % 20 == 0 ? 600 : 20), random() % 3);
+      branch_of(slot.tokens, kept, random() % (random() % 20 == 0 ? 600 : 40), random() % 3);
+  slot.echoes = slot.model == 1;
+  if (random() % 3 == 0) slot.jitter = random() % 3;
   slot.transposed = random() % 4 == 0;
   slot.rotate_cells = static_cast<uint32_t>(random() % 4 == 0 ? random() : 0);
   slot.checkpoints.clear();
@@ -129,6 +131,7 @@ Slot random_slot(std::mt19937_64& random, const std::map<std::string, Slot>& sto
 }
 
 TEST_CASE("random packs, removals and compactions agree with a plain map", "[stress]") {
+  const ProfileFile profile = echo_profile({.tokens = {1}, .layers = 1, .width = 16, .window = 12});
   for (size_t seed = 0; seed < sweep(150, 10000); ++seed) {
     INFO("seed " << seed);
     std::mt19937_64 random(seed);
@@ -137,8 +140,10 @@ TEST_CASE("random packs, removals and compactions agree with a plain map", "[str
     for (int step = 0; step < 14; ++step) {
       const std::string name = std::to_string(random() % 5);
       const uint64_t action = random() % 6;
+      archive.options = {.level = random() % 4 == 0 ? 1 : kDefaultLevel,
+                         .profile = random() % 4 == 0 ? &profile : nullptr};
       if (action == 0 && step != 0) {
-        archive.compact();
+        archive.compact(random() % 3 == 0 ? &archive.options : nullptr);
       } else if (action <= 2 && stored.erase(name) != 0) {
         archive.remove(name);
       } else {

@@ -5,6 +5,8 @@
 #include "format/eviction.h"
 #include "format/rewrite.h"
 #include "format/verify.h"
+#include "tests/support/blocks.h"
+#include "tests/support/echoes.h"
 #include "tests/support/slots.h"
 #include "tests/support/test_archive.h"
 #include "tools/interchange/gguf_model.h"
@@ -73,9 +75,19 @@ std::vector<Bytes> archive_seeds() {
       archive.change([](ArchiveWriter& writer, SessionWriter&) {
         writer.put_use("a", {.count = 2, .last_s = 5});
       });
-    Bytes& seed = seeds.emplace_back(archive.bytes());
-    seed.erase(seed.begin() + kSlotBytes, seed.begin() + kFirstRecordOffset);
+    seeds.push_back(archive.bytes());
   }
+  Slot near{.tokens = random_tokens(24, 1), .layers = 1, .width = 16, .echoes = true};
+  const ProfileFile profile = echo_profile(near);
+  TestArchive archive{.options = {.profile = &profile}};
+  for (const char* const name : {"a", "b"}) {
+    archive.pack(name, near.bytes());
+    seeds.push_back(archive.bytes());
+    ++near.jitter;
+  }
+  archive.remove("a");
+  seeds.push_back(archive.bytes());
+  for (Bytes& seed : seeds) seed.erase(seed.begin() + kSlotBytes, seed.begin() + kFirstRecordOffset);
   return seeds;
 }
 
@@ -89,6 +101,11 @@ struct FuzzedShape {
     }
   }
   BlockShape block() const { return {.planes = planes, .rows = rows}; }
+  Bytes usual_content() const {
+    Bytes content;
+    for (const PlaneShape plane : planes) ByteWriter(content).bytes(cache_like_rows(plane, rows, 1));
+    return content;
+  }
 
   uint32_t rows;
   std::vector<PlaneShape> planes;
@@ -97,15 +114,52 @@ struct FuzzedShape {
 std::vector<Bytes> block_seeds() {
   std::vector<Bytes> seeds;
   for (uint8_t type = 0; type < 11; ++type) {
-    Bytes& seed = seeds.emplace_back(Bytes{30, static_cast<uint8_t>(type + 99), 14, type});
-    const FuzzedShape shape(seed);
-    Bytes content;
-    for (const PlaneShape plane : shape.planes)
-      ByteWriter(content).bytes(cache_like_rows(plane, shape.rows, type));
-    BlockEncoder encoder;
-    ByteWriter(seed).bytes(encoder.encode(shape.block(), content));
+    const Bytes start{30, static_cast<uint8_t>(type + 99), 14, type};
+    const FuzzedShape shape(start);
+    const Bytes base = shape.usual_content();
+    Bytes content = base;
+    for (size_t i = 2; i < content.size(); i += 7) content[i] ^= 1;
+    for (const Against& against : {Against(), Against{.base = base}})
+      ByteWriter(seeds.emplace_back(start)).bytes(encode(shape.block(), content, against));
   }
   return seeds;
+}
+
+// Two bytes that choose the shape, the size of a predictor, the predictor, and a block.
+std::vector<Bytes> profile_seeds() {
+  std::vector<Bytes> seeds;
+  for (const ElementType type : kCacheTypes) {
+    const auto id = static_cast<uint8_t>(type);
+    const std::vector planes(2, plane_of(type, 32));
+    const Predictor predictor = echo_predictor(2, 32, frame_of(32, static_cast<Turning>(id % 3)));
+    Bytes content = cache_like_rows(planes[0], 40, 1);
+    ByteWriter(content).bytes(Bytes(content));
+    disturb(type, content, 1);
+    ByteWriter out(seeds.emplace_back(Bytes{39, id}));
+    out.varint(stored_form(predictor).size());
+    out.bytes(stored_form(predictor));
+    out.bytes(encode({.planes = planes, .rows = 40}, content,
+                     {.predictor = &predictor, .origin = {.position = id, .rotated = true}}));
+  }
+  Bytes& file = seeds.emplace_back(1 << 16);
+  MemorySink sink(file);
+  file.resize(echo_profile(small_slots()[2]).write(sink));
+  return seeds;
+}
+
+void check_block(const BlockShape& shape, ByteView input, const Against& against) {
+  // As a coded block, it gives the same result on every target.
+  std::optional<Bytes> first;
+  for (const Kernels& kernels : all_kernels()) {
+    Bytes content;
+    accepted([&] { content = decode(shape, input, against, kernels); });
+    promise(content == first.value_or(content));
+    first = content;
+  }
+  // As content, it comes back.
+  Bytes content(shape.size_bytes());
+  for (size_t i = 0; i < content.size() && !input.empty(); ++i) content[i] = input[i % input.size()];
+  promise(decode(shape, encode(shape, content, against), against, all_kernels().back()) == content);
 }
 
 std::vector<Bytes> importer_seeds() {
@@ -205,24 +259,33 @@ void fuzz_archive(ByteView input) {
 void fuzz_block(ByteView input) {
   if (input.size() < 5) return;
   const FuzzedShape shape(input);
-  input = input.subspan(4);
-  // As a coded block, it gives the same result on every target.
-  std::optional<Bytes> first;
-  for (const Kernels& kernels : all_kernels()) {
-    Bytes content(shape.block().size_bytes());
-    if (!accepted([&] { BlockDecoder(kernels).decode(shape.block(), input, content); }))
-      content.clear();
-    promise(content == first.value_or(content));
-    first = content;
-  }
-  // As content, it comes back.
-  Bytes content(shape.block().size_bytes());
-  for (size_t i = 0; i < content.size(); ++i) content[i] = input[i % input.size()];
-  BlockEncoder encoder;
-  Bytes decoded(content.size());
-  BlockDecoder(all_kernels().back())
-      .decode(shape.block(), encoder.encode(shape.block(), content), decoded);
-  promise(decoded == content);
+  const Bytes base = shape.usual_content();
+  check_block(shape.block(), input.subspan(4), {.base = base});
+}
+
+void fuzz_profile(ByteView input) {
+  MemoryFiles files;
+  files.put("profile", Bytes(input.begin(), input.end()));
+  accepted([&] {
+    const ProfileFile file = ProfileFile::read(*files.open("profile", Access::kRead));
+    static const Bytes kFile = small_slots()[2].bytes();
+    TestArchive archive{.options = {.profile = &file}};
+    archive.pack("a", kFile);
+    promise(archive.try_unpack("a") == kFile);
+  });
+  ByteReader in(input, "input");
+  uint32_t rows = 0;
+  uint8_t id = 0;
+  Predictor predictor;
+  const bool sound = accepted([&] {
+    rows = in.u8() % 40U + 1;
+    id = in.u8();
+    predictor = read_predictor(in.bytes(in.bounded(input.size(), "size")), std::array{32U, 32U});
+  });
+  const std::vector planes(2, plane_of(static_cast<ElementType>(id % 11), 32));
+  if (!sound || !planes[0].predictable()) return;
+  check_block({.planes = planes, .rows = rows}, in.rest(),
+              {.predictor = &predictor, .origin = {.position = id, .rotated = id < 128}});
 }
 
 void fuzz_importer(ByteView input) {
@@ -244,10 +307,11 @@ void fuzz_model(ByteView input) {
   accepted([&] { parse_chats(clean_text(input, "input"), "input"); });
 }
 
-const std::array<FuzzTarget, 4>& fuzz_targets() {
-  static constexpr std::array<FuzzTarget, 4> kTargets{{{"archive", fuzz_archive, archive_seeds},
+const std::array<FuzzTarget, 5>& fuzz_targets() {
+  static constexpr std::array<FuzzTarget, 5> kTargets{{{"archive", fuzz_archive, archive_seeds},
                                                        {"block", fuzz_block, block_seeds},
-                                                       {"importer", fuzz_importer, importer_seeds},
+                                                       {"profile", fuzz_profile, profile_seeds},
+{"importer", fuzz_importer, importer_seeds},
                                                        {"model", fuzz_model, model_seeds}}};
   return kTargets;
 }

@@ -4,10 +4,10 @@
 
 #include <random>
 
-#include "codec/block_decoder.h"
-#include "codec/block_encoder.h"
+#include "tests/support/blocks.h"
+#include "tests/support/echoes.h"
 
-namespace kvtrie {
+namespace kvtrie::test {
 namespace {
 
 constexpr uint64_t kExpectedHash = 0x49709b1b98dd1bbe;
@@ -33,35 +33,42 @@ Bytes content_of(PlaneShape plane, size_t rows) {
 
 bool agrees(const Kernels& kernels) {
   uint64_t hash = 0;
-  for (auto id = static_cast<uint8_t>(ElementType::kF32);
-       id <= static_cast<uint8_t>(kLastElementType); ++id) {
-    const auto type = static_cast<ElementType>(id);
-    const PlaneShape plane{.type = type,
-                           .row_bytes = traits(type).unit_bytes * (is_quantised(type) ? 5 : 176)};
-    const BlockShape shape{.planes = {&plane, 1}, .rows = 300};
-    const Bytes content = content_of(plane, shape.rows);
-    BlockEncoder encoder(kernels);
-    const ByteView coded = encoder.encode(shape, content);
-    Bytes decoded(content.size());
-    BlockDecoder(kernels).decode(shape, coded, decoded);
-    if (decoded != content || coded[0] != static_cast<uint8_t>(BlockMethod::kPredicted)) {
-      fmt::print("{}: {} was not predicted, or did not come back\n", kernels.target,
-                 traits(type).name);
-      return false;
+  for (const ElementType type : kCacheTypes) {
+    const uint32_t width = is_quantised(type) ? 192 : 176;
+    const std::vector planes(2, plane_of(type, width));
+    const BlockShape shape{.planes = planes, .rows = 150};
+    Bytes content = content_of(planes[0], shape.rows);
+    ByteWriter(content).bytes(Bytes(content));
+    const Bytes base = content;
+    disturb(type, content, 1);
+    const Predictor predictor =
+        echo_predictor(2, width, frame_of(is_quantised(type) ? 64 : 176, Turning::kHalves));
+    const std::array<std::pair<BlockMethod, Against>, 3> ways{
+        {{BlockMethod::kPredicted, {}},
+         {BlockMethod::kProfiled,
+          {.predictor = &predictor, .origin = {.position = 100'000, .rotated = true}}},
+         {BlockMethod::kNearCopy, {.base = base}}}};
+    for (const auto& [method, against] : ways) {
+      const Bytes coded = encode(shape, content, against, kernels);
+      if (method_of(coded) != method || decode(shape, coded, against, kernels) != content) {
+        fmt::print("{}: {} was not coded by method {}, or did not come back\n", kernels.target,
+                   traits(type).name, static_cast<int>(method));
+        return false;
+      }
+      for (const uint8_t byte : coded) hash = (hash ^ byte) * 0x100000001b3;  // FNV-1a
     }
-    for (const uint8_t byte : coded) hash = (hash ^ byte) * 0x100000001b3;  // FNV-1a
   }
   fmt::print("{}: {:#x}\n", kernels.target, hash);
   return hash == kExpectedHash;
 }
 
 }  // namespace
-}  // namespace kvtrie
+}  // namespace kvtrie::test
 
 int main() try {
   bool all_agree = true;
   for (const kvtrie::Kernels& kernels : kvtrie::all_kernels())
-    all_agree = kvtrie::agrees(kernels) && all_agree;
+    all_agree = kvtrie::test::agrees(kernels) && all_agree;
   return all_agree ? 0 : 1;
 } catch (const std::exception& error) {
   std::fputs(error.what(), stderr);

@@ -58,10 +58,17 @@ std::map<std::string, Digest> state_of(MemoryFiles& files) {
 
 MemoryFiles starting_files() {
   MemoryFiles files;
-  Slot slot{.tokens = random_tokens(10, 1), .layers = 1, .width = 16};
+  Slot slot{.tokens = random_tokens(10, 1), .layers = 1, .width = 16, .echoes = true};
+  Bytes profile(1 << 16);
+  MemorySink sink(profile);
+  profile.resize(echo_profile(slot).write(sink));
+  files.put("/memory/profile", profile);
   files.put("/memory/a", slot.bytes());
   slot.tokens = random_tokens(20, 1);
   files.put("/memory/longer", slot.bytes());
+  slot.jitter = 1;
+  files.put("/memory/near", slot.bytes());
+  slot.jitter = 0;
   slot.tokens = branch_of(slot.tokens, 5, 1100, 2);  // three segments
   files.put("/memory/branch", slot.bytes());
   files.put("/memory/b", random_bytes(3000, 3));
@@ -76,10 +83,12 @@ std::vector<Arguments> writing_commands() {
   return {{"pack", "/memory/new", "/memory/a", "/memory/b"},
           {"pack", kArchive, "/memory/branch", "/memory/c"},
           {"pack", kArchive, "/memory/longer", "--name", "a", "--replace"},
+          {"pack", kArchive, "/memory/near", "/memory/branch", "--profile", "/memory/profile"},
           {"label", kArchive, "a", "b", "--meta", "k=v"},
           {"remove", kArchive, "a", "b"},
           {"compact", kArchive},
           {"compact", kArchive, "--max-size", "12000"},
+          {"compact", kArchive, "--profile", "/memory/profile"},
           {"copy", kArchive, "a", "-o", "/memory/new"},
           {"repair", kArchive, "-o", "/memory/new"},
           {"unpack", kArchive, "longer", "-o", "/memory/new"}};

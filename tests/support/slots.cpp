@@ -4,18 +4,12 @@
 #include <numeric>
 
 #include "format/digest.h"
+#include "tests/support/echoes.h"
+#include "tools/interchange/importer.h"
 #include "tools/interchange/llama_body.h"
 
 namespace kvtrie::test {
 namespace {
-
-// SplitMix64, which unlike the standard's distributions is the same everywhere.
-uint64_t next(uint64_t& state) {
-  uint64_t value = state += 0x9e3779b97f4a7c15;
-  value = (value ^ value >> 30) * 0xbf58476d1ce4e5b9;
-  value = (value ^ value >> 27) * 0x94d049bb133111eb;
-  return value ^ value >> 31;
-}
 
 float bell(uint64_t& state) {
   const uint64_t bits = next(state);
@@ -107,13 +101,16 @@ class SlotWriter {
 
   void tensor(const std::vector<uint32_t>& positions, uint64_t salt, bool transposed) {
     const uint32_t unit = traits(slot_.type).unit_bytes;
-    const PlaneShape shape{
-        .type = slot_.type,
-        .row_bytes = slot_.width / (is_quantised(slot_.type) ? kGroupValues : 1) * unit};
+    const PlaneShape shape = plane_of(slot_.type, slot_.width);
     Bytes rows;
     ByteWriter row_writer(rows);
-    for (const uint32_t position : positions)
-      append_row(shape, prefixes_[position] + salt * 0x1234567, row_writer);
+    for (const uint32_t position : positions) {
+      const uint64_t seed = prefixes_[position] + salt * 0x1234567;
+      append_row(shape, slot_.echoes ? prefixes_[position] : seed, row_writer);
+      const ByteSpan row = ByteSpan(rows).last(shape.row_bytes);
+      if (slot_.echoes) disturb(slot_.type, row, seed);
+      if (slot_.jitter != 0) disturb(slot_.type, row, seed + slot_.jitter);
+    }
     out_.u32(static_cast<uint32_t>(ggml_type_of(slot_.type)));
     out_.u64(transposed ? uint64_t{slot_.width} << 32 | unit : shape.row_bytes);
     if (!transposed) return out_.bytes(rows);
@@ -169,8 +166,20 @@ Bytes Slot::bytes() const {
 }
 
 uint64_t Slot::token_bytes() const {
-  return uint64_t{layers} * (has_values ? 2 : 1) * width / (is_quantised(type) ? kGroupValues : 1) *
-         traits(type).unit_bytes;
+  return uint64_t{layers} * (has_values ? 2 : 1) * plane_of(type, width).row_bytes;
+}
+
+ProfileFile echo_profile(const Slot& slot) {
+  ProfileFile file({}, 1);
+  const Bytes bytes = slot.bytes();
+  const Import import = import_file(MemorySource(bytes));
+  for (const Section& section : import.layout.sections) {
+    if (!section.planes.front().shape.predictable()) continue;
+    const Frame frame = frame_of(static_cast<uint16_t>(slot.width), Turning::kHalves);
+    file.add(SectionKind::of(section), 3,
+             stored_form(echo_predictor(section.planes.size(), slot.width, frame)));
+  }
+  return file;
 }
 
 std::vector<Token> random_tokens(size_t count, uint64_t seed) {

@@ -3,7 +3,7 @@
 #include <functional>
 #include <vector>
 
-#include "format/cache_layout.h"
+#include "format/profile_file.h"
 
 namespace kvtrie::test {
 
@@ -25,10 +25,15 @@ struct Slot {
   uint32_t window = 0;                  // if not 0, a second section holds a ring of so many cells
   uint32_t state_values = 0;            // if not 0, a recurrent section follows
   std::vector<uint32_t> checkpoints{};  // token counts
+  bool echoes = false;  // each plane is nearly the first
+  uint64_t jitter = 0;  // another number gives a near-copy
 
   Bytes bytes() const;
   uint64_t token_bytes() const;  // of one token's rows in one section
 };
+
+// For slots of this shape that echo.
+ProfileFile echo_profile(const Slot& slot);
 
 std::vector<Token> random_tokens(size_t count, uint64_t seed);
 // The first `kept` tokens, then `count` others.

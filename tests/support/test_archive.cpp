@@ -10,7 +10,7 @@ void TestArchive::change(const std::function<void(ArchiveWriter&, SessionWriter&
   Workers workers(threads);
   const std::unique_ptr<ArchiveWriter> archive = ArchiveWriter::open(kPath, {}, files);
   archive->transact([&] {
-    SessionWriter writer(*archive, workers);
+    SessionWriter writer(*archive, workers, options);
     change(*archive, writer);
   });
 }
@@ -31,11 +31,11 @@ void TestArchive::remove(const std::string& name) {
   change([&](ArchiveWriter&, SessionWriter& writer) { writer.remove(name); });
 }
 
-void TestArchive::compact() {
+void TestArchive::compact(const CodingOptions* recoding) {
   Workers workers(threads);
   Archive from(kPath, files);
   const std::unique_ptr<ArchiveWriter> to = ArchiveWriter::draft(kPath, files);
-  rewrite(from, from.sessions(), *to, workers);
+  rewrite(from, from.sessions(), *to, workers, recoding);
   to->publish(true);
 }
 

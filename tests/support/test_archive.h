@@ -13,12 +13,13 @@ struct TestArchive {
 
   MemoryFiles files;
   size_t threads = 1;
+  CodingOptions options{};
 
   void change(const std::function<void(ArchiveWriter&, SessionWriter&)>& change);
   // Replaces any session of that name. Returns the bytes added.
   uint64_t pack(const std::string& name, ByteView file, PackResult* result = nullptr);
   void remove(const std::string& name);
-  void compact();
+  void compact(const CodingOptions* recoding = nullptr);
 
   Bytes unpack(const std::string& name);
   // Empty if it is damaged or missing.
