@@ -141,9 +141,12 @@ PackResult SessionWriter::pack(const Source& file, CacheLayout layout, SessionIn
   if (old && !replace && old->info.source_bytes != info.source_bytes)
     refuse_other_bytes(archive_, info.name);
 
+  PackResult result;
   if (options_.profile != nullptr && !profile_stored_ &&
       options_.profile->profile().fits(layout, options_.level)) {
+    const uint64_t bytes_before = archive_.size_bytes();
     store_profile(archive_, workers_, *options_.profile);
+    result.profile_bytes = archive_.size_bytes() - bytes_before;
     profile_stored_ = true;
   }
   for (const Extent gap : gaps_of(layout)) {
@@ -156,7 +159,6 @@ PackResult SessionWriter::pack(const Source& file, CacheLayout layout, SessionIn
                   .chunks = {},
                   .skeleton = {}};
   std::vector<Token> tokens;
-  PackResult result;
   result.shared_tokens = store_content(file, session, tokens);
 
   if (old) {
