@@ -155,7 +155,7 @@ class PanelFit {
   // By input and place, in units of spreads; each is a whole number of its place's steps.
   Matrix round_weights(const Depth& depth, std::vector<double>& steps) const {
     steps.clear();
- const Matrix factor = factor_for(depth);
+    const Matrix factor = factor_for(depth);
     const size_t count = factor.shape(0);
     std::vector<double> novelty{0};  // of the first so many inputs: what a step's error meets
     for (size_t j = 0; j < count; ++j)
@@ -192,10 +192,10 @@ class PanelFit {
   Matrix factor_;
   Matrix explained_;  // the panel's rows of the factor, as columns
   std::vector<Depth> depths_;
- // The last depth that was asked for, since several prices may choose it.
- const Depth* rounded_ = nullptr;
- Matrix weights_;
- std::vector<double> steps_;
+  // The last depth that was asked for, since several prices may choose it.
+  const Depth* rounded_ = nullptr;
+  Matrix weights_;
+  std::vector<double> steps_;
 };
 
 }  // namespace

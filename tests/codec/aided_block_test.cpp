@@ -1,5 +1,6 @@
 // Blocks that are coded against a profile's predictor, or against a base.
 
+#include <algorithm>
 #include <cmath>
 #include <numbers>
 #include <random>
@@ -161,7 +162,8 @@ TEST_CASE("a near-copy of every type is small, and comes back with any values") 
 TEST_CASE("a block is refused without its aid, or cut short") {
   const Echoes block(ElementType::kBf16, 32, 40);
   const Predictor predictor = echo_predictor(3, 32, frame_of(16, Turning::kAdjacent));
-  for (const Against& against : {Against{.predictor = &predictor}, Against{.base = block.content}}) {
+  for (const Against& against :
+       {Against{.predictor = &predictor}, Against{.base = block.content}}) {
     const Bytes coded = encode(block.shape(), block.content, against);
     CHECK(error_of([&] { decode(block.shape(), coded); }) == ErrorKind::kCorrupt);
     for (size_t size = 0; size < coded.size(); ++size) {

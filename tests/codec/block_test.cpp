@@ -15,9 +15,7 @@
 namespace kvtrie::test {
 namespace {
 
-bool is_predicted(const Bytes& coded) {
-  return method_of(coded) == BlockMethod::kPredicted;
-}
+bool is_predicted(const Bytes& coded) { return method_of(coded) == BlockMethod::kPredicted; }
 
 TEST_CASE("every slot of every table belongs to the symbol that claims it") {
   const FrequencyTables& tables = frequency_tables();

@@ -87,7 +87,8 @@ std::vector<Bytes> archive_seeds() {
   }
   archive.remove("a");
   seeds.push_back(archive.bytes());
-  for (Bytes& seed : seeds) seed.erase(seed.begin() + kSlotBytes, seed.begin() + kFirstRecordOffset);
+  for (Bytes& seed : seeds)
+    seed.erase(seed.begin() + kSlotBytes, seed.begin() + kFirstRecordOffset);
   return seeds;
 }
 
@@ -103,7 +104,8 @@ struct FuzzedShape {
   BlockShape block() const { return {.planes = planes, .rows = rows}; }
   Bytes usual_content() const {
     Bytes content;
-    for (const PlaneShape plane : planes) ByteWriter(content).bytes(cache_like_rows(plane, rows, 1));
+    for (const PlaneShape plane : planes)
+      ByteWriter(content).bytes(cache_like_rows(plane, rows, 1));
     return content;
   }
 
@@ -158,7 +160,8 @@ void check_block(const BlockShape& shape, ByteView input, const Against& against
   }
   // As content, it comes back.
   Bytes content(shape.size_bytes());
-  for (size_t i = 0; i < content.size() && !input.empty(); ++i) content[i] = input[i % input.size()];
+  for (size_t i = 0; i < content.size() && !input.empty(); ++i)
+    content[i] = input[i % input.size()];
   promise(decode(shape, encode(shape, content, against), against, all_kernels().back()) == content);
 }
 
@@ -311,7 +314,7 @@ const std::array<FuzzTarget, 5>& fuzz_targets() {
   static constexpr std::array<FuzzTarget, 5> kTargets{{{"archive", fuzz_archive, archive_seeds},
                                                        {"block", fuzz_block, block_seeds},
                                                        {"profile", fuzz_profile, profile_seeds},
-{"importer", fuzz_importer, importer_seeds},
+                                                       {"importer", fuzz_importer, importer_seeds},
                                                        {"model", fuzz_model, model_seeds}}};
   return kTargets;
 }

@@ -10,21 +10,23 @@
 namespace kvtrie::test {
 namespace {
 
-constexpr uint64_t kExpectedHash = 0x49709b1b98dd1bbe;
+constexpr uint64_t kExpectedHash = 0xed80786ec0d3cf19;
 
-// Made with integers alone. Each row is an earlier one with its low bits changed, and a few values
-// are any pattern at all.
-Bytes content_of(PlaneShape plane, size_t rows) {
+// Two planes, made with integers alone. With `repeats`, each row is an earlier one with its low
+// bits changed; without, the second plane is the first so changed. A few values are any pattern at
+// all.
+Bytes content_of(PlaneShape plane, size_t rows, bool repeats) {
   std::mt19937_64 random(static_cast<uint64_t>(plane.type));
   const size_t words = plane.row_bytes / 2;
-  const uint64_t noise = is_quantised(plane.type) ? 0x0101 : 0x3f;
-  std::vector<uint16_t> content(words * rows);
-  for (size_t r = 0; r < rows; ++r) {
-    const size_t earlier = r == 0 ? 0 : random() % r;
+  const uint64_t noise = is_quantised(plane.type) ? 0x0011 : 0x3f;
+  std::vector<uint16_t> content(2 * rows * words);
+  for (size_t r = 0; r < 2 * rows; ++r) {
+    const bool is_new = repeats ? r % rows == 0 : r < rows;
+    const size_t earlier = is_new ? 0 : r - (repeats ? 1 + random() % (r % rows) : rows);
     for (size_t c = 0; c < words; ++c) {
       const uint64_t bits = random();
       const uint64_t value =
-          r == 0 ? (bits & 0x87ff) | 0x3800 : content[earlier * words + c] ^ (bits & noise);
+          is_new ? (bits & 0x87ff) | 0x3800 : content[earlier * words + c] ^ (bits & noise);
       content[r * words + c] = static_cast<uint16_t>(bits >> 48 < 4 ? bits >> 16 : value);
     }
   }
@@ -37,18 +39,22 @@ bool agrees(const Kernels& kernels) {
     const uint32_t width = is_quantised(type) ? 192 : 176;
     const std::vector planes(2, plane_of(type, width));
     const BlockShape shape{.planes = planes, .rows = 150};
-    Bytes content = content_of(planes[0], shape.rows);
-    ByteWriter(content).bytes(Bytes(content));
-    const Bytes base = content;
-    disturb(type, content, 1);
-    const Predictor predictor =
+    const Bytes base = content_of(planes[0], shape.rows, false);
+    Predictor predictor =
         echo_predictor(2, width, frame_of(is_quantised(type) ? 64 : 176, Turning::kHalves));
+    for (PlanePredictor& plane : predictor) {
+      if (!is_quantised(type)) break;
+      plane.feature_scales.assign(width, 0x1p6F);
+      plane.sum_scales.assign(width, 0x1p-20F);
+    }
     const std::array<std::pair<BlockMethod, Against>, 3> ways{
         {{BlockMethod::kPredicted, {}},
          {BlockMethod::kProfiled,
           {.predictor = &predictor, .origin = {.position = 100'000, .rotated = true}}},
          {BlockMethod::kNearCopy, {.base = base}}}};
     for (const auto& [method, against] : ways) {
+      Bytes content = content_of(planes[0], shape.rows, method == BlockMethod::kPredicted);
+      if (method == BlockMethod::kNearCopy) disturb(type, content, 1);
       const Bytes coded = encode(shape, content, against, kernels);
       if (method_of(coded) != method || decode(shape, coded, against, kernels) != content) {
         fmt::print("{}: {} was not coded by method {}, or did not come back\n", kernels.target,

@@ -25,8 +25,8 @@ struct Slot {
   uint32_t window = 0;                  // if not 0, a second section holds a ring of so many cells
   uint32_t state_values = 0;            // if not 0, a recurrent section follows
   std::vector<uint32_t> checkpoints{};  // token counts
-  bool echoes = false;  // each plane is nearly the first
-  uint64_t jitter = 0;  // another number gives a near-copy
+  bool echoes = false;                  // each plane is nearly the first
+  uint64_t jitter = 0;                  // another number gives a near-copy
 
   Bytes bytes() const;
   uint64_t token_bytes() const;  // of one token's rows in one section

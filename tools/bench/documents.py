@@ -113,7 +113,9 @@ def tabulate(
 
 def plot(results: dict[tuple[str, str], tuple[list[Result], list[Result]]], path: Path) -> None:
     models, elements = ([*dict.fromkeys(key[i] for key in results)] for i in (0, 1))
-    figure = Figure(figsize=(1.5 + 3.6 * len(elements), 0.4 + 3 * len(models)), layout="constrained")
+    figure = Figure(
+        figsize=(1.5 + 3.6 * len(elements), 0.4 + 3 * len(models)), layout="constrained"
+    )
     grid = figure.subplots(len(models), len(elements), squeeze=False, sharex=True)
     for axes, ((model, element), (ours, theirs)) in zip(grid.flat, results.items(), strict=True):
         families: dict[str, list[Result]] = {"kvtrie, by level": ours}

@@ -50,7 +50,8 @@ HWY_EXPORT(multiply_in_registers);
 double rate_of(const std::function<size_t()>& work) {
   const auto start = std::chrono::steady_clock::now();
   const auto count = static_cast<double>(work());
-  return count / std::chrono::duration<double, std::nano>(std::chrono::steady_clock::now() - start).count();
+  return count /
+         std::chrono::duration<double, std::nano>(std::chrono::steady_clock::now() - start).count();
 }
 
 // A full segment of SmolLM2 at the default level, with the weights coming from memory.
@@ -72,8 +73,9 @@ Predictor made_up_predictor() {
 
 size_t predict_segment(const Predictor& predictor, const Kernels& kernels, LayerHistory& history) {
   PlaneValues plane;
-  plane.reset({.type = ElementType::kF16, .row_bytes = static_cast<uint32_t>(2 * predictor[0].width())},
-              kMaxBlockRows, kernels);
+  plane.reset(
+      {.type = ElementType::kF16, .row_bytes = static_cast<uint32_t>(2 * predictor[0].width())},
+      kMaxBlockRows, kernels);
   std::vector<float> predictions(kMaxBlockRows * kTile);
   history.begin_segment(predictor, kMaxBlockRows, {}, kernels);
   size_t count = 0;
@@ -96,10 +98,13 @@ void print_rates() {
     double product = 0;
     double peak = 0;
     for (int round = 0; round < 15; ++round) {
-      product = std::max(product, rate_of([&] { return predict_segment(predictor, kernels[index], history); }));
-      peak = std::max(peak, rate_of([&] { return HWY_DYNAMIC_DISPATCH(multiply_in_registers)(&seed); }));
+      product = std::max(
+          product, rate_of([&] { return predict_segment(predictor, kernels[index], history); }));
+      peak = std::max(peak,
+                      rate_of([&] { return HWY_DYNAMIC_DISPATCH(multiply_in_registers)(&seed); }));
     }
-    fmt::print("{}\"{}\": [{:.2f}, {:.2f}]", index == 0 ? "{" : ", ", kernels[index].target, product, peak);
+    fmt::print("{}\"{}\": [{:.2f}, {:.2f}]", index == 0 ? "{" : ", ", kernels[index].target,
+               product, peak);
     ++index;
   }
   fmt::print("}}\n");
@@ -108,9 +113,7 @@ void print_rates() {
 }  // namespace
 }  // namespace kvtrie
 
-int main() try {
-  kvtrie::print_rates();
-} catch (const std::exception& error) {
+int main() try { kvtrie::print_rates(); } catch (const std::exception& error) {
   std::fputs(error.what(), stderr);
   return 1;
 }

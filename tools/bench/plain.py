@@ -88,7 +88,9 @@ def speeds(setting: Setting) -> None:
                     f"{rate[f'{name} {cores}'] / rate[f'{rival} {cores}']:.2f}",
                 ]
             rows.append([*row, f"{rate[f'{name} 2'] / rate[f'{name} 1']:.2f}"])
-    setting.report.table(f"Whole processes on {file.stat().st_size:,} bytes, best of {rounds}.", rows)
+    setting.report.table(
+        f"Whole processes on {file.stat().st_size:,} bytes, best of {rounds}.", rows
+    )
     clean()
 
 

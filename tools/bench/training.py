@@ -44,7 +44,10 @@ def run_wide(setting: Setting) -> None:
     cells = [f"{time.perf_counter() - start:.0f}", f"{peak:,.0f}"]
     setting.report.table(
         f"At Llama-3-8B's shape, from a cache of {tokens:,} made-up tokens.",
-        [["s", "peak resident MiB", "profile, MB"], [*cells, f"{profile.stat().st_size / 1e6:.0f}"]],
+        [
+            ["s", "peak resident MiB", "profile, MB"],
+            [*cells, f"{profile.stat().st_size / 1e6:.0f}"],
+        ],
     )
     for path in (cache, profile):
         path.unlink()

@@ -29,17 +29,18 @@ void report_totals(Context& context, std::span<const PackResult> results, uint64
     sessions.push_back(json_of(result.info));
     sessions.back()["shared_tokens"] = result.shared_tokens;
   }
-  Json object{{"sessions", sessions}, {"bytes_added", bytes_added}, {"profile_bytes", profile_bytes}};
+  Json object{
+      {"sessions", sessions}, {"bytes_added", bytes_added}, {"profile_bytes", profile_bytes}};
   object.update(extra);
   if (context.wants_json()) return context.print_json(object);
   if (bytes_added == 0)
     return context.report(fmt::format("Nothing new for {}", context.archive_path()));
   const uint64_t session_bytes = bytes_added - profile_bytes;
-  context.report(fmt::format("{} of {} added {} to {} ({:.2f}x){}",
-                             counted(results.size(), "session"), human_size(source_bytes),
-                             human_size(session_bytes), context.archive_path(),
-                             static_cast<double>(source_bytes) / static_cast<double>(session_bytes),
-                             profile_bytes == 0 ? "" : ", and the profile " + human_size(profile_bytes)));
+  context.report(
+      fmt::format("{} of {} added {} to {} ({:.2f}x){}", counted(results.size(), "session"),
+                  human_size(source_bytes), human_size(session_bytes), context.archive_path(),
+                  static_cast<double>(source_bytes) / static_cast<double>(session_bytes),
+                  profile_bytes == 0 ? "" : ", and the profile " + human_size(profile_bytes)));
 }
 
 }  // namespace kvtrie

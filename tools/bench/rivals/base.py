@@ -67,4 +67,6 @@ def array_rival(
             matrix[...] = values.reshape(matrix.shape)
         return content.data
 
-    return Rival(f"{name}, by {'channel' if by_channel else 'token'}", compress_file, decompress_file)
+    return Rival(
+        f"{name}, by {'channel' if by_channel else 'token'}", compress_file, decompress_file
+    )
