@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 from harness import STATES, ask, flip, refused, run, slot, unpacked, write
 
+WORDS = "the tide rose and fell over a grey stone wall while gulls called out to sea"
 SMALL = ("--layers", "3", "--kv-heads", "1")
 
 
 def prose(seed, characters):
     """The tiny models' tokens are bytes."""
-    words = "the tide rose and fell over a grey stone wall while gulls called out to sea".split()
-    return " ".join(np.random.default_rng(seed).choice(words, characters))[:characters]
+    return " ".join(np.random.default_rng(seed).choice(WORDS.split(), characters))[:characters]
 
 
 def train(model, *flags, characters=2400):

@@ -104,9 +104,9 @@ def tabulate(
     profile_bytes = setting.profile(model).stat().st_size
     saved = (ours[LEVELS.index(2)].size - ours[-1].size) / tokens
     setting.report.table(
-        f"**{model.name}, {element}:** {tokens:,} tokens, {ours[0].raw_bytes:,} bytes. Levels 3 to 9"
-        f" also need the profile of {profile_bytes / 1e6:.1f} MB, which at level 9 has paid for"
-        f" itself, against level 2, after {profile_bytes / saved:,.0f} tokens.",
+        f"**{model.name}, {element}:** {tokens:,} tokens, {ours[0].raw_bytes:,} bytes. Levels 3"
+        f" to 9 also need the profile of {profile_bytes / 1e6:.1f} MB, which at level 9 has paid"
+        f" for itself, against level 2, after {profile_bytes / saved:,.0f} tokens.",
         rows,
     )
 

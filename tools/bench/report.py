@@ -8,7 +8,7 @@ from pathlib import Path
 from timing import machine
 
 Table = Sequence[Sequence[str]]
-HEAD = "# Results\n\nThe benchmark writes this page. [benchmarks.md](benchmarks.md) gives the method.\n"
+HEAD = "# Results\n\nThe benchmark writes this page, by [this method](benchmarks.md).\n"
 
 
 @dataclass

@@ -55,7 +55,7 @@ class Workloads:
         return path
 
     def agent_archive(self, model: Model, conversations: int) -> Path:
-        """One trial of each task, saved after every assistant turn until it outgrows the context."""
+        """One trial of each task, saved after every assistant turn while it fits the context."""
         path = self.folder / f"{model.name}-{model.tokens}-agent-{conversations}.kvt"
         if path.exists():
             return path
@@ -74,7 +74,7 @@ class Workloads:
         return draft.rename(path)
 
     def agent_saves(self, model: Model, conversations: int, to: Path) -> Iterator[str]:
-        """Writes each save to `to` in turn, and yields its name: the conversation, '-', the turn."""
+        """Writes each save to `to` in turn, and yields its name: CONVERSATION-TURN."""
         archive = self.agent_archive(model, conversations)
         for session in ask("list", archive)["sessions"]:
             ask("unpack", archive, session["name"], "-o", to, "--force")
