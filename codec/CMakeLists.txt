@@ -3,6 +3,7 @@ add_library(kvtrie_codec
   block_encoder.cpp
   entropy/frequency_table.cpp
   entropy/packed_bytes.cpp
+  entropy/paired_plane.cpp
   entropy/side_streams.cpp
   kernels/loops_scalar.cpp
   kernels/loops_simd.cpp

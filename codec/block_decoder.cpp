@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cassert>
 
+#include "codec/entropy/paired_plane.h"
 #include "codec/float_environment.h"
 
 namespace kvtrie {
@@ -34,20 +35,24 @@ void BlockDecoder::decode(const BlockShape& shape, ByteView coded, ByteSpan cont
   assert(aids.history == nullptr || std::ranges::all_of(shape.planes, &PlaneShape::predictable));
   const DefaultFloatEnvironment environment;
   ByteReader in(coded, "a block");
-  const BlockMethod method = in.bounded(BlockMethod::kNearCopy, "method");
+  const BlockMethod method = in.bounded(BlockMethod::kPaired, "method");
+  if (method == BlockMethod::kPaired && !std::ranges::all_of(shape.planes, can_pair))
+    in.corrupt("its planes cannot be paired");
   if ((method == BlockMethod::kProfiled && aids.history == nullptr) ||
       (method == BlockMethod::kNearCopy && aids.base.empty())) {
     in.corrupt("it needs a profile or a base that its segment has not");
   }
   streams_.open(in, kMostStreamBytesPerByte * content.size());
-  const bool plain = method == BlockMethod::kPlain;
+  const bool plain = method == BlockMethod::kPlain || method == BlockMethod::kPaired;
   RangeDecoder coder = plain ? RangeDecoder() : open_range_decoder(in);
   in.finish();
   if (method == BlockMethod::kPredicted) read_distances(streams_, shape.rows, distances_);
   if (method == BlockMethod::kProfiled) profiled_.begin_block(streams_, shape.rows);
   for (size_t p = 0, at = 0; p < shape.planes.size(); at += shape.plane_bytes(p++)) {
     const ByteSpan plane = content.subspan(at, shape.plane_bytes(p));
-    if (plain || !shape.planes[p].predictable()) {
+    if (method == BlockMethod::kPaired) {
+      read_paired(streams_, plane);
+    } else if (plain || !shape.planes[p].predictable()) {
       streams_.unspread(plane, plain_spread(shape.planes[p].type));
     } else {
       values_.reset(shape.planes[p], shape.rows, *kernels_);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cassert>
 
+#include "codec/entropy/paired_plane.h"
 #include "codec/float_environment.h"
 #include "codec/predict/near_copy_fitter.h"
 #include "codec/predict/reference_rows.h"
@@ -26,7 +27,9 @@ ByteView BlockEncoder::encode(const BlockShape& shape, ByteView content, const B
   best_.clear();
   const bool predictable = std::ranges::any_of(shape.planes, &PlaneShape::predictable);
   if (predictable && effort == Effort::kFastest && aids.history == nullptr && aids.base.empty()) {
-    encode_plain(Packing::kCounts);
+    encode_plain(
+        std::ranges::all_of(shape.planes, can_pair) ? BlockMethod::kPaired : BlockMethod::kPlain,
+        Packing::kCounts);
     return best_;
   }
   if (predictable) {
@@ -37,7 +40,7 @@ ByteView BlockEncoder::encode(const BlockShape& shape, ByteView content, const B
   }
   if (!predictable ||
       static_cast<double>(best_.size()) >= kUsualRatio * static_cast<double>(content.size())) {
-    encode_plain(Packing::kMatches);
+    encode_plain(BlockMethod::kPlain, Packing::kMatches);
   }
   return best_;
 }
@@ -54,12 +57,14 @@ void BlockEncoder::finish(BlockMethod method, const RangeEncoder* coder, Packing
   if (best_.empty() || candidate_.size() < best_.size()) std::swap(best_, candidate_);
 }
 
-void BlockEncoder::encode_plain(Packing packing) {
+void BlockEncoder::encode_plain(BlockMethod method, Packing packing) {
   streams_.clear();
-  for (size_t p = 0, at = 0; p < shape_.planes.size(); at += shape_.plane_bytes(p++))
-    streams_.spread(content_.subspan(at, shape_.plane_bytes(p)),
-                    plain_spread(shape_.planes[p].type));
-  finish(BlockMethod::kPlain, nullptr, packing);
+  for (size_t p = 0, at = 0; p < shape_.planes.size(); at += shape_.plane_bytes(p++)) {
+    const ByteView plane = content_.subspan(at, shape_.plane_bytes(p));
+    if (method == BlockMethod::kPaired) write_paired(plane, streams_);
+    if (method == BlockMethod::kPlain) streams_.spread(plane, plain_spread(shape_.planes[p].type));
+  }
+  finish(method, nullptr, packing);
 }
 
 std::span<const PlaneValues> BlockEncoder::load_planes(ByteView content,

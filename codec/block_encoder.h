@@ -28,7 +28,7 @@ class BlockEncoder {
                   Effort effort = Effort::kUsual);
 
  private:
-  void encode_plain(Packing packing);
+  void encode_plain(BlockMethod method, Packing packing);
   void encode_predicted();
   void encode_profiled(LayerHistory& history);
   void encode_near_copy(ByteView base);

@@ -39,6 +39,6 @@ struct BlockShape {
 };
 
 // The first byte of a coded block (spec, "Blocks").
-enum class BlockMethod : uint8_t { kPlain, kPredicted, kProfiled, kNearCopy };
+enum class BlockMethod : uint8_t { kPlain, kPredicted, kProfiled, kNearCopy, kPaired };
 
 }  // namespace kvtrie

@@ -36,6 +36,12 @@ void StreamWriter::put(Stream stream, ByteView bytes) {
   ByteWriter(streams_[index_of(stream)]).bytes(bytes);
 }
 
+ByteSpan StreamWriter::extend(Stream stream, size_t size) {
+  Bytes& bytes = streams_[index_of(stream)];
+  bytes.resize(bytes.size() + size);
+  return ByteSpan(bytes).last(size);
+}
+
 void StreamWriter::put_wide(Stream low, std::span<const uint16_t> values) {
   for (const uint16_t value : values) {
     streams_[index_of(low)].push_back(static_cast<uint8_t>(value));
@@ -46,10 +52,7 @@ void StreamWriter::put_wide(Stream low, std::span<const uint16_t> values) {
 void StreamWriter::spread(ByteView rows, Spread spread) {
   const size_t units = rows.size() / spread.stride;
   for (uint32_t way = 0; way < spread.ways; ++way) {
-    Bytes& stream = streams_[way];
-    const size_t start = stream.size();
-    stream.resize(start + units * spread.taken / spread.ways);
-    uint8_t* const to = stream.data() + start;
+    uint8_t* const to = extend(static_cast<Stream>(way), units * spread.taken / spread.ways).data();
     const uint8_t* const from = rows.data();
     for_each_byte(units, spread, way, [=](size_t i, size_t at) { to[i] = from[at]; });
   }

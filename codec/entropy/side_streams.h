@@ -39,6 +39,8 @@ class StreamWriter {
  public:
   void clear();
   void put(Stream stream, ByteView bytes);
+  // Room at the end of a stream, to be filled in.
+  ByteSpan extend(Stream stream, size_t size);
   // The low bytes go to `low`, the high bytes to the stream after it.
   void put_wide(Stream low, std::span<const uint16_t> values);
   void spread(ByteView rows, Spread spread);

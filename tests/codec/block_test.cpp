@@ -33,6 +33,24 @@ TEST_CASE("every slot of every table belongs to the symbol that claims it") {
   }
 }
 
+TEST_CASE("the fastest coding gives back every pattern, and pairs only f16") {
+  std::vector<uint16_t> patterns(1 << 16);
+  std::iota(patterns.begin(), patterns.end(), 0);
+  const Bytes content(bytes_of(patterns).begin(), bytes_of(patterns).end());
+  const std::vector f16(2, plane_of(ElementType::kF16, 64));
+  const std::vector bf16(2, plane_of(ElementType::kBf16, 64));
+  const Against fastest{.effort = Effort::kFastest};
+  const Bytes paired = round_trip({.planes = f16, .rows = 512}, content, fastest);
+  CHECK(method_of(paired) == BlockMethod::kPaired);
+  CHECK(method_of(round_trip({.planes = bf16, .rows = 512}, content, fastest)) ==
+        BlockMethod::kPlain);
+  CHECK_THROWS_AS(decode({.planes = bf16, .rows = 512}, paired), Error);
+
+  const Bytes usual = cache_like_rows(f16[0], 333, 1);
+  CHECK(round_trip({.planes = std::span(f16).first(1), .rows = 333}, usual, fastest).size() <
+        usual.size() * 9 / 10);
+}
+
 TEST_CASE("the range coder takes every pattern under any forecast, alike on every target") {
   std::mt19937_64 random(1);
   for (const Half half : {Half::kF16, Half::kBf16}) {

@@ -121,7 +121,8 @@ std::vector<Bytes> block_seeds() {
     const Bytes base = shape.usual_content();
     Bytes content = base;
     for (size_t i = 2; i < content.size(); i += 7) content[i] ^= 1;
-    for (const Against& against : {Against(), Against{.base = base}})
+    for (const Against& against :
+         {Against(), Against{.base = base}, Against{.effort = Effort::kFastest}})
       ByteWriter(seeds.emplace_back(start)).bytes(encode(shape.block(), content, against));
   }
   return seeds;

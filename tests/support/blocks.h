@@ -16,6 +16,7 @@ struct Against {
   const Predictor* predictor = nullptr;
   RowOrigin origin{};
   ByteView base{};
+  Effort effort = Effort::kUsual;
 
   BlockAids aids(LayerHistory& history, size_t rows, const Kernels& kernels) const {
     if (predictor == nullptr) return {.history = nullptr, .base = base};
@@ -28,7 +29,8 @@ inline Bytes encode(const BlockShape& shape, ByteView content, const Against& ag
                     const Kernels& kernels = default_kernels()) {
   LayerHistory history;
   BlockEncoder encoder(kernels);
-  const ByteView coded = encoder.encode(shape, content, against.aids(history, shape.rows, kernels));
+  const ByteView coded =
+      encoder.encode(shape, content, against.aids(history, shape.rows, kernels), against.effort);
   return {coded.begin(), coded.end()};
 }
 
