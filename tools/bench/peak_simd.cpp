@@ -19,21 +19,36 @@ namespace {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
-// Each sum feeds its own next product, so nothing is hoisted, and twelve chains hide the latency.
-size_t multiply_in_registers(int32_t* seed) {
-  constexpr size_t kChains = 12;
+constexpr hn::CappedTag<int32_t, kTile> kSums;
+constexpr hn::Repartition<int16_t, decltype(kSums)> kPairs;
+
+// The compiler must take the vector as used and changed.
+HWY_INLINE void touch(hn::Vec<decltype(kSums)>& vector) {
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_SSE2
+  asm volatile("" : "+v"(vector.raw));
+#else
+  hwy::PreventElision(vector);
+#endif
+}
+
+size_t multiply_in_registers() {
+  constexpr size_t kChains = 8;
   constexpr size_t kRounds = 1 << 20;
-  constexpr hn::CappedTag<int32_t, kTile> kSums;
-  constexpr hn::Repartition<int16_t, decltype(kSums)> kPairs;
-  const auto weights = hn::BitCast(kPairs, hn::Iota(kSums, *seed));
+  auto weights = hn::Iota(kSums, 1);
+  touch(weights);
   hn::Vec<decltype(kSums)> sums[kChains];
-  for (size_t i = 0; i < kChains; ++i) sums[i] = hn::Iota(kSums, *seed + static_cast<int32_t>(i));
+  HWY_UNROLL(8)
+  for (auto& sum : sums) sum = weights;
   for (size_t round = 0; round < kRounds; ++round) {
-    HWY_UNROLL(12)
-    for (auto& sum : sums)
-      sum = hn::Add(sum, hn::WidenMulPairwiseAdd(kSums, hn::BitCast(kPairs, sum), weights));
+    HWY_UNROLL(8)
+    for (auto& sum : sums) {
+      touch(weights);
+      const auto pairs = hn::BitCast(kPairs, weights);
+      sum = hn::Add(sum, hn::WidenMulPairwiseAdd(kSums, pairs, pairs));
+    }
   }
-  for (const auto& sum : sums) *seed ^= hn::GetLane(sum);
+  HWY_UNROLL(8)
+  for (auto& sum : sums) touch(sum);
   return kRounds * kChains * hn::Lanes(kPairs);
 }
 
@@ -91,7 +106,6 @@ void print_rates() {
   const Predictor predictor = made_up_predictor();
   const std::vector<Kernels>& kernels = all_kernels();
   size_t index = 0;
-  int32_t seed = 1;
   for (const int64_t target : hwy::SupportedAndGeneratedTargets()) {
     hwy::GetChosenTarget().Update(target);
     LayerHistory history;
@@ -100,8 +114,7 @@ void print_rates() {
     for (int round = 0; round < 15; ++round) {
       product = std::max(
           product, rate_of([&] { return predict_segment(predictor, kernels[index], history); }));
-      peak = std::max(peak,
-                      rate_of([&] { return HWY_DYNAMIC_DISPATCH(multiply_in_registers)(&seed); }));
+      peak = std::max(peak, rate_of([&] { return HWY_DYNAMIC_DISPATCH(multiply_in_registers)(); }));
     }
     fmt::print("{}\"{}\": [{:.2f}, {:.2f}]", index == 0 ? "{" : ", ", kernels[index].target,
                product, peak);

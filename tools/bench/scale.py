@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import os
 import shutil
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from slot_files import Rows, write_noise_slot, write_slot
 from timing import (
     KVTRIE,
     ROOT,
+    START_DELAY,
     WORK,
     Job,
     ask,
@@ -25,7 +27,7 @@ from timing import (
     require_equal,
 )
 
-FOLDER = WORK / "scale"
+FOLDER = WORK / f"scale-{os.getpid()}"
 OUTPUT = FOLDER / "output"
 REPORT = Report(ROOT / "docs")
 PROMPT = "You are a terse assistant. "
@@ -161,7 +163,7 @@ def refusals() -> None:
     for bomb in sorted(FOLDER.iterdir()):
         start = time.perf_counter()
         peak = peak_mib("unpack", bomb, "bomb", "-o", OUTPUT, refusal=True)
-        rows.append([bomb.name, f"{time.perf_counter() - start:.2f}", f"{peak:.0f}"])
+        rows.append([bomb.name, f"{time.perf_counter() - start - START_DELAY:.2f}", f"{peak:.0f}"])
     REPORT.table("Refusing a hostile archive that has valid checksums.", rows)
 
 
@@ -179,11 +181,12 @@ def main() -> None:
     }
     print(machine())
     for name in args.only:
-        shutil.rmtree(FOLDER, ignore_errors=True)
         FOLDER.mkdir(parents=True)
-        parts[name]()
+        try:
+            parts[name]()
+        finally:
+            shutil.rmtree(FOLDER)
         REPORT.close_part(name)
-    shutil.rmtree(FOLDER)
 
 
 if __name__ == "__main__":

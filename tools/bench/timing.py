@@ -15,6 +15,7 @@ ROOT = Path(__file__).resolve().parents[2]
 KVTRIE = Path(os.environ.get("KVTRIE_PROGRAM", ROOT / "build" / "bin" / "kvtrie"))
 WORK = ROOT / "build" / "bench"
 PR_SET_CHILD_SUBREAPER = 36
+START_DELAY = 0.05  # of a command under peak_mib, in seconds
 Word = str | Path | int
 
 
@@ -64,7 +65,7 @@ def peak_mib(*words: Word, refusal: bool = False) -> float:
     # A child inherits its parent's peak, so a small shell starts the command, and it is adopted.
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     command = [str(word) for word in (KVTRIE, *words)]
-    script = '(sleep 0.05; exec "$@" > /dev/null) > /dev/null & echo $!'
+    script = f'(sleep {START_DELAY}; exec "$@" > /dev/null) > /dev/null & echo $!'
     process = int(subprocess.check_output(["sh", "-c", script, "sh", *command]))
     _, status, usage = os.wait4(process, 0)
     if os.waitstatus_to_exitcode(status) not in ((3, 4) if refusal else (0,)):
