@@ -66,6 +66,7 @@ std::vector<Digest> blocks_beneath(Archive& archive, const OpenSegment& segment)
   return blocks;
 }
 
+// NOLINTBEGIN(misc-no-recursion): a base has no base.
 SegmentDecoder::SegmentDecoder(Archive& archive, const OpenSegment& segment, Workspace& space)
     : archive_(archive), segment_(segment), space_(space) {
   if (segment.base)
@@ -107,6 +108,7 @@ ByteView SegmentDecoder::rows_for(const BandShape& other, uint32_t first_row) {
   }
   return rows;
 }
+// NOLINTEND(misc-no-recursion)
 
 SegmentEncoder::SegmentEncoder(ArchiveWriter& archive, const OpenSegment& segment, Effort effort,
                                Workspace& space)

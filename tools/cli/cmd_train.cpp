@@ -87,19 +87,22 @@ class Train final : public Command {
  private:
   void add_input(const fs::path& path, const std::string& output, Inputs& inputs,
                  Context& context) const {
-    if (std::error_code ignored; fs::is_directory(path, ignored)) {
-      const std::vector<fs::path> files = files_in(path, context);
-      if (files.empty()) fail(ErrorKind::kInvalidArgument, "{} has no files", path.string());
-      for (const fs::path& file : files) {
-        try {
-          add_input(file, output, inputs, context);
-        } catch (const Error& error) {
-          if (error.kind() == ErrorKind::kIo || error.kind() == ErrorKind::kInterrupted) throw;
-          context.warn(fmt::format("{}; it is left out", error.what()));
-        }
+    if (std::error_code ignored; !fs::is_directory(path, ignored))
+      return add_file(path, output, inputs, context);
+    const std::vector<fs::path> files = files_in(path, context);
+    if (files.empty()) fail(ErrorKind::kInvalidArgument, "{} has no files", path.string());
+    for (const fs::path& file : files) {
+      try {
+        add_file(file, output, inputs, context);
+      } catch (const Error& error) {
+        if (error.kind() == ErrorKind::kIo || error.kind() == ErrorKind::kInterrupted) throw;
+        context.warn(fmt::format("{}; it is left out", error.what()));
       }
-      return;
     }
+  }
+
+  void add_file(const fs::path& path, const std::string& output, Inputs& inputs,
+                Context& context) const {
     const std::unique_ptr<File> file = context.files().open(path, Access::kRead);
     const std::optional<FileStatus> taken = context.files().status(output);
     if (taken && taken->is_same_file(file->status()))
