@@ -31,25 +31,18 @@ HWY_INLINE void touch(hn::Vec<decltype(kSums)>& vector) {
 #endif
 }
 
+// The multiplying instruction alone, with no load and no sum.
 size_t multiply_in_registers() {
-  constexpr size_t kChains = 8;
-  constexpr size_t kRounds = 1 << 20;
+  constexpr size_t kProducts = 1 << 23;
   auto weights = hn::Iota(kSums, 1);
-  touch(weights);
-  hn::Vec<decltype(kSums)> sums[kChains];
-  HWY_UNROLL(8)
-  for (auto& sum : sums) sum = weights;
-  for (size_t round = 0; round < kRounds; ++round) {
-    HWY_UNROLL(8)
-    for (auto& sum : sums) {
-      touch(weights);
-      const auto pairs = hn::BitCast(kPairs, weights);
-      sum = hn::Add(sum, hn::WidenMulPairwiseAdd(kSums, pairs, pairs));
-    }
+  HWY_UNROLL(16)
+  for (size_t i = 0; i < kProducts; ++i) {
+    touch(weights);
+    const auto pairs = hn::BitCast(kPairs, weights);
+    auto product = hn::WidenMulPairwiseAdd(kSums, pairs, pairs);
+    touch(product);
   }
-  HWY_UNROLL(8)
-  for (auto& sum : sums) touch(sum);
-  return kRounds * kChains * hn::Lanes(kPairs);
+  return kProducts * hn::Lanes(kPairs);
 }
 
 }  // namespace
