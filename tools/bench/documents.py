@@ -47,7 +47,7 @@ def measure_rival(rival: Rival, cache: Path, setting: Setting, result: Result) -
         frame.write_bytes(rival.compress(content))
         result.encode_seconds += time.perf_counter() - start
         times = []
-        for _ in range(setting.rounds):
+        for _ in range(max(setting.rounds, 2)):  # the first warms its memory
             output.unlink(missing_ok=True)
             start = time.perf_counter()
             output.write_bytes(rival.decompress(frame.read_bytes()))
