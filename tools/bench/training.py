@@ -26,7 +26,7 @@ def run(setting: Setting) -> None:
 
 
 def run_wide(setting: Setting) -> None:
-    """Each plane is nearly a rotation of the one two before, so the predictor must reach that far."""
+    """Each plane is nearly a rotation of the one two before, so the predictor must be deep."""
     layers, width, tokens = 32, 1024, 8704
     rng = np.random.default_rng(1)
     turn = np.linalg.qr(rng.standard_normal((width, width)))[0].astype(np.float32)
