@@ -128,7 +128,7 @@ class Survey {
       const Content content = layout.has_tokens && s == 0 ? Content::kTokens : Content::kRows;
       for (const Piece& piece : pieces_of(archive_, session.spans[s])) {
         const Coding& coding = piece.segment->coding;
-        const bool refines = coding.lossy && coding.has_base();
+        const bool refines = coding.refines();
         ranges.push_back({.segment = &use_of(piece, layout.sections[s], content),
                           .begin = piece.first,
                           .end = piece.first + piece.count,

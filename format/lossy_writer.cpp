@@ -29,7 +29,7 @@ uint32_t LossyWriter::code(Segment& segment, uint32_t row,
       band.shape, source.gather(band.shape, 0, row, space), aids,
       {.level = choice_.step_level, .last_age = source.section().rows - row - segment.rows});
   const ByteSpan decoded = space.decoded.take(band.shape.size_bytes());
-  space.lossy.decode(band.shape, coded, decoded, aids);
+  space.lossy.decode_last(band.shape, decoded, aids);
   const RowSums sums = row_sums_of(band.shape, 0, decoded);
   if (base != nullptr) {
     const auto same =

@@ -62,7 +62,7 @@ void RewritePlan::mark(const Session& session) {
     for (Piece piece : pieces_of(from_, session.spans[s])) {
       mark_piece(piece, use);
       const Coding coding = piece.segment->coding;
-      if (!coding.lossy || !coding.has_base()) continue;
+      if (!coding.refines()) continue;
       piece.id = coding.base.segment;
       piece.segment = from_.read_segment(piece.id);
       piece.first += coding.base.rows - 1;

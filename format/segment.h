@@ -41,6 +41,7 @@ struct Coding {
   bool lossy = false;
 
   bool has_base() const { return base.rows != 0; }
+  bool refines() const { return lossy && has_base(); }
   // For a segment that begins so many positions later. It must have no base.
   Coding moved_by(uint32_t rows) const {
     Coding moved = *this;

@@ -37,6 +37,7 @@ struct SessionInfo {
   std::map<std::string, std::string> labels;
 
   bool is_lossy() const { return max_kl != 0; }
+  bool has_lossy_past() const { return is_lossy() || origin == Origin::kContinued; }
   bool operator==(const SessionInfo&) const = default;
 };
 

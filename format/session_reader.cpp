@@ -51,7 +51,7 @@ void add_jobs(RowJob job, Digest id, std::vector<RowTask>& tasks) {
   const Coding& coding = job.segment->coding;
   for (const BandRun run : job.segment->runs()) {
     job.run = run;
-    if (!coding.lossy || !coding.has_base()) {
+    if (!coding.refines()) {
       tasks.push_back({.id = id, .job = job});
       continue;
     }

@@ -64,9 +64,13 @@ ByteView LossyCoder::encode(const BlockShape& shape, ByteView content, const Los
 
 void LossyCoder::decode(const BlockShape& shape, ByteView coded, ByteSpan content,
                         const LossyAids& aids) {
+  stream_.read(*aids.basis, coded, shape.rows, read_back_);
+  decode_last(shape, content, aids);
+}
+
+void LossyCoder::decode_last(const BlockShape& shape, ByteSpan content, const LossyAids& aids) {
   const DefaultFloatEnvironment environment;
   const LoadedBasis& basis = *aids.basis;
-  stream_.read(basis, coded, shape.rows, read_back_);
   decoded_.clear(read_back_.codes.size());
   const int16_t* codes = read_back_.codes.data();
   for (const QuantisedRow& row : read_back_.rows) {

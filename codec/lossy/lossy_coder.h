@@ -23,6 +23,8 @@ class LossyCoder {
                   Fineness fineness);
   // Fills `content`. `coded` is untrusted: a malformed block throws.
   void decode(const BlockShape& shape, ByteView coded, ByteSpan content, const LossyAids& aids);
+  // The same for the block that was encoded last, whose codes are not read again.
+  void decode_last(const BlockShape& shape, ByteSpan content, const LossyAids& aids);
   // A block that decodes to the first `kept` of this one's rows.
   ByteView shorten(const Basis& basis, ByteView coded, size_t rows, size_t kept);
 

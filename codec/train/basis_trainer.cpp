@@ -248,7 +248,8 @@ Bytes BasisTrainer::fit_base(const BlockPass& pass, std::optional<double>& unit,
     const BlockShape shape{.planes = kept.planes, .rows = kept.rows};
     const LossyAids aids{.basis = &basis, .origin = kept.origin};
     kept.decoded.resize(kept.content.size());
-    coder_.decode(shape, coder_.encode(shape, kept.content, aids, {}), kept.decoded, aids);
+    coder_.encode(shape, kept.content, aids, {});
+    coder_.decode_last(shape, kept.decoded, aids);
   }
   on_step();
   return encode_basis(basis);

@@ -66,7 +66,7 @@ class Verify final : public Command {
       lossy += info.is_lossy() ? 1 : 0;
       const bool of_other_model =
           info.identity.is_known() && !info.identity.is_same_model(run_.identity());
-      if (!run_.model().model() || !(info.is_lossy() || info.origin == Origin::kContinued))
+      if (!run_.model().model() || !info.has_lossy_past())
         continue;
       if (everything && !against_file && of_other_model) {
         context.warn(fmt::format("'{}' is not measured, as {} made it", info.name,

@@ -196,7 +196,10 @@ std::optional<StoredState> EngineRun::search(Archive& archive, const ModelIdenti
                                              size_t most, Context& context) {
   SessionReader reader(archive, context.workers());
   const auto judge = [&](const Session& session, uint32_t) -> uint32_t {
-    if (session.info.origin > trust.origin || (session.info.is_lossy() && !trust.lossy)) return 0;
+    if (session.info.origin > trust.origin || (session.info.is_lossy() && !trust.lossy)) {
+      passed_over_lossy_ = passed_over_lossy_ || session.info.has_lossy_past();
+      return 0;
+    }
     try {
       const StoredState stored = StoredState::read(reader, session);
       if (!identity.is_known()) model_.check_fit(stored.state, {});
@@ -230,11 +233,10 @@ std::optional<StoredState> EngineRun::find_prefix(Archive& archive, std::span<co
              prompt, most, context);
   if (supplied(best) == most) return best;
   if (const auto lossy =
-          takes_lossy ? std::nullopt
+          !passed_over_lossy_ || takes_lossy ? std::nullopt
                       : search(archive, identity(), {.origin = Origin::kContinued, .lossy = true},
                                prompt, most, context);
-      supplied(lossy) > supplied(best) &&
-      (lossy->session.info.is_lossy() || lossy->session.info.origin == Origin::kContinued)) {
+      supplied(lossy) > supplied(best) && lossy->session.info.has_lossy_past()) {
     context.note(fmt::format(
         "'{}' has {} of this prompt, but they come from lossy rows; --trust lossy lets it be used",
         lossy->session.info.name, counted(supplied(lossy), "token")));

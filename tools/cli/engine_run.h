@@ -89,6 +89,7 @@ class EngineRun {
   CacheOptions cache_;
   std::optional<Origin> trust_;
   bool stores_ = false;
+  bool passed_over_lossy_ = false;  // a search has
   std::optional<uint32_t> context_tokens_;
   std::optional<std::string> prompt_;
   std::optional<std::string> file_;

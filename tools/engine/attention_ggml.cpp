@@ -8,7 +8,7 @@
 namespace kvtrie {
 namespace {
 
-// To within 2e-4, for x up to 0, and ten times as fast as a libm's since loops of it vectorise.
+// To within 2e-4, for x up to 0. Unlike a libm's, loops of it vectorise.
 float quick_exp(float x) {
   const float power = std::max(x * 1.442695F, -100.0F);
   const float shifted = power + 0x1.8p23F;

@@ -215,20 +215,10 @@ class LlamaEngine final : public Engine {
 
   void clear() override { llama_memory_clear(llama_get_memory(context_.get()), false); }
 
-  void decode(std::span<const Token> tokens) override {
-    std::vector<Token> batch(tokens.begin(), tokens.end());
-    if (llama_decode(context_.get(),
-                     llama_batch_get_one(batch.data(), static_cast<int32_t>(batch.size()))) != 0) {
-      fail_in_engine("run the model");
-    }
-  }
+  void decode(std::span<const Token> tokens) override { run(tokens, nullptr); }
 
   std::span<const float> predict(std::span<const Token> tokens) override {
-    std::vector<Token> copy(tokens.begin(), tokens.end());
-    std::vector<int8_t> wanted(tokens.size(), 1);
-    llama_batch batch = llama_batch_get_one(copy.data(), static_cast<int32_t>(copy.size()));
-    batch.logits = wanted.data();
-    if (llama_decode(context_.get(), batch) != 0) fail_in_engine("run the model");
+    run(tokens, std::vector<int8_t>(tokens.size(), 1).data());
     return {llama_get_logits(context_.get()), tokens.size() * vocabulary()};
   }
 
@@ -292,6 +282,14 @@ class LlamaEngine final : public Engine {
   Token sample() override { return llama_sampler_sample(sampler_.get(), context_.get(), -1); }
 
  private:
+  // With no list of the tokens whose logits are wanted, the last one's are.
+  void run(std::span<const Token> tokens, int8_t* wanted) {
+    std::vector<Token> copy(tokens.begin(), tokens.end());
+    llama_batch batch = llama_batch_get_one(copy.data(), static_cast<int32_t>(copy.size()));
+    batch.logits = wanted;
+    if (llama_decode(context_.get(), batch) != 0) fail_in_engine("run the model");
+  }
+
   static bool observe(ggml_tensor* node, bool is_next, void* data) {
     std::optional<Tape>& tape = *static_cast<std::optional<Tape>*>(data);
     if (tape && is_next) tape->before(*node);
