@@ -5,6 +5,8 @@ add_library(kvtrie_codec
   entropy/packed_bytes.cpp
   entropy/paired_plane.cpp
   entropy/side_streams.cpp
+  kernels/forward_scalar.cpp
+  kernels/forward_simd.cpp
   kernels/loops_scalar.cpp
   kernels/loops_simd.cpp
   kernels/matrix_scalar.cpp
@@ -26,6 +28,13 @@ add_library(kvtrie_codec
   lossy/spread_model.cpp
   lossy/symbol_tables.cpp
   lossy/transform.cpp
+  model/attention.cpp
+  model/forward_pass.cpp
+  model/model_forecaster.cpp
+  model/portable_model.cpp
+  model/team.cpp
+  model/token_coder.cpp
+  predict/float_rows.cpp
   predict/forecaster.cpp
   predict/level_fitter.cpp
   predict/near_copy.cpp
@@ -49,7 +58,7 @@ add_library(kvtrie_codec
   train/section_trainer.cpp
   train/sensitivity.cpp)
 target_include_directories(kvtrie_codec PUBLIC ${PROJECT_SOURCE_DIR})
-target_link_libraries(kvtrie_codec PUBLIC fmt::fmt PRIVATE hwy::hwy zstd::libzstd_shared)
+target_link_libraries(kvtrie_codec PUBLIC fmt::fmt Threads::Threads PRIVATE hwy::hwy zstd::libzstd_shared)
 
 # Targets that would run the same instructions as another, and those of no fixed vector width.
 target_compile_definitions(kvtrie_codec PRIVATE

@@ -43,6 +43,7 @@ void BlockDecoder::decode(const BlockShape& shape, ByteView coded, ByteSpan cont
   in.finish();
   if (method == BlockMethod::kPredicted) read_distances(streams_, shape.rows, distances_);
   if (method == BlockMethod::kProfiled) profiled_.begin_block(streams_, shape.rows);
+  if (aids.extend_base) aids.extend_base(0, {});
   for (size_t p = 0, at = 0; p < shape.planes.size(); at += shape.plane_bytes(p++)) {
     const ByteSpan plane = content.subspan(at, shape.plane_bytes(p));
     if (method == BlockMethod::kPaired) {
@@ -61,6 +62,7 @@ void BlockDecoder::decode(const BlockShape& shape, ByteView coded, ByteSpan cont
       values_.load_plane(plane.data());
       aids.history->pass_over(values_);
     }
+    if (aids.extend_base) aids.extend_base(p + 1, plane);
   }
   streams_.finish();
   const auto at_rest = [](uint32_t state) { return state == kLowestState; };

@@ -18,11 +18,13 @@ add_library(kvtrie_format
   lossy_trie.cpp
   lossy_writer.cpp
   model_identity.cpp
+  model_rows.cpp
   prefix_trie.cpp
   profile.cpp
   profile_file.cpp
   profile_store.cpp
   profile_trainer.cpp
+  recoding.cpp
   record.cpp
   rewrite.cpp
   rewrite_plan.cpp
@@ -37,6 +39,7 @@ add_library(kvtrie_format
   session_writer.cpp
   skeleton.cpp
   token_index.cpp
+  token_session.cpp
   verify.cpp
   workers.cpp)
 find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
@@ -51,4 +54,4 @@ endforeach()
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   target_compile_options(kvtrie_xxh3_avx2 PRIVATE -mavx2)
 endif()
-target_link_libraries(kvtrie_format PUBLIC kvtrie_codec Threads::Threads)
+target_link_libraries(kvtrie_format PUBLIC kvtrie_codec)

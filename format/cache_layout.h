@@ -7,13 +7,12 @@
 #include "codec/block_shape.h"
 #include "codec/byte_reader.h"
 #include "codec/byte_writer.h"
+#include "codec/model/weights.h"
 
 namespace kvtrie {
 
 // What an importer returns: which bytes of a file are what (spec, "Layouts"). It is a description
 // only. A wrong one that is still valid costs bytes, never exactness.
-
-using Token = int32_t;
 
 enum class PlaneRole : uint8_t { kOther, kKey, kValue };
 

@@ -14,9 +14,10 @@ enum class Content : uint8_t {
   kProfiles,
   kRecords,
   kLossyRows,
-  kRefinements
+  kRefinements,
+  kModelledRows
 };
-constexpr size_t kContentKinds = 8;
+constexpr size_t kContentKinds = 9;
 
 // Which sessions hold which bytes of an archive. A share is a run of rows, a chunk or a profile,
 // all of which the same sessions use. A near-copy holds its base too. Sizes are what a compacted
@@ -33,6 +34,7 @@ struct Footprint {
     std::vector<uint32_t> shares;  // each once
     // In order, those of its first rows that reach back to the start, or else of its tokens.
     std::vector<uint32_t> path;
+    bool has_surprisals = false;
   };
 
   std::vector<Share> shares;

@@ -85,8 +85,7 @@ class LossyInsertion {
       const CodingOptions plain{.level = 2};
       const SectionPlan plan{.index = plan_.index,
                              .options = plain,
-                             .identity = plan_.identity,
-                             .near_pieces = [](uint32_t) { return std::vector<Piece>(); }};
+                             .identity = plan_.identity};
       const uint32_t sinks = kSinkRows - std::min(kSinkRows, source_.position_of(path_.rows));
       return insert_exact(archive_, workers_, source_, plan,
                           sinks != 0 ? std::min(end_row, path_.rows + sinks) : end_row, path_);

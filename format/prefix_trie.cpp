@@ -31,7 +31,7 @@ class Insertion {
             const SectionPlan& plan, uint32_t end_row, SectionPath& path)
       : archive_(archive),
         workers_(workers),
-        section_index_(plan.index),
+        plan_(plan),
         source_(source),
         writer_(archive, workers, source, plan),
         end_row_(end_row),
@@ -102,13 +102,14 @@ class Insertion {
   // The file that a lost segment came from gives the very same record again, if the segment had
   // today's profile and level, or none.
   void restore_record(Digest id, uint64_t lead) {
-    Segment segment = source_.plan_segment(path_.rows, rows_from(path_.rows), lead);
-    segment.parent = path_.tip();
-    const std::vector<BandShape> bands = band_shapes(segment, source_.shapes());
-    const std::vector<RowSums> sums = sums_of(bands, path_.rows, segment.rows);
-    for (const Coding& coding : {Coding(), writer_.coding_at(path_.rows)}) {
-      segment.coding = coding;
-      Digest chain = OpenSegment(segment, source_.shapes(), nullptr).bands.front().chain;
+    const uint32_t rows = rows_from(path_.rows);
+    for (Segment segment :
+         {source_.plan_segment(path_.rows, rows, 0), writer_.plan_alone(path_, path_.rows, rows)}) {
+      segment.parent = path_.tip();
+      segment.lead = lead;
+      const std::vector<BandShape> bands = OpenSegment(segment, source_.shapes(), nullptr).bands;
+      const std::vector<RowSums> sums = sums_of(bands, path_.rows, rows);
+      Digest chain = bands.front().chain;
       for (size_t b = 0; b < bands.size(); ++b) {
         segment.bands[b].block = block_id_of(bands[b].shape, sums[b], chain);
         if (chain) chain = segment.bands[b].block;
@@ -156,7 +157,7 @@ class Insertion {
     const std::vector<BandRun> runs = stored.runs();
     workers_.run(runs.size(), [&](size_t r, Workspace& space) {
       const bool sound = survives_damage([&] {
-        SegmentDecoder decoder(archive_, stored, space);
+        SegmentDecoder decoder(archive_, stored, space, nullptr, plan_.model);
         for (size_t b = runs[r].first; b < runs[r].end; ++b) {
           RowSums& ours = sums[b];
           ours.erase(
@@ -169,12 +170,19 @@ class Insertion {
     });
   }
 
+  // Sharing must not make a session lossy, or make it need a model that it would not.
+  bool can_share(const Coding& coding, uint32_t row) const {
+    if (!coding.is_modelled()) return !coding.lossy;
+    return plan_.model != nullptr && coding.run.model == plan_.identity.key() &&
+           coding.origin.position == row;
+  }
+
   // A damaged segment matches nothing, so no new session comes to depend on it.
   Match match(Digest id, uint32_t first, uint32_t row, std::optional<TriePlace> parent) {
     std::shared_ptr<const OpenSegment> stored;
     survives_damage([&] {
       const std::shared_ptr<const Segment> segment = archive_.read_segment(id);
-      if (segment->coding.lossy || first >= segment->rows || (parent && segment->parent != *parent))
+      if (!can_share(segment->coding, row) || first >= segment->rows || (parent && segment->parent != *parent))
         return;
       auto open = open_segment(archive_, *segment, source_.shapes());
       if (writer_.stands_on_good_blocks(*open)) stored = std::move(open);
@@ -186,14 +194,14 @@ class Insertion {
     const auto count = static_cast<uint32_t>(std::ranges::min(sums, {}, &RowSums::size).size());
     Match found{.row = row, .count = count, .end = {id, first + count}, .digest = {}};
     for (const RowSums& band : sums)
-      found.digest += rows_term(section_index_, row, std::span(band).first(count));
+      found.digest += rows_term(plan_.index, row, std::span(band).first(count));
     return found;
   }
 
   void store_until(uint32_t end_row, uint64_t first_lead) {
     const uint32_t first_row = path_.rows;
     while (path_.rows < end_row) {
-      for (NewSegment& fresh : writer_.store(path_.rows, end_row)) {
+      for (NewSegment& fresh : writer_.store(path_, end_row)) {
         fresh.segment.parent = path_.tip();
         fresh.segment.lead = path_.rows == first_row ? first_lead : lead_of(path_.rows);
         path_.digest += fresh.digest;
@@ -205,7 +213,7 @@ class Insertion {
 
   ArchiveWriter& archive_;
   Workers& workers_;
-  size_t section_index_;
+  const SectionPlan& plan_;
   SectionSource& source_;
   SegmentWriter writer_;
   uint32_t end_row_;

@@ -14,8 +14,11 @@ struct SectionPlan {
   const CodingOptions& options;
   const ModelIdentity& identity;
   // The stored rows of the same tokens, in order, with `row` counted in the new section. They are
-  // worth finding only if they reach that position.
+  // worth finding only if they reach that position. Without this, no row is a near-copy.
   std::function<std::vector<Piece>(uint32_t least_position)> near_pieces;
+  // For the `model` codec: a forecaster whose earlier rows are the section's, and their tokens.
+  ModelForecaster* model = nullptr;
+  std::span<const Token> tokens;
 };
 
 // Walks the trie along the section's rows up to `end_row`, shares those whose bytes are there, and

@@ -24,11 +24,6 @@ Digest find_profile(Archive& archive, const SectionKind& kind, const ModelIdenti
   return own ? own : chosen_profile(archive, kind, &unknown);
 }
 
-// llama.cpp has rotated quantised caches since before its files began to say so.
-RowOrigin first_origin(const ModelIdentity& identity) {
-  return {.position = 0, .rotated = identity.rotation != Rotation::kOff};
-}
-
 ByteView join_chunks(Archive& archive, Workers& workers, std::span<const Chunk> chunks,
                      Scratch<uint8_t>& store) {
   std::vector<size_t> starts{0};
@@ -73,6 +68,11 @@ void store_profile(ArchiveWriter& archive, Workers& workers, const ProfileFile& 
   }
 }
 
+// llama.cpp has rotated quantised caches since before its files began to say so.
+RowOrigin first_origin(const ModelIdentity& identity) {
+  return {.position = 0, .rotated = identity.rotation != Rotation::kOff};
+}
+
 Coding choose_coding(Archive& archive, const CodingOptions& options, const ModelIdentity& identity,
                      const Section& section) {
   Coding coding;
@@ -95,7 +95,7 @@ Coding choose_coding(Archive& archive, const CodingOptions& options, const Model
 
 bool can_be_lossy(const Section& section) {
   return section.rows != 0 && std::ranges::all_of(section.planes, [](const Plane& plane) {
-           return can_be_lossy(plane.shape);
+           return takes_floats(plane.shape);
          });
 }
 
@@ -106,7 +106,7 @@ bool can_be_lossy(const CacheLayout& layout) {
 
 std::optional<LossyChoice> choose_lossy(Archive& archive, const CodingOptions& options,
                                         const ModelIdentity& identity, const Section& section) {
-  if (options.max_kl == 0 || !can_be_lossy(section)) return std::nullopt;
+  if (options.codec != Codec::kLossy || !can_be_lossy(section)) return std::nullopt;
   const SectionKind kind = SectionKind::of(section);
   const Digest id =
       options.profile != nullptr ? options.profile->id() : find_profile(archive, kind, identity);

@@ -8,10 +8,12 @@ namespace kvtrie {
 
 // How new rows are to be coded.
 struct CodingOptions {
+  // If it is unset, new sessions are exact, and recoding leaves each in the codec that it has.
+  std::optional<Codec> codec;
   int level = kDefaultLevel;
   // Used for the sections that it fits, in place of the archive's choice.
   const ProfileFile* profile = nullptr;
-  // If not 0, the codec is lossy, and this is the mean KL divergence to allow, in nats.
+  // For the lossy codec: the mean KL divergence to allow, in nats.
   float max_kl = 0;
   // The share of that to aim for, by the profile's calibration.
   float aim = 1;
@@ -21,6 +23,9 @@ struct CodingOptions {
 
 // Stores the profile, or heals it, and makes it the archive's choice for its model.
 void store_profile(ArchiveWriter& archive, Workers& workers, const ProfileFile& file);
+
+// Of a segment at position 0.
+RowOrigin first_origin(const ModelIdentity& identity);
 
 // For a new segment of this section that begins at position 0. It has no profile if the archive
 // has none for it, or a damaged one.

@@ -119,7 +119,7 @@ class Rewrite {
     for (Group& group : groups_) {
       if ((group.base.rows != 0) != near_copies) continue;
       const RewritePlan::OldSegment& old = *group.strands.front().old;
-      group.segment.bands = group.segment.coding.lossy
+      group.segment.bands = keeps_blocks(group.segment.coding)
                                 ? old.segment->bands
                                 : plan_bands(group.shapes(), group.segment.rows);
       const std::shared_ptr<const OpenSegment> fresh = open(group);
@@ -222,50 +222,20 @@ class Rewrite {
   std::unordered_set<Digest, DigestHash> spare_;
 };
 
-// Through a file with no name, as if it were unpacked and packed again. The longest goes first, so
-// that the others find their rows in its long segments.
-void make_lossy(Archive& from, std::vector<Session> sessions, ArchiveWriter& to, Workers& workers,
-                const CodingOptions& wanted) {
-  std::ranges::stable_sort(sessions, std::greater(),
-                           [](const Session& session) { return session.info.source_bytes; });
-  std::optional<ProfileFile> stored;
-  for (const Session& session : sessions) {
-    CodingOptions options = wanted;
-    for (const Section& section : session.layout.sections) {
-      const auto choice = choose_lossy(from, wanted, session.info.identity, section);
-      if (!choice || wanted.profile != nullptr) continue;
-      const Digest id = choice->codings.front().profile;
-      if (!stored || stored->id() != id) stored = load_profile(from, id);
-      options.profile = &*stored;
-    }
-    const std::unique_ptr<File> file = to.file_system().create(to.path());
-    file->allocate(session.info.source_bytes);
-    SessionReader(from, workers).unpack(session, *file);
-    SessionWriter(to, workers, options).pack(*file, session.layout, session.info, false);
-    if (const Use use = from.read_use(session.info.name); use.count != 0)
-      to.put_use(session.info.name, use);
-  }
-}
-
 }  // namespace
 
 void rewrite(Archive& from, std::span<const SessionEntry> sessions, ArchiveWriter& to,
-             Workers& workers, const CodingOptions* recoding) {
-  const bool lossy = recoding != nullptr && recoding->max_kl != 0;
-  std::vector<SessionEntry> kept;
-  std::vector<Session> converted;
-  for (const SessionEntry& entry : sessions) {
-    Session session = lossy ? from.read_session(entry) : Session();
-    if (lossy && !session.info.is_lossy() &&
-        has_lossy_choice(from, *recoding, session.info.identity, session.layout)) {
-      converted.push_back(std::move(session));
-    } else {
-      kept.push_back(entry);
-    }
-  }
+             Workers& workers, const Recoding* recoding) {
+  const std::vector<Repacking> repacked = plan_repacking(from, workers, sessions, recoding);
+  std::set<std::string> names;
+  for (const Repacking& one : repacked) names.insert(one.session.info.name);
+  std::vector<SessionEntry> kept(sessions.begin(), sessions.end());
+  std::erase_if(kept, [&](const SessionEntry& entry) { return names.contains(entry.name); });
+  const bool recodes_rows = recoding != nullptr && !recoding->only &&
+                            recoding->options.codec.value_or(Codec::kExact) == Codec::kExact;
   to.transact([&] {
-    Rewrite(from, to, workers, lossy ? nullptr : recoding).run(kept);
-    if (lossy) make_lossy(from, converted, to, workers, *recoding);
+    Rewrite(from, to, workers, recodes_rows ? &recoding->options : nullptr).run(kept);
+    repack(from, repacked, to, workers);
   });
   const std::vector<DamagedSession> damaged =
       find_damaged(to, workers, to.sessions(), VerifyDepth::kContent);

@@ -44,6 +44,8 @@ void RewritePlan::mark_piece(const Piece& piece, const SectionUse& use) {
                                  : own;
     order_.push_back(&old);
   }
+  // Only the model could cut a modelled segment.
+  if (own.is_modelled()) old.used.set();
   // A lossy row may lean on any earlier one of its segment.
   const uint32_t first = own.lossy ? 0 : piece.first;
   old.used |=
@@ -117,7 +119,7 @@ bool RewritePlan::joins(NewPlace parent, NewPlace base, const OldSegment& old,
                         uint32_t rows) const {
   if (parent.rows == 0) return false;
   const Group& group = groups_[parent.group];
-  if (group.segment.coding.lossy || old.segment->coding.lossy) return false;
+  if (keeps_blocks(group.segment.coding) || keeps_blocks(old.segment->coding)) return false;
   const uint32_t grid = segment_grid(*old.shapes);
   const bool bases_join = group.base.rows == 0 ? base.rows == 0
                                                : base.group == group.base.group &&
@@ -144,7 +146,7 @@ void RewritePlan::place(OldSegment& old, uint32_t begin, uint32_t end) {
   group.strands.push_back(strand);
   group.segment.rows += end - begin;
   move_anchors(strand, group.segment.anchors);
-  if (old.segment->coding.lossy) {
+  if (keeps_blocks(old.segment->coding)) {
     if (old_base.rows != 0 && base.rows == 0)
       fail(ErrorKind::kCorrupt, "a refinement does not fit its base");
     group.segment.coding = old.segment->coding;

@@ -9,6 +9,9 @@
 
 namespace kvtrie {
 
+// Whether such a segment's rows are never coded afresh, and so never merged with others.
+inline bool keeps_blocks(const Coding& coding) { return coding.lossy || coding.is_modelled(); }
+
 // Which new segments the used rows of an archive's old ones go to, and what those are coded
 // against. It reads records, and no rows.
 class RewritePlan {

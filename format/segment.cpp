@@ -12,18 +12,38 @@ namespace {
 constexpr size_t kUsualBlockBytes = size_t{2} << 20;
 constexpr size_t kLargestPlaneBytes = kMaxBlockBytes / 2;
 
-enum class Against : uint8_t { kNothing, kProfile, kBase, kBasis, kBasisAndBase };
+enum class Against : uint8_t { kNothing, kProfile, kBase, kBasis, kBasisAndBase, kRun, kRunAndProfile };
 
-Coding read_coding(ByteReader& in) {
-  const Against against = in.bounded(Against::kBasisAndBase, "coding");
-  Coding coding{.lossy = against >= Against::kBasis};
-  if (against == Against::kProfile || coding.lossy) {
+Against against_of(const Coding& coding) {
+  if (coding.is_modelled()) return coding.profile ? Against::kRunAndProfile : Against::kRun;
+  if (coding.lossy) return coding.has_base() ? Against::kBasisAndBase : Against::kBasis;
+  if (coding.has_base()) return Against::kBase;
+  return coding.profile ? Against::kProfile : Against::kNothing;
+}
+
+ModelRun read_run(ByteReader& in, uint32_t rows) {
+  ModelRun run{.layers = in.bounded(uint32_t{kMaxSectionPlanes / 2}, "layer count"),
+               .model = in.u64(),
+               .earlier = read_digest(in),
+               .tokens = std::vector<Token>(rows)};
+  if (run.layers == 0) in.corrupt("its run has no layers");
+  for (Token& token : run.tokens) token = in.bounded(Token{INT32_MAX}, "token");
+  return run;
+}
+
+Coding read_coding(ByteReader& in, uint32_t rows) {
+  const Against against = in.bounded(Against::kRunAndProfile, "coding");
+  Coding coding{.lossy = against == Against::kBasis || against == Against::kBasisAndBase};
+  if (against == Against::kProfile || against == Against::kRunAndProfile || coding.lossy) {
     coding.profile = read_digest(in);
     coding.predictor = in.bounded(uint32_t{kMaxPredictors - 1}, "predictor");
-    coding.origin.position = in.bounded(UINT32_MAX, "position");
-    coding.origin.rotated = in.bounded(true, "rotation");
     if (!coding.profile) in.corrupt("its coding names no profile");
   }
+  if (coding.profile || against == Against::kRun) {
+    coding.origin.position = in.bounded(UINT32_MAX, "position");
+    coding.origin.rotated = in.bounded(true, "rotation");
+  }
+  if (against >= Against::kRun) coding.run = read_run(in, rows);
   if (against == Against::kBase || against == Against::kBasisAndBase) {
     coding.base = read_place(in);
     if (!coding.has_base()) in.corrupt("its coding names no base");
@@ -68,16 +88,20 @@ void write_place(TriePlace place, ByteWriter& out) {
 }
 
 void write_coding(const Coding& coding, ByteWriter& out) {
-  const Against exact = coding.has_base() ? Against::kBase
-                        : coding.profile  ? Against::kProfile
-                                          : Against::kNothing;
-  const Against lossy = coding.has_base() ? Against::kBasisAndBase : Against::kBasis;
-  out.u8(static_cast<uint8_t>(coding.lossy ? lossy : exact));
+  out.u8(static_cast<uint8_t>(against_of(coding)));
   if (coding.profile) {
     write_digest(coding.profile, out);
     out.varint(coding.predictor);
+  }
+  if (coding.profile || coding.is_modelled()) {
     out.varint(coding.origin.position);
     out.u8(coding.origin.rotated ? 1 : 0);
+  }
+  if (coding.is_modelled()) {
+    out.varint(coding.run.layers);
+    out.u64(coding.run.model);
+    write_digest(coding.run.earlier, out);
+    for (const Token token : coding.run.tokens) out.varint(static_cast<uint64_t>(token));
   }
   if (coding.has_base()) write_place(coding.base, out);
 }
@@ -125,7 +149,7 @@ Segment decode_segment(ByteView payload) {
     anchor.row = in.bounded(segment.rows - 1, "anchor");
     anchor.probe = in.u64();
   }
-  segment.coding = read_coding(in);
+  segment.coding = read_coding(in, segment.rows);
   if (segment.coding.lossy && segment.bands.size() != 1)
     in.corrupt("it is lossy, and not one block");
   if (segment.coding.lossy && !segment.coding.has_base()) {
@@ -176,12 +200,12 @@ uint32_t lossy_grid(std::span<const PlaneShape> planes) {
   return rows;
 }
 
-std::vector<Band> plan_bands(std::span<const PlaneShape> planes, uint32_t rows) {
+std::vector<Band> plan_bands(std::span<const PlaneShape> planes, uint32_t rows, size_t cut) {
   std::vector<Band> bands;
   size_t size_bytes = 0;
-  for (const PlaneShape plane : planes) {
-    const size_t plane_bytes = size_t{rows} * plane.row_bytes;
-    if (bands.empty() || size_bytes + plane_bytes > kUsualBlockBytes) {
+  for (size_t p = 0; p < planes.size(); ++p) {
+    const size_t plane_bytes = size_t{rows} * planes[p].row_bytes;
+    if (p == 0 || p == cut || size_bytes + plane_bytes > kUsualBlockBytes) {
       bands.emplace_back();
       size_bytes = 0;
     }

@@ -4,6 +4,7 @@
 
 #include "codec/block_aids.h"
 #include "codec/block_shape.h"
+#include "codec/model/weights.h"
 #include "format/digest.h"
 
 namespace kvtrie {
@@ -31,18 +32,29 @@ struct Anchor {
   uint64_t probe = 0;
 };
 
+// The run of a model that gives the base of a segment's first layers.
+struct ModelRun {
+  uint32_t layers = 0;  // 0 if there is no run
+  uint64_t model = 0;   // its identity's key
+  Digest earlier;       // of the rows before the segment, which the run attends to
+  std::vector<Token> tokens;
+};
+
 // What a segment's blocks are coded against: a profile's predictor, a base, or nothing. A lossy
 // segment has a basis of the profile for its predictor, and with a base too it is a **refinement**.
+// A **modelled** one has a run, and may have a predictor for its other layers.
 struct Coding {
   Digest profile;
   uint32_t predictor = 0;
   RowOrigin origin;
   TriePlace base;  // after the base's row that goes with this segment's first
   bool lossy = false;
+  ModelRun run;
 
+  bool is_modelled() const { return run.layers != 0; }
   bool has_base() const { return base.rows != 0; }
   bool refines() const { return lossy && has_base(); }
-  // For a segment that begins so many positions later. It must have no base.
+  // For a segment that begins so many positions later. It must have no base and no run.
   Coding moved_by(uint32_t rows) const {
     Coding moved = *this;
     if (profile) moved.origin.position += rows;
@@ -101,9 +113,10 @@ struct BandShape {
 std::vector<BandShape> band_shapes(const Segment& segment, std::span<const PlaneShape> planes);
 
 // The writer's choices. Segments end where the position is a multiple of segment_grid, so that
-// sessions cut their blocks alike; plan_bands leaves the block ids empty.
+// sessions cut their blocks alike. plan_bands leaves the block ids empty, and begins a block at the
+// plane `cut`.
 uint32_t segment_grid(std::span<const PlaneShape> planes);
 uint32_t lossy_grid(std::span<const PlaneShape> planes);
-std::vector<Band> plan_bands(std::span<const PlaneShape> planes, uint32_t rows);
+std::vector<Band> plan_bands(std::span<const PlaneShape> planes, uint32_t rows, size_t cut = 0);
 
 }  // namespace kvtrie

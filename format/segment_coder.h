@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "codec/model/model_forecaster.h"
 #include "format/block_store.h"
 
 namespace kvtrie {
@@ -21,6 +22,7 @@ struct OpenSegment {
   // A segment that is coded against something is a chain: its blocks depend on those before.
   bool is_chain() const { return static_cast<bool>(bands.front().chain); }
   std::vector<BandRun> runs() const;
+  bool is_run(const BandShape& band) const { return band.first_plane < 2 * coding.run.layers; }
 
   Coding coding;
   uint64_t lead;
@@ -38,9 +40,10 @@ std::vector<Digest> blocks_beneath(Archive& archive, const OpenSegment& segment)
 // Decodes a segment's blocks, or planes, never going back. It has the workspace to itself.
 class SegmentDecoder {
  public:
-  // A refinement may be given a decoder of its base, in another workspace.
+  // A refinement may be given a decoder of its base, in another workspace. A modelled segment needs
+  // a forecaster that has the rows before it.
   SegmentDecoder(Archive& archive, const OpenSegment& segment, Workspace& space,
-                 SegmentDecoder* base = nullptr);
+                 SegmentDecoder* base = nullptr, ModelForecaster* model = nullptr);
 
   // Both are valid until the next call.
   const LoadedBlock& band(size_t index);
@@ -50,6 +53,8 @@ class SegmentDecoder {
   ByteView rows_for(const BandShape& other, uint32_t first_row);
 
  private:
+  BlockAids aids_for(const BandShape& band);
+
   Archive& archive_;
   const OpenSegment& segment_;
   Workspace& space_;
@@ -57,6 +62,7 @@ class SegmentDecoder {
   std::shared_ptr<const LoadedBasis> basis_;
   std::unique_ptr<SegmentDecoder> own_base_;
   SegmentDecoder* base_;
+  ModelForecaster* model_;
   size_t next_band_ = 0;
   LoadedBlock loaded_;
 };
@@ -65,18 +71,21 @@ class SegmentDecoder {
 class SegmentEncoder {
  public:
   SegmentEncoder(ArchiveWriter& archive, const OpenSegment& segment, Effort effort,
-                 Workspace& space);
+                 Workspace& space, ModelForecaster* model = nullptr);
 
   // Returns the block's id.
   Digest store(size_t band, ByteView content, const RowSums& sums);
 
  private:
+  ByteView base_for(const BandShape& band, ByteView content);
+
   ArchiveWriter& archive_;
   const OpenSegment& segment_;
   Workspace& space_;
   StoreSettings settings_;
   std::shared_ptr<const Predictor> predictor_;
   std::optional<SegmentDecoder> base_;
+  ModelForecaster* model_;
   Digest chain_;
 };
 

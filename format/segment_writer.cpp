@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "format/model_rows.h"
+
 namespace kvtrie {
 namespace {
 
@@ -17,9 +19,21 @@ SegmentWriter::SegmentWriter(ArchiveWriter& archive, Workers& workers, SectionSo
                              const SectionPlan& plan)
     : archive_(archive), workers_(workers), source_(source), plan_(plan) {}
 
-Coding SegmentWriter::coding_at(uint32_t row) {
+Segment SegmentWriter::plan_alone(const SectionPath& path, uint32_t row, uint32_t rows) {
   if (!coding_) coding_ = choose_coding(archive_, plan_.options, plan_.identity, source_.section());
-  return coding_->moved_by(source_.position_of(row));
+  Segment segment = source_.plan_segment(row, rows, 0);
+  Coding& coding = segment.coding = coding_->moved_by(source_.position_of(row));
+  if (plan_.model == nullptr) return segment;
+  const uint32_t all_layers = plan_.model->shape().layers;
+  const uint32_t layers = layers_at_level(all_layers, plan_.options.level);
+  if (layers == all_layers) coding = {};
+  coding.origin = {.position = row, .rotated = first_origin(plan_.identity).rotated};
+  coding.run = {.layers = layers,
+                .model = plan_.identity.key(),
+                .earlier = path.digest,
+                .tokens = {&plan_.tokens[row], &plan_.tokens[row] + rows}};
+  segment.bands = plan_bands(source_.shapes(), rows, 2 * size_t{layers});
+  return segment;
 }
 
 bool SegmentWriter::stands_on_good_blocks(const OpenSegment& segment) {
@@ -46,9 +60,12 @@ bool SegmentWriter::can_lean_on(const OpenSegment& segment, uint32_t row) {
   return near;
 }
 
-NewSegment SegmentWriter::plan(uint32_t row, uint32_t end_row) {
+NewSegment SegmentWriter::plan(const SectionPath& path, uint32_t row, uint32_t end_row) {
   uint32_t rows = std::min(source_.rows_to_grid(row), end_row - row);
-  if (!near_pieces_) near_pieces_ = plan_.near_pieces(source_.position_of(row) + kLeastNearRows);
+  if (!near_pieces_) {
+    near_pieces_ = plan_.near_pieces ? plan_.near_pieces(source_.position_of(row) + kLeastNearRows)
+                                     : std::vector<Piece>();
+  }
   const auto piece = std::ranges::upper_bound(*near_pieces_, row, {},
                                               [](const Piece& p) { return p.row + p.count; });
   if (piece != near_pieces_->end() && piece->row <= row) {
@@ -66,15 +83,13 @@ NewSegment SegmentWriter::plan(uint32_t row, uint32_t end_row) {
     });
     if (usable) return {.segment = std::move(near), .row = row};
   }
-  NewSegment alone{.segment = source_.plan_segment(row, rows, 0), .row = row};
-  alone.segment.coding = coding_at(row);
-  return alone;
+  return {.segment = plan_alone(path, row, rows), .row = row};
 }
 
 void SegmentWriter::store_run(const OpenSegment& segment, BandRun run, uint32_t row,
                               Workspace& space,
                               const std::function<void(size_t, Digest, const RowSums&)>& on_block) {
-  SegmentEncoder encoder(archive_, segment, plan_.options.effort(), space);
+  SegmentEncoder encoder(archive_, segment, plan_.options.effort(), space, plan_.model);
   for (size_t b = run.first; b < run.end; ++b) {
     const BandShape& band = segment.bands[b];
     const ByteView content = source_.gather(band.shape, band.first_plane, row, space);
@@ -83,13 +98,15 @@ void SegmentWriter::store_run(const OpenSegment& segment, BandRun run, uint32_t 
   }
 }
 
-std::vector<NewSegment> SegmentWriter::store(uint32_t first_row, uint32_t end_row) {
+std::vector<NewSegment> SegmentWriter::store(const SectionPath& path, uint32_t end_row) {
   std::vector<NewSegment> segments;
   std::vector<Job> jobs;
-  for (uint32_t row = first_row; row < end_row && jobs.size() < kBatchBlocks;
+  // A modelled segment needs the path before it, and the model has the threads.
+  const size_t most_jobs = plan_.model != nullptr ? 1 : kBatchBlocks;
+  for (uint32_t row = path.rows; row < end_row && jobs.size() < most_jobs;
        row += segments.back().segment.rows) {
     const auto open =
-        open_segment(archive_, segments.emplace_back(plan(row, end_row)).segment, source_.shapes());
+        open_segment(archive_, segments.emplace_back(plan(path, row, end_row)).segment, source_.shapes());
     for (const BandRun run : open->runs())
       jobs.push_back({.open = open, .run = run, .segment = segments.size() - 1});
   }

@@ -21,15 +21,15 @@ class SegmentWriter {
   SegmentWriter(ArchiveWriter& archive, Workers& workers, SectionSource& source,
                 const SectionPlan& plan);
 
-  // The first few segments for the rows up to `end_row`, with no leads or parents yet.
-  std::vector<NewSegment> store(uint32_t first_row, uint32_t end_row);
+  // The first few segments that continue the path up to `end_row`, with no leads or parents yet.
+  std::vector<NewSegment> store(const SectionPath& path, uint32_t end_row);
   // Stores again those blocks of a segment that are bad. It has the rows from `row` on.
   void heal(const OpenSegment& segment, uint32_t row);
 
   // Whether all that the segment is coded against has good checksums.
   bool stands_on_good_blocks(const OpenSegment& segment);
-  // For a segment with no base that begins at that row.
-  Coding coding_at(uint32_t row);
+  // A segment with no base that continues the path from that row.
+  Segment plan_alone(const SectionPath& path, uint32_t row, uint32_t rows);
 
  private:
   struct Job {
@@ -38,7 +38,7 @@ class SegmentWriter {
     size_t segment;
   };
 
-  NewSegment plan(uint32_t row, uint32_t end_row);
+  NewSegment plan(const SectionPath& path, uint32_t row, uint32_t end_row);
   bool can_lean_on(const OpenSegment& segment, uint32_t row);
   void store_run(const OpenSegment& segment, BandRun run, uint32_t row, Workspace& space,
                  const std::function<void(size_t band, Digest id, const RowSums&)>& on_block);

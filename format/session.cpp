@@ -1,18 +1,19 @@
 #include "format/session.h"
 
+#include <numeric>
+
 #include "codec/entropy/packed_bytes.h"
 #include "format/limits.h"
 
 namespace kvtrie {
 namespace {
 
-enum class Codec : uint8_t { kExact, kLossy };
 constexpr size_t kMaxFormatBytes = 32;
 
 void write_info(const SessionInfo& info, ByteWriter& out) {
   out.text(info.name);
   out.text(info.format);
-  out.u8(static_cast<uint8_t>(info.is_lossy() ? Codec::kLossy : Codec::kExact));
+  out.u8(static_cast<uint8_t>(info.codec));
   if (info.is_lossy()) {
     out.u32(std::bit_cast<uint32_t>(info.max_kl));
     write_digest(info.source, out);
@@ -37,7 +38,8 @@ SessionInfo read_info(ByteReader& in) {
   info.name = in.text(kMaxNameBytes, "name");
   if (info.name.empty()) in.corrupt("it has no name");
   info.format = in.text(kMaxFormatBytes, "format");
-  if (in.bounded(Codec::kLossy, "codec") == Codec::kLossy) {
+  info.codec = in.bounded(Codec::kCodedTokens, "codec");
+  if (info.is_lossy()) {
     info.max_kl = read_kl(in);
     info.source = read_digest(in);
   }
@@ -49,6 +51,9 @@ SessionInfo read_info(ByteReader& in) {
   info.stored_s = in.signed_varint();
   info.digest = read_digest(in);
   info.identity = read_identity(in);
+  if (info.codec > Codec::kLossy && info.tokens.value_or(0) == 0)
+    in.corrupt("its codec needs tokens");
+  if (info.decodes_with_model() && !info.identity.is_known()) in.corrupt("its codec needs a model");
   for (size_t labels = in.bounded(kMaxLabels, "label count"); labels > 0; --labels) {
     std::string key = in.text(kMaxLabelBytes, "label");
     info.labels[std::move(key)] = in.text(kMaxLabelBytes, "label");
@@ -83,7 +88,38 @@ std::vector<Chunk> read_chunks(ByteReader& in, const Array& array, size_t& budge
   return chunks;
 }
 
+Bytes read_bytes(ByteReader& in, size_t most, std::string_view field) {
+  const ByteView bytes = in.bytes(in.bounded(most, field));
+  return {bytes.begin(), bytes.end()};
+}
+
+void write_tokens_only(const Session& session, ByteWriter& out) {
+  out.u8(static_cast<uint8_t>(session.recipe.keys));
+  out.u8(static_cast<uint8_t>(session.recipe.values));
+  out.u8(session.recipe.transposed ? 1 : 0);
+  if (session.info.codec == Codec::kCodedTokens) out.text(text_of(session.token_code));
+}
+
+void read_tokens_only(ByteReader& in, Session& session) {
+  const CacheLayout& layout = session.layout;
+  if (layout.sections.size() != 1 || !layout.tables.empty() || !layout.arrays.empty())
+    in.corrupt("its layout has more than tokens");
+  session.recipe = {.keys = in.bounded(kLastElementType, "type of K"),
+                    .values = in.bounded(kLastElementType, "type of V"),
+                    .transposed = in.bounded(true, "transposed flag")};
+  if (std::min(session.recipe.keys, session.recipe.values) < ElementType::kF32)
+    in.corrupt("no cache has its types");
+  if (session.info.codec == Codec::kCodedTokens)
+    session.token_code = read_bytes(in, kMaxSessionBodyBytes, "code");
+  in.finish();
+}
+
 }  // namespace
+
+std::optional<double> prefix_bits(const Surprisals& surprisals, size_t tokens) {
+  if (tokens > surprisals.size()) return std::nullopt;
+  return std::accumulate(surprisals.data(), surprisals.data() + tokens, 0.0) / kSurprisalsInBit;
+}
 
 void check_storable(const SessionInfo& info) {
   if (info.name.empty() || info.name.find('\0') != std::string::npos) {
@@ -123,6 +159,8 @@ Bytes encode_session(const Session& session) {
       write_digest(chunk.block, fields);
     }
   }
+  fields.text(text_of(session.surprisals));
+  if (session.info.is_tokens_only()) write_tokens_only(session, fields);
   fields.bytes(session.skeleton);
   if (body.size() > kMaxSessionBodyBytes || pieces > kMaxChunks) {
     fail(ErrorKind::kUnsupported, "{} has more parts than one session can hold; split the file",
@@ -154,10 +192,13 @@ Session decode_session(ByteView payload) {
   }
   size_t budget = kMaxChunks;
   for (const Section& section : session.layout.sections) {
-    session.spans.push_back(read_spans(in, section.rows, budget));
+    session.spans.push_back(
+        read_spans(in, session.info.codec == Codec::kCodedTokens ? 0 : section.rows, budget));
   }
   for (const Array& array : session.layout.arrays)
     session.chunks.push_back(read_chunks(in, array, budget));
+  session.surprisals = read_bytes(in, session.info.tokens.value_or(0), "count of surprisals");
+  if (session.info.is_tokens_only()) read_tokens_only(in, session);
   const ByteView skeleton = in.rest();
   session.skeleton.assign(skeleton.begin(), skeleton.end());
   return session;

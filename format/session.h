@@ -20,10 +20,20 @@ enum class Origin : uint8_t {
   kShifted,    // from a file whose cells are out of order, as after a context shift
 };
 
+// Spec, "Sessions". The values are stored.
+enum class Codec : uint8_t {
+  kExact,
+  kLossy,
+  kModel,
+  kTokens,
+  kCodedTokens,  // under the model's probabilities
+};
+
 // All that a listing shows (spec, "Sessions").
 struct SessionInfo {
   std::string name;
   std::string format;      // the importer's name for it, or "opaque"
+  Codec codec = Codec::kExact;
   bool cut_short = false;  // opaque because it is a cache that ends too early
   Origin origin = Origin::kImported;
   uint64_t source_bytes = 0;
@@ -36,7 +46,9 @@ struct SessionInfo {
   ModelIdentity identity;
   std::map<std::string, std::string> labels;
 
-  bool is_lossy() const { return max_kl != 0; }
+  bool is_lossy() const { return codec == Codec::kLossy; }
+  bool is_tokens_only() const { return codec >= Codec::kTokens; }
+  bool decodes_with_model() const { return codec == Codec::kModel || codec == Codec::kCodedTokens; }
   bool has_lossy_past() const { return is_lossy() || origin == Origin::kContinued; }
   bool operator==(const SessionInfo&) const = default;
 };
@@ -49,12 +61,32 @@ struct Span {
   bool operator==(const Span&) const = default;
 };
 
+// What an engine must know, beside the tokens and the identity, to compute a cache again.
+struct Recipe {
+  ElementType keys = ElementType::kF16;
+  ElementType values = ElementType::kF16;
+  bool transposed = false;  // V was
+
+  bool operator==(const Recipe&) const = default;
+};
+
+// A token's surprisal is -log2 of its probability after those before it. The first has none.
+using Surprisals = std::vector<uint8_t>;
+constexpr double kSurprisalsInBit = 8;
+
+// The paper's d of the first `tokens`, if their surprisals are known.
+std::optional<double> prefix_bits(const Surprisals& surprisals, size_t tokens);
+
 struct Session {
   SessionInfo info;
   CacheLayout layout;
   std::vector<std::vector<Span>> spans;    // for each section
   std::vector<std::vector<Chunk>> chunks;  // for each array
   Bytes skeleton;
+  Surprisals surprisals;  // of as many of the first tokens as were measured
+  // If it has only tokens, its layout has only their list. If they are coded, that has no spans.
+  Recipe recipe;
+  Bytes token_code;
 
   bool operator==(const Session&) const = default;
 };

@@ -7,6 +7,7 @@
 #include "format/section_path.h"
 #include "format/segment_coder.h"
 #include "format/skeleton.h"
+#include "format/token_session.h"
 
 namespace kvtrie {
 namespace {
@@ -96,13 +97,13 @@ Digest SessionReader::decode_rows(const Session& session, size_t section, uint32
                                   const Section& target, Sink* file) {
   const std::vector<PlaneShape> shapes = session.layout.sections[section].plane_shapes();
   Digest digest;
-  const auto run_job = [&](const RowJob& job, SegmentDecoder& decoder) {
+  const auto run_job = [&](const RowJob& job, const auto& block) {
     for (size_t b = job.run.first; b < job.run.end; ++b) {
       const BandShape& band = job.segment->bands[b];
-      const auto decode = [&] { return decoder.band(b).sums; };
+      const auto decode = [&] { return block(b).sums; };
       const RowSums sums = file != nullptr ? decode() : verified_sums(band, decode);
       if (file != nullptr)
-        scatter_block(job, band, decoder.band(b).content, target, job.row - first_row, *file);
+        scatter_block(job, band, block(b).content, target, job.row - first_row, *file);
       const Digest term =
           job.segment->coding.lossy
               ? lossy_rows_term(section, job.row, job.segment->lead, job.first, job.count)
@@ -119,15 +120,18 @@ Digest SessionReader::decode_rows(const Session& session, size_t section, uint32
                                   [](const RowTask& task) { return !task.refinements.empty(); });
     workers_.run(tasks.size(), [&](size_t t, Workspace& space) {
       SegmentDecoder decoder(archive_, *tasks[t].job.segment, space);
-      run_job(tasks[t].job, decoder);
+      run_job(tasks[t].job, std::bind_front(&SegmentDecoder::band, &decoder));
       for (const RowJob& job : tasks[t].refinements) {
         SegmentDecoder refinement(archive_, *job.segment, space.for_base(), &decoder);
-        run_job(job, refinement);
+        run_job(job, std::bind_front(&SegmentDecoder::band, &refinement));
       }
     });
     tasks.clear();
   };
-  for (const Piece& piece : pieces_of(archive_, session.spans[section])) {
+  const std::vector<Piece> pieces = pieces_of(archive_, session.spans[section]);
+  const bool modelled = session.info.codec == Codec::kModel && section == kModelledSection;
+  if (modelled) model_rows_.follow(session, pieces);
+  for (const Piece& piece : pieces) {
     if (piece.segment->coding.lossy && !session.info.is_lossy())
       fail(ErrorKind::kCorrupt, "an exact session has lossy rows");
     const uint32_t begin = std::max(piece.row, first_row);
@@ -136,12 +140,16 @@ Digest SessionReader::decode_rows(const Session& session, size_t section, uint32
     // Every thread would wait for the one that loads it.
     if (const Coding& coding = piece.segment->coding; coding.lossy && !coding.has_base())
       load_basis(archive_, coding, shapes, workers_.threads());
-    add_jobs({.segment = open_segment(archive_, *piece.segment, shapes),
-              .run = {},
-              .first = piece.first + begin - piece.row,
-              .count = end - begin,
-              .row = begin},
-             piece.id, tasks);
+    const RowJob job{.segment = open_segment(archive_, *piece.segment, shapes),
+                     .run = {.first = 0, .end = piece.segment->bands.size()},
+                     .first = piece.first + begin - piece.row,
+                     .count = end - begin,
+                     .row = begin};
+    if (modelled) {
+      run_job(job, std::bind_front(&ModelRows::block, &model_rows_, &piece - pieces.data()));
+    } else {
+      add_jobs(job, piece.id, tasks);
+    }
     if (tasks.size() >= kBatchBlocks) run_tasks();
   }
   run_tasks();
@@ -203,9 +211,15 @@ void SessionReader::decode(const Session& session, Sink* file) {
   }
 }
 
-void SessionReader::unpack(const Session& session, Sink& file) { decode(session, &file); }
+void SessionReader::unpack(const Session& session, Sink& file) {
+  if (session.info.is_tokens_only())
+    fail(ErrorKind::kUnsupported, "'{}' has only its tokens, and no file", session.info.name);
+  decode(session, &file);
+}
 
-void SessionReader::verify(const Session& session) { decode(session, nullptr); }
+void SessionReader::verify(const Session& session) {
+  session.info.is_tokens_only() ? void(read_tokens(session)) : decode(session, nullptr);
+}
 
 void SessionReader::verify_quickly(const Session& session, uint32_t end_position) {
   std::vector<Digest> blocks;
@@ -239,6 +253,11 @@ void SessionReader::verify_quickly(const Session& session, uint32_t end_position
 
 bool SessionReader::equals(const Session& session, const Source& file) {
   if (file.size() != session.info.source_bytes) return false;
+  if (session.info.is_tokens_only()) {
+    std::vector<Token> tokens(session.layout.sections[0].rows);
+    file.read(session.layout.sections[0].planes[0].offset, writable_bytes_of(tokens));
+    return tokens == read_tokens(session);
+  }
   if (session.info.is_lossy() && source_digest(file) == session.info.source) {
     verify(session);
     return true;
@@ -250,8 +269,18 @@ bool SessionReader::equals(const Session& session, const Source& file) {
 
 std::vector<Token> SessionReader::read_tokens(const Session& session) {
   std::vector<Token> tokens;
-  decode_tokens(session, tokens, true);
+  if (session.info.codec == Codec::kCodedTokens) {
+    tokens = read_coded_tokens(workers_, session);
+  } else {
+    decode_tokens(session, tokens, true);
+  }
+  if (session.info.is_tokens_only() && !digest_matches(tokens_digest(tokens), session.info.digest))
+    fail(ErrorKind::kCorrupt, "it does not decode to the tokens that were packed");
   return tokens;
+}
+
+std::vector<Token> SessionReader::read_indexed_tokens(const Session& session) {
+  return session.info.is_tokens_only() ? std::vector<Token>() : read_tokens(session);
 }
 
 void SessionReader::read_skeleton(const Session& session, Sink& file) {

@@ -4,26 +4,32 @@
 
 #include "format/archive.h"
 #include "format/content_hash.h"
-#include "format/workers.h"
+#include "format/model_rows.h"
 
 namespace kvtrie {
 
 // Decodes sessions, or parts of them. Every block is checked against its id on the way. A sink is
-// written in no particular order, and holds rubbish if the call throws.
+// written in no particular order, and holds rubbish if the call throws. What needs a model throws
+// unless the workers have it.
 class SessionReader {
  public:
-  SessionReader(Archive& archive, Workers& workers) : archive_(archive), workers_(workers) {}
+  SessionReader(Archive& archive, Workers& workers)
+ : archive_(archive), workers_(workers), model_rows_(archive, workers) {}
 
-  // The whole file, checked against the digest that was taken when it was packed.
+  // The whole file, checked against the digest that was taken when it was packed. A session that has
+  // only tokens has none.
   void unpack(const Session& session, Sink& file);
   // The same with no output. Blocks that this reader has verified are not decoded again.
   void verify(const Session& session);
   // Checks checksums alone, of the arrays and of the rows before `end_position`.
   void verify_quickly(const Session& session, uint32_t end_position = UINT32_MAX);
-  // Whether `file` has the session's very bytes, or those that a sound lossy one was made from.
+  // Whether `file` has the session's very bytes, or those that a sound lossy one was made from, or
+  // the tokens of one that has only those.
   bool equals(const Session& session, const Source& file);
 
   std::vector<Token> read_tokens(const Session& session);
+  // Those by which a search finds it: none, unless it has rows to restore.
+  std::vector<Token> read_indexed_tokens(const Session& session);
   // Everything but the arrays and the rows of K and V.
   void read_skeleton(const Session& session, Sink& file);
   // Fills `target`, which has the section's plane shapes, with the rows from `first_row` on.
@@ -43,6 +49,7 @@ class SessionReader {
 
   Archive& archive_;
   Workers& workers_;
+  ModelRows model_rows_;
   std::mutex mutex_;
   std::unordered_map<Digest, RowSums, DigestHash> verified_;
   size_t verified_rows_ = 0;

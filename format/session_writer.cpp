@@ -4,7 +4,9 @@
 
 #include "format/block_store.h"
 #include "format/lossy_trie.h"
+#include "format/row_io.h"
 #include "format/skeleton.h"
+#include "format/token_session.h"
 
 namespace kvtrie {
 namespace {
@@ -19,7 +21,17 @@ constexpr uint64_t kLongestInlineGap = 4096;
 }
 
 std::string codec_of(const SessionInfo& info) {
-  return info.is_lossy() ? fmt::format("lossily, at a KL of {}", info.max_kl) : "exactly";
+  constexpr std::array kWays{"exactly", "", "against the model", "as tokens",
+                             "as tokens at level 9"};
+  return info.is_lossy() ? fmt::format("lossily, at a KL of {}", info.max_kl)
+                         : kWays[static_cast<size_t>(info.codec)];
+}
+
+std::vector<Token> tokens_in(const Source& file, const CacheLayout& layout) {
+  if (!layout.has_tokens) return {};
+  std::vector<Token> tokens(layout.sections.front().rows);
+  file.read(layout.sections.front().planes.front().offset, writable_bytes_of(tokens));
+  return tokens;
 }
 
 // What is known of a session that is packed again with the same bytes.
@@ -70,7 +82,7 @@ std::vector<Piece> SessionWriter::near_pieces(const Session& session, size_t sec
   const Section& ours = session.layout.sections[section];
   const auto usable = [&](const Session& other, uint32_t common) -> uint32_t {
     const std::vector<Section>& sections = other.layout.sections;
-    if (other.info.is_lossy() || section >= sections.size() ||
+    if (other.info.codec != Codec::kExact || section >= sections.size() ||
         sections[section].plane_shapes() != ours.plane_shapes() ||
         sections[section].first_position > ours.first_position) {
       return 0;
@@ -95,17 +107,45 @@ std::vector<Piece> SessionWriter::near_pieces(const Session& session, size_t sec
   return pieces;
 }
 
+// Some session begins with `known_tokens` of the tokens, whatever its rows.
+SectionPath SessionWriter::store_section(const Source& file, Session& session, size_t section,
+                                         std::span<const Token> tokens, uint32_t known_tokens) {
+  const Section& ours = session.layout.sections[section];
+  SectionPlan plan{.index = section, .options = options_, .identity = session.info.identity};
+  SectionSource source(file, ours);
+  std::optional<ModelForecaster> forecaster;
+  if (session.info.codec == Codec::kModel && section == kModelledSection) {
+    plan.tokens = tokens;
+    plan.model = &forecaster.emplace(workers_.model_for(session.info), source.shapes(),
+                                     [&](size_t plane, uint32_t position, ByteSpan rows) {
+                                       gather_rows(file, ours, ours.planes[plane], position, rows);
+                                     });
+  } else {
+    plan.near_pieces = [&](uint32_t least_position) {
+      return known_tokens >= least_position ? near_pieces(session, section, tokens)
+                                            : std::vector<Piece>();
+    };
+  }
+  SectionPath path;
+  if (const auto lossy = choose_lossy(archive_, options_, plan.identity, ours); !lossy) {
+    insert_exact(archive_, workers_, source, plan, ours.rows, path);
+  } else if (insert_lossy(archive_, workers_, source, plan, *lossy, path)) {
+    session.info.origin = std::max(session.info.origin, Origin::kContinued);
+  }
+  return path;
+}
+
 // Returns the number of shared tokens.
 uint32_t SessionWriter::store_content(const Source& file, Session& session,
-                                      std::vector<Token>& tokens) {
+                                      std::span<const Token> tokens) {
+  for (const Extent gap : gaps_of(session.layout)) {
+    if (gap.size_bytes > kLongestInlineGap)
+      session.layout.arrays.push_back({.offset = gap.offset, .size_bytes = gap.size_bytes});
+  }
   const CacheLayout& layout = session.layout;
   Digest& digest = session.info.digest = {};
   session.info.tokens.reset();
-  if (layout.has_tokens) {
-    session.info.tokens = layout.sections.front().rows;
-    tokens.resize(layout.sections.front().rows);
-    file.read(layout.sections.front().planes.front().offset, writable_bytes_of(tokens));
-  }
+  if (layout.has_tokens) session.info.tokens = layout.sections.front().rows;
   const Digest skeleton = pack_skeleton(file, layout, tokens, session.skeleton);
   if (session.skeleton.size() <= kMaxSessionBodyBytes) {
     NullSink nowhere;
@@ -116,22 +156,9 @@ uint32_t SessionWriter::store_content(const Source& file, Session& session,
   }
   digest += skeleton;
   uint32_t shared_tokens = 0;
-  uint32_t known_tokens = 0;  // that some session begins with, whatever its rows
+  uint32_t known_tokens = 0;
   for (size_t s = 0; s < layout.sections.size(); ++s) {
-    const auto near = [&](uint32_t least_position) {
-      return known_tokens >= least_position ? near_pieces(session, s, tokens)
-                                            : std::vector<Piece>();
-    };
-    const SectionPlan plan{
-        .index = s, .options = options_, .identity = session.info.identity, .near_pieces = near};
-    SectionSource source(file, layout.sections[s]);
-    SectionPath inserted;
-    if (const auto lossy = choose_lossy(archive_, options_, plan.identity, layout.sections[s]);
-        !lossy) {
-      insert_exact(archive_, workers_, source, plan, layout.sections[s].rows, inserted);
-    } else if (insert_lossy(archive_, workers_, source, plan, *lossy, inserted)) {
-      session.info.origin = std::max(session.info.origin, Origin::kContinued);
-    }
+    SectionPath inserted = store_section(file, session, s, tokens, known_tokens);
     if (s == 0 && layout.has_tokens) known_tokens = inserted.shared_rows;
     session.spans.push_back(std::move(inserted.spans));
     digest += inserted.digest;
@@ -142,19 +169,24 @@ uint32_t SessionWriter::store_content(const Source& file, Session& session,
   return shared_tokens;
 }
 
-// A file that has no rows of a type that can be lossy is stored exactly.
-void SessionWriter::choose_codec(const Source& file, const CacheLayout& layout, SessionInfo& info) {
-  info.max_kl = 0;
-  info.source = {};
-  if (options_.max_kl == 0 || !can_be_lossy(layout)) return;
-  if (!has_lossy_choice(archive_, options_, info.identity, layout)) refuse_without_basis(info.name);
-  info.max_kl = options_.max_kl;
-  info.source = source_digest(file);
+void SessionWriter::choose_codec(const Source& file, const CacheLayout& layout,
+                                 std::span<const Token> tokens, SessionInfo& info) {
+  info.codec = options_.codec.value_or(Codec::kExact);
+  if ((info.is_lossy() && !can_be_lossy(layout)) ||
+      (info.is_tokens_only() && !can_be_tokens(layout, tokens)) ||
+      (info.codec == Codec::kModel &&
+       !can_be_modelled(workers_.model_for(info).shape(), layout, tokens))) {
+    info.codec = Codec::kExact;
+  }
+  if (info.is_lossy() && !has_lossy_choice(archive_, options_, info.identity, layout))
+    refuse_without_basis(info.name);
+  info.max_kl = info.is_lossy() ? options_.max_kl : 0;
+  info.source = info.is_lossy() ? source_digest(file) : Digest();
 }
 
 // Whether it is the session that is being packed, in the same codec.
 bool SessionWriter::is_packed_again(const Session& old, const Session& fresh, const Source& file) {
-  if (old.info.max_kl != fresh.info.max_kl) return false;
+  if (codec_of(old.info) != codec_of(fresh.info)) return false;
   bool same = old.info.digest == fresh.info.digest && old.layout == fresh.layout;
   // The file that it decodes to, or the one that it was made from.
   if (old.info.is_lossy()) return same || old.info.source == fresh.info.source;
@@ -174,7 +206,7 @@ PackResult SessionWriter::keep(Session session, SessionInfo info, PackResult res
 }
 
 PackResult SessionWriter::pack(const Source& file, CacheLayout layout, SessionInfo info,
-                               bool replace) {
+                               bool replace, Surprisals surprisals) {
   info.source_bytes = layout.size_bytes;
   check_storable(info);
   archive_.check_session_limit(info);
@@ -185,8 +217,10 @@ PackResult SessionWriter::pack(const Source& file, CacheLayout layout, SessionIn
   }
   if (old && !replace && old->info.source_bytes != info.source_bytes)
     refuse_other_bytes(archive_, info.name);
-  choose_codec(file, layout, info);
-  if (old && !replace && old->info.max_kl != info.max_kl) {
+  gaps_of(layout);  // throws if it is invalid
+  std::vector<Token> tokens = tokens_in(file, layout);
+  choose_codec(file, layout, tokens, info);
+  if (old && !replace && codec_of(old->info) != codec_of(info)) {
     fail(ErrorKind::kInvalidArgument,
          "{} already has a session '{}', stored {}; give --replace to store it {}, or another "
          "--name",
@@ -194,7 +228,8 @@ PackResult SessionWriter::pack(const Source& file, CacheLayout layout, SessionIn
   }
 
   PackResult result;
-  if (options_.profile != nullptr && !profile_stored_ &&
+  if (options_.profile != nullptr && !profile_stored_ && !info.is_tokens_only() &&
+      !(info.codec == Codec::kModel && options_.level == kHighestLevel) &&
       (info.is_lossy() || options_.profile->profile().fits(layout, options_.level))) {
     const uint64_t bytes_before = archive_.size_bytes();
     store_profile(archive_, workers_, *options_.profile);
@@ -206,22 +241,22 @@ PackResult SessionWriter::pack(const Source& file, CacheLayout layout, SessionIn
       survives_damage([&] { reader_.verify_quickly(*old); })) {
     return keep(std::move(*old), std::move(info), std::move(result));
   }
-  for (const Extent gap : gaps_of(layout)) {
-    if (gap.size_bytes > kLongestInlineGap)
-      layout.arrays.push_back({.offset = gap.offset, .size_bytes = gap.size_bytes});
+  Session session{
+      .info = std::move(info), .layout = std::move(layout), .surprisals = std::move(surprisals)};
+  if (session.info.is_tokens_only()) {
+    result.shared_tokens = reduce_to_tokens(archive_, workers_, session.info.codec, tokens, session);
+    tokens.clear();
+  } else {
+    result.shared_tokens = store_content(file, session, tokens);
   }
-  Session session{.info = std::move(info),
-                  .layout = std::move(layout),
-                  .spans = {},
-                  .chunks = {},
-                  .skeleton = {}};
-  std::vector<Token> tokens;
-  result.shared_tokens = store_content(file, session, tokens);
 
   if (old) {
     result.was_present = is_packed_again(*old, session, file);
     if (!result.was_present && !replace) refuse_other_bytes(archive_, session.info.name);
     if (result.was_present) session.info = merged(old->info, std::move(session.info), replace);
+    if (result.was_present && old->info.identity.is_same_model(session.info.identity) &&
+        old->surprisals.size() >= session.surprisals.size())
+      session.surprisals = old->surprisals;
   }
   if (old == session) {
     tokens_.add(session.info, tokens);  // it may have been passed over while it was damaged
@@ -238,7 +273,7 @@ void SessionWriter::forget_tokens(std::string_view name) {
   survives_damage([&] {
     if (!entry) return;
     const Session session = archive_.read_session(*entry);
-    tokens_.remove(session.info, reader_.read_tokens(session));
+    tokens_.remove(session.info, reader_.read_indexed_tokens(session));
   });
 }
 
@@ -248,7 +283,7 @@ void SessionWriter::put(const Session& session, std::span<const Token> tokens) {
   tokens_.add(session.info, tokens);
 }
 
-void SessionWriter::put(const Session& session) { put(session, reader_.read_tokens(session)); }
+void SessionWriter::put(const Session& session) { put(session, reader_.read_indexed_tokens(session)); }
 
 void SessionWriter::remove(std::string_view name) {
   forget_tokens(name);

@@ -26,8 +26,9 @@ class SessionWriter {
 
   // Stores `file` under info.name; its size, token count and digest are filled in here. If the
   // session is there already, this heals it and merges in the labels and the identity. Other bytes
-  // under that name need `replace`.
-  PackResult pack(const Source& file, CacheLayout layout, SessionInfo info, bool replace);
+  // under that name need `replace`. A file that the codec cannot take is stored exactly.
+  PackResult pack(const Source& file, CacheLayout layout, SessionInfo info, bool replace,
+                  Surprisals surprisals = {});
 
   // For the sessions that are packed from now on; see CodingOptions.
   void set_aim(float aim) { options_.aim = aim; }
@@ -38,13 +39,15 @@ class SessionWriter {
 
  private:
   void put(const Session& session, std::span<const Token> tokens);
-  void choose_codec(const Source& file, const CacheLayout& layout, SessionInfo& info);
+  void choose_codec(const Source& file, const CacheLayout& layout, std::span<const Token> tokens, SessionInfo& info);
   bool is_packed_again(const Session& old, const Session& fresh, const Source& file);
   // The session as it is, with what `info` adds to what is known of it.
   PackResult keep(Session session, SessionInfo info, PackResult result);
   void forget_tokens(std::string_view name);
   Digest store_array(const Source& file, const Array& array, std::vector<Chunk>& chunks);
-  uint32_t store_content(const Source& file, Session& session, std::vector<Token>& tokens);
+  uint32_t store_content(const Source& file, Session& session, std::span<const Token> tokens);
+  SectionPath store_section(const Source& file, Session& session, size_t section,
+                            std::span<const Token> tokens, uint32_t known_tokens);
   std::vector<Piece> near_pieces(const Session& session, size_t section,
                                  std::span<const Token> tokens);
 

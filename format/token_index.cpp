@@ -36,7 +36,7 @@ void TokenIndex::refill() {
   for (const SessionEntry& entry : archive_.sessions()) {
     survives_damage([&] {
       const Session session = archive_.read_session(entry);
-      add(session.info, reader_.read_tokens(session));
+      add(session.info, reader_.read_indexed_tokens(session));
     });
   }
   archive_.index().put(kCompleteMark, {});
@@ -93,7 +93,7 @@ bool TokenIndex::visit_sessions_at(Node node, int& budget, const Visit& visit) {
       ByteReader in(bytes_of(entry->value), "the index");
       if (const std::optional<SessionEntry> found = archive_.find_session(read_digest(in))) {
         Session session = archive_.read_session(*found);
-        std::vector<Token> tokens = reader_.read_tokens(session);
+        std::vector<Token> tokens = reader_.read_indexed_tokens(session);
         stored = {.session = std::move(session), .tokens = std::move(tokens)};
       }
     });

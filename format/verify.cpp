@@ -4,6 +4,14 @@
 
 namespace kvtrie {
 
+bool lacks_model(const Workers& workers, const SessionInfo& info) {
+  return info.decodes_with_model() && !workers.has_model(info.identity);
+}
+
+void refuse_if_it_needs_model(const Workers& workers, const SessionInfo& info) {
+  if (info.codec > Codec::kLossy) workers.require_model(info);
+}
+
 std::vector<DamagedSession> find_damaged(Archive& archive, Workers& workers,
                                          std::span<const SessionEntry> sessions,
                                          VerifyDepth depth) {
@@ -12,7 +20,7 @@ std::vector<DamagedSession> find_damaged(Archive& archive, Workers& workers,
   for (const SessionEntry& entry : sessions) {
     try {
       const Session session = archive.read_session(entry);
-      if (depth == VerifyDepth::kContent) {
+      if (depth == VerifyDepth::kContent && !lacks_model(workers, session.info)) {
         reader.verify(session);
       } else {
         reader.verify_quickly(session);

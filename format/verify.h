@@ -15,7 +15,14 @@ struct DamagedSession {
 
 enum class VerifyDepth : uint8_t { kChecksums, kContent };
 
-// Exactly those of the sessions that cannot be unpacked.
+// Whether the session cannot be decoded, as its model is not at hand.
+bool lacks_model(const Workers& workers, const SessionInfo& info);
+
+// Throws, naming the model, unless the session's cache can be had with what is at hand.
+void refuse_if_it_needs_model(const Workers& workers, const SessionInfo& info);
+
+// Exactly those of the sessions that cannot be unpacked. Of one that lacks its model, only the
+// checksums are checked.
 std::vector<DamagedSession> find_damaged(Archive& archive, Workers& workers,
                                          std::span<const SessionEntry> sessions, VerifyDepth depth);
 

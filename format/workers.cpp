@@ -31,6 +31,29 @@ void Workers::advance(uint64_t bytes) const {
   if (observer_) observer_(bytes);
 }
 
+void Workers::set_model(ModelSource source) {
+  source_ = std::move(source);
+  model_.reset();
+}
+
+bool Workers::has_model(const ModelIdentity& identity) const {
+  return identity.is_known() && identity.is_same_model(source_.identity);
+}
+
+void Workers::require_model(const SessionInfo& info) const {
+  const ModelIdentity& given = source_.identity;
+  if (info.identity.is_known() ? has_model(info.identity) : given.is_known()) return;
+  fail(ErrorKind::kModelMismatch, "'{}' needs {}{}; give that with --model", info.name,
+       info.identity.is_known() ? "the model " + info.identity.describe() : "the model that made it",
+       given.is_known() ? ", not " + given.describe() : "");
+}
+
+PortableModel& Workers::model_for(const SessionInfo& info) {
+  require_model(info);
+  if (!model_) model_ = std::make_unique<PortableModel>(source_.open(), threads(), *kernels_);
+  return *model_;
+}
+
 Workspace& Workers::space(size_t thread) {
   if (!spaces_[thread]) spaces_[thread] = std::make_unique<Workspace>(*kernels_);
   return *spaces_[thread];

@@ -7,6 +7,8 @@
 #include "codec/block_decoder.h"
 #include "codec/block_encoder.h"
 #include "codec/lossy/lossy_coder.h"
+#include "codec/model/portable_model.h"
+#include "format/session.h"
 
 namespace kvtrie {
 
@@ -40,7 +42,13 @@ class Workspace {
   std::unique_ptr<Workspace> source_;
 };
 
-// The threads that code blocks.
+// A model that is at hand. Its weights are opened only if they are needed.
+struct ModelSource {
+  ModelIdentity identity;
+  std::function<std::unique_ptr<const ModelWeights>()> open;
+};
+
+// The threads that code blocks, and the model that they may run.
 class Workers {
  public:
   // Hears of each batch of source bytes done, on any thread. It stops the work by throwing.
@@ -53,6 +61,13 @@ class Workers {
   void advance(uint64_t bytes) const;
   size_t threads() const { return spaces_.size(); }
 
+  void set_model(ModelSource source);
+  bool has_model(const ModelIdentity& identity) const;
+  // Both throw, naming the session's model, unless that is at hand. Any will do for one whose model
+  // was never recorded.
+  void require_model(const SessionInfo& info) const;
+  PortableModel& model_for(const SessionInfo& info);
+
   // Runs job(0) to job(count - 1), and rethrows the first error once all threads have stopped.
   void run(size_t count, const std::function<void(size_t, Workspace&)>& job);
 
@@ -62,6 +77,8 @@ class Workers {
   const Kernels* kernels_;
   std::vector<std::unique_ptr<Workspace>> spaces_;
   Observer observer_;
+  ModelSource source_;
+  std::unique_ptr<PortableModel> model_;
 };
 
 }  // namespace kvtrie

@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "codec/kernels/forward.h"
 #include "codec/kernels/loops.h"
 #include "codec/kernels/matrix.h"
 #include "codec/kernels/predictor.h"
@@ -19,6 +20,7 @@ struct Kernels {
   LoopKernels loops;
   MatrixKernels matrix;
   TransformKernels transform;
+  ForwardKernels forward;
 };
 
 // The targets that this CPU runs, best first; the last is "scalar".

@@ -44,44 +44,6 @@ size_t NaturalRows::begin_plane(const BasisPlane& plane, RowRange rows, float di
   return offsets_[plane.index] + rows.first * stored_.row_bytes;
 }
 
-void NaturalRows::widen(ByteView content, size_t offset, float* values) {
-  if (stored_.type == ElementType::kF32) {
-    for (size_t c = 0; c < plane_->width(); ++c) {
-      const auto value = load<float>(&content[offset + 4 * c]);
-      values[c] = std::fabs(value) < kLargestFitted ? value : 0;
-    }
-    return;
-  }
-  values_.reset(stored_, 1, kernels_);
-  values_.load_plane(&content[offset]);
-  values_.widen_row(0, values);
-}
-
-void NaturalRows::narrow(const float* values, uint8_t* row) {
-  const size_t width = plane_->width();
-  if (stored_.type == ElementType::kF32) {
-    std::memcpy(row, values, 4 * width);
-  } else if (stored_.type != ElementType::kQ8) {
-    kernels_.transform.narrow(stored_.type == ElementType::kF16 ? Half::kF16 : Half::kBf16, values,
-                              width, row);
-  } else {
-    for (const float* const end = values + width; values != end;
-         values += kGroupValues, row += traits(ElementType::kQ8).unit_bytes) {
-      int32_t largest = 0;
-      for (size_t i = 0; i < kGroupValues; ++i)
-        largest = std::max(largest, std::bit_cast<int32_t>(values[i]) & INT32_MAX);
-      const float wanted = std::bit_cast<float>(largest) / 127;
-      kernels_.transform.narrow(Half::kF16, &wanted, 1, row);
-      const float scale = kvtrie::widen(Half::kF16, load<uint16_t>(row));
-      const float inverse = scale == 0 ? 0 : 1 / scale;
-      for (size_t i = 0; i < kGroupValues; ++i) {
-        const float code = std::min(std::max(values[i] * inverse, -127.0F), 127.0F);
-        row[2 + i] = static_cast<uint8_t>(std::bit_cast<uint32_t>(code + 0x1.8p23F));
-      }
-    }
-  }
-}
-
 void NaturalRows::turn(float* values, size_t row) {
   const size_t period = plane_->frame.period();
   kernels_.transform.turn(values, plane_->width(), period, &cosines_[row * period],
@@ -95,9 +57,9 @@ void NaturalRows::read(ByteView content, size_t index, RowRange rows) {
   for (size_t r = 0; r < rows.count; ++r, offset += stored_.row_bytes) {
     float* const natural = rows.values + r * rows.stride;
     float* const stored = in_order_ ? natural : row_.data();
-    widen(content, offset, stored);
+    floats_.widen(stored_, &content[offset], stored);
     if (!base_.empty()) {
-      widen(base_, offset, base_row_.data());
+      floats_.widen(stored_, &base_[offset], base_row_.data());
       std::transform(stored, stored + plane.width(), base_row_.begin(), stored, std::minus());
     }
     if (transformed_) hadamard_transform({stored, plane.width()}, plane.frame.hadamard);
@@ -123,10 +85,10 @@ void NaturalRows::write(size_t index, RowRange rows, const float* means, ByteSpa
     }
     if (transformed_) hadamard_transform({stored, plane.width()}, plane.frame.hadamard);
     if (!base_.empty()) {
-      widen(base_, offset, base_row_.data());
+      floats_.widen(stored_, &base_[offset], base_row_.data());
       kernels_.transform.add(stored, base_row_.data(), plane.width());
     }
-    narrow(stored, &content[offset]);
+    floats_.narrow(stored_, stored, &content[offset]);
   }
 }
 

@@ -2,14 +2,9 @@
 
 #include "codec/block_aids.h"
 #include "codec/lossy/basis.h"
-#include "codec/predict/plane_values.h"
+#include "codec/predict/float_rows.h"
 
 namespace kvtrie {
-
-// Rounding to fewer than 8 bits a second time would do more harm than any setting allows.
-inline bool can_be_lossy(PlaneShape plane) {
-  return plane.predictable() && (!is_quantised(plane.type) || plane.type == ElementType::kQ8);
-}
 
 // What a lossy block is coded with. Its decoder needs the same.
 struct LossyAids {
@@ -30,7 +25,7 @@ struct RowRange {
 // planes' means (spec, "Synthesis").
 class NaturalRows {
  public:
-  explicit NaturalRows(const Kernels& kernels) : kernels_(kernels) {}
+  explicit NaturalRows(const Kernels& kernels) : kernels_(kernels), floats_(kernels) {}
 
   // The arguments must outlive the calls below.
   void begin_block(const BlockShape& shape, std::span<const BasisPlane> planes, RowOrigin origin,
@@ -43,11 +38,10 @@ class NaturalRows {
  private:
   // Returns the offset of the range's first row in the content.
   size_t begin_plane(const BasisPlane& plane, RowRange rows, float direction);
-  void widen(ByteView content, size_t offset, float* values);
-  void narrow(const float* values, uint8_t* row);
   void turn(float* values, size_t row);
 
   const Kernels& kernels_;
+  FloatRows floats_;
   BlockShape shape_;
   std::span<const BasisPlane> planes_;
   RowOrigin origin_;
@@ -66,7 +60,6 @@ class NaturalRows {
   std::vector<float> sines_;
   std::vector<float> row_;
   std::vector<float> base_row_;
-  PlaneValues values_;
 };
 
 }  // namespace kvtrie

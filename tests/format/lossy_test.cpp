@@ -17,7 +17,7 @@ constexpr uint32_t kRefinedRows = 40;
 
 struct LossyArchive : TestArchive {
   explicit LossyArchive(const Slot& like) : profile(lossy_profile(like)) {
-    options = {.profile = &profile, .max_kl = kMedium};
+    options = {.codec = Codec::kLossy, .profile = &profile, .max_kl = kMedium};
   }
 
   uint64_t bytes_of(Content content) {
@@ -205,7 +205,7 @@ TEST_CASE("compaction trims lossy rows that no session uses, and changes no othe
   const Bytes decoded = archive.unpack("branch");
   archive.remove("long");
   for (int round = 0; round < 20; ++round) {
-    const CodingOptions recoding{.level = 9, .max_kl = round % 3 == 0 ? 1.0F : 0};
+    const CodingOptions recoding{.codec = round % 3 == 0 ? Codec::kLossy : Codec::kExact, .level = 9, .max_kl = 1};
     archive.compact(round % 2 == 0 ? nullptr : &recoding);
     REQUIRE((archive.unpack("branch") == decoded));
   }
@@ -223,7 +223,7 @@ TEST_CASE("compaction makes exact sessions lossy, with the archive's own profile
   archive.pack("short", cut_to(slot, 600).bytes());
   archive.pack("long", slot.bytes());
   archive.pack("opaque", random_bytes(999, 1));
-  const CodingOptions lossy{.max_kl = kMedium};
+  const CodingOptions lossy{.codec = Codec::kLossy, .max_kl = kMedium};
   archive.compact(&lossy);
   CHECK(archive.bytes_of(Content::kRows) < 12 * slot.token_bytes());
   CHECK(archive.bytes_of(Content::kLossyRows) < 900 * slot.token_bytes() / 4);
@@ -299,6 +299,7 @@ TEST_CASE("random lossy and exact packs, removals and compactions keep every ses
     const bool goes_on = kept == slot.tokens.size() && random() % 2 == 0;
     slot.tokens = branch_of(slot.tokens, kept, random() % 150, step);
     archive.options.max_kl = std::array{0.0F, kMedium, kMedium, kMedium / 4}[random() % 4];
+    archive.options.codec = archive.options.max_kl == 0 ? Codec::kExact : Codec::kLossy;
     const Bytes file = goes_on ? continued(restored, slot.bytes()) : slot.bytes();
     archive.pack(name, file);
     restored = expected[name] = archive.unpack(name);

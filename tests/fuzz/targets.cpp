@@ -90,7 +90,7 @@ std::vector<Bytes> archive_seeds() {
   archive.remove("a");
   seeds.push_back(archive.bytes());
   const ProfileFile bases = lossy_profile(near);
-  TestArchive lossy{.options = {.profile = &bases, .max_kl = 0.05F}};
+  TestArchive lossy{.options = {.codec = Codec::kLossy, .profile = &bases, .max_kl = 0.05F}};
   lossy.pack("a", near.bytes());
   seeds.push_back(lossy.bytes());
   for (Bytes& seed : seeds)
@@ -323,7 +323,7 @@ void fuzz_lossy(ByteView input) {
     const LoadedBasis basis(
         read_basis(in.bytes(in.bounded(input.size(), "size")), std::array{32U}));
     const std::vector planes(1, plane_of(static_cast<ElementType>(id % 11), 32));
-    if (!can_be_lossy(planes[0])) return;
+    if (!takes_floats(planes[0])) return;
     const BlockShape shape{.planes = planes, .rows = rows};
     const Bytes usual = cache_like_rows(planes[0], rows, 1);
     const LossyAids aids{.basis = &basis,

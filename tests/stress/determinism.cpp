@@ -88,7 +88,7 @@ bool agrees(const Kernels& kernels) {
       }
       add_to(hash, coded);
     }
-    if (can_be_lossy(planes[0])) add_lossy(type, kernels, hash);
+    if (takes_floats(planes[0])) add_lossy(type, kernels, hash);
   }
   fmt::print("{}: {:#x}\n", kernels.target, hash);
   return hash == kExpectedHash;

@@ -35,7 +35,8 @@ void TestArchive::compact(const CodingOptions* recoding) {
   Workers workers(threads);
   Archive from(kPath, files);
   const std::unique_ptr<ArchiveWriter> to = ArchiveWriter::draft(kPath, files);
-  rewrite(from, from.sessions(), *to, workers, recoding);
+  const Recoding all{.options = recoding != nullptr ? *recoding : CodingOptions()};
+  rewrite(from, from.sessions(), *to, workers, recoding != nullptr ? &all : nullptr);
   to->publish(true);
 }
 

@@ -17,6 +17,7 @@ add_library(kvtrie_cli
   cmd_verify.cpp
   coding_flags.cpp
   context.cpp
+  conversions.cpp
   engine_run.cpp
   json.cpp
   lossy_training.cpp
@@ -24,6 +25,7 @@ add_library(kvtrie_cli
   measuring.cpp
   model_flags.cpp
   names.cpp
+  nearest.cpp
   new_archive.cpp
   options.cpp
   pack_report.cpp

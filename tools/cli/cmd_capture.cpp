@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <set>
 
+#include "format/token_session.h"
 #include "tools/cli/engine_run.h"
 #include "tools/cli/names.h"
 #include "tools/cli/pack_report.h"
@@ -69,7 +70,7 @@ class Capture final : public Command {
       report_session(context, results.back());
     }
     report_totals(context, results, bytes_added, total.json());
-    note_lossy(context, run_.store_flags().coding, results);
+    note_codecs(context, run_.store_flags().coding, results);
   }
 
  private:
@@ -107,7 +108,9 @@ class Capture final : public Command {
     if (!entry) return same;
     Session session = archive.read_session(*entry);
     if (session.info.identity.is_same_model(run_.identity()) &&
-        SessionReader(archive, context.workers()).read_tokens(session) == text.tokens) {
+        (session.info.is_tokens_only()
+             ? session.info.digest == tokens_digest(text.tokens)
+             : SessionReader(archive, context.workers()).read_tokens(session) == text.tokens)) {
       same = std::move(session);
     }
     return same;
@@ -133,7 +136,8 @@ class Capture final : public Command {
     std::optional<StoredState> own;
     survives_damage([&] {
       if (std::optional<Session> session =
-              run_.replaces() ? std::nullopt : captured_before(archive, text, context)) {
+              run_.replaces() ? std::nullopt : captured_before(archive, text, context);
+          session && !session->info.is_tokens_only()) {
         SessionReader reader(archive, context.workers());
         reader.verify_quickly(*session);
         own = run_.read_named(archive, text.name, context);

@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "format/eviction.h"
-#include "tools/cli/coding_flags.h"
+#include "tools/cli/conversions.h"
 #include "tools/cli/json.h"
 #include "tools/cli/names.h"
 #include "tools/cli/new_archive.h"
@@ -38,10 +38,18 @@ class Plan {
   size_t evicted_ = 0;
 };
 
+// What becomes of the sessions under a plan.
+struct Outcome {
+  std::vector<SessionEntry> kept;
+  std::vector<Eviction> evicted;
+  std::vector<std::string> moved;  // to the tokens codec, in place of being evicted
+  Recoding recoding;
+};
+
 class Compact final : public Command {
  public:
   Usage usage() const override {
-    return {"ARCHIVE", 1, 1,
+    return {"ARCHIVE [NAME...]", 1, SIZE_MAX,
             "Writes the archive anew, without anything of removed or replaced sessions, verifies "
             "that copy,\n"
             "and puts it in the old one's place. It needs free space for the copy. Readers go on "
@@ -49,7 +57,9 @@ class Compact final : public Command {
             "--max-size evicts superseded turns first, then the sessions that save the least "
             "prefill, were\n"
             "resumed least often and longest ago, for each byte that only they hold.\n"
-            "With --codec, --profile or --level it also recodes the exact rows.",
+            "With --codec, --profile or --level it also recodes the exact rows; --codec takes only the\n"
+            "named sessions, if any are. With --max-size, --codec tokens keeps the tokens of those that\n"
+            "would be evicted.",
             "kvtrie compact chats.kvt --max-size 20G --pin manual --dry-run"};
   }
 
@@ -60,9 +70,10 @@ class Compact final : public Command {
         "evict sessions until the archive is no larger");
     options.values(
         "pin", "NAME", [this](const std::string& name) { pins_.push_back(name); },
-        "never evict this session");
+        "never evict this session, or reduce it to its tokens");
     options.flag("dry-run", dry_run_, "show the plan, and change nothing");
     coding_.declare(options);
+    model_.declare(options);
   }
 
   void run(Operands operands, Context& context) override {
@@ -71,47 +82,56 @@ class Compact final : public Command {
     const std::string path = std::filesystem::is_symlink(operands[0], error)
                                  ? std::filesystem::canonical(operands[0], error).string()
                                  : operands[0];
-    coding_.load(context, {});
+    const Operands names = operands.subspan(1);
+    model_.load(context);
+    coding_.load(context, model_.identity());
+    if (!names.empty() && (!coding_.options().codec || max_bytes_ != UINT64_MAX))
+      fail(ErrorKind::kInvalidArgument, "names are for --codec, and not for --max-size");
+    const bool shrinks = coding_.codec() != Codec::kExact;
     // Eviction goes by the sizes that sessions have now.
-    if (coding_.is_lossy() && max_bytes_ != UINT64_MAX)
+    if (shrinks && !to_tokens() && max_bytes_ != UINT64_MAX)
       fail(ErrorKind::kInvalidArgument,
-           "run --codec lossy first and --max-size afterwards, or more would be evicted than need "
-           "be");
+           "run --codec {} first and --max-size afterwards, or more would be evicted than need "
+           "be", codec_name(coding_.codec()));
     Archive& archive = dry_run_ ? context.read(operands[0]) : context.write(operands[0], false);
     const uint64_t bytes_before = archive.file().size();
     Plan plan = make_plan(archive, context);
     check_profile(archive, plan);
-    if (coding_.any_given()) check_codec(archive, plan, context);
-    if (dry_run_) return report(plan, bytes_before, plan.size_bytes(), context);
+    Outcome outcome = outcome_of(archive, plan, names, context);
+    if (coding_.any_given())
+      announce_conversions(archive, outcome.kept, outcome.recoding, coding_, dry_run_, context);
+    if (dry_run_) return report(plan, outcome, bytes_before, plan.size_bytes(), context);
 
     const uint64_t free_bytes = context.files().free_bytes_beside(path);
-    if (free_bytes < plan.size_bytes() && !coding_.is_lossy()) {
+    if (free_bytes < plan.size_bytes() && !shrinks) {
       fail(ErrorKind::kIo,
            "compacting {} needs about {} of free space, and there is {}; free some, or give a "
            "smaller --max-size",
            path, human_size(plan.size_bytes()), human_size(free_bytes));
     }
-    if (!context.wants_json() && !coding_.is_lossy())
+    if (!context.wants_json() && !shrinks)
       context.note(
           fmt::format("compacting needs about {} of free space", human_size(plan.size_bytes())));
-    std::unique_ptr<ArchiveWriter> fresh = build(archive, plan, path, context);
+    std::unique_ptr<ArchiveWriter> fresh = build(archive, plan, outcome, path, context);
     // The plan's sizes are estimates, and the limit is a promise.
     while (fresh->size_bytes() > max_bytes_) {
       const uint64_t excess = fresh->size_bytes() - max_bytes_;
       fresh.reset();
       if (!plan.shrink_to(plan.size_bytes() - std::min(excess, plan.size_bytes())))
         refuse_size(max_bytes_ + excess);
-      fresh = build(archive, plan, path, context);
+      outcome = outcome_of(archive, plan, names, context);
+      fresh = build(archive, plan, outcome, path, context);
     }
+    warn_of_uncut(*fresh, context);
     fresh->copy_permissions_of(path);
     fresh->publish(true);
-    report(plan, bytes_before, fresh->size_bytes(), context);
+    report(plan, outcome, bytes_before, fresh->size_bytes(), context);
   }
 
  private:
   [[noreturn]] void refuse_size(uint64_t least_bytes) const {
     fail(ErrorKind::kUnsupported,
-         "the header and the pinned sessions take {}, more than --max-size {}; raise it, or pin "
+         "the header and what must be kept take {}, more than --max-size {}; raise it, or pin "
          "fewer",
          human_size(least_bytes), human_size(max_bytes_));
   }
@@ -154,54 +174,53 @@ class Compact final : public Command {
     coding_.refuse("any session of " + archive.path().string(), why);
   }
 
-  // As with the profile, the lossy codec need suit only one of the sessions that it could take.
-  void check_codec(Archive& archive, const Plan& plan, Context& context) const {
-    size_t lossy = 0;
-    size_t converted = 0;
-    std::vector<std::string> unserved;
-    for (const SessionEntry& entry : plan.kept()) {
-      survives_damage([&] {
-        const Session session = archive.read_session(entry);
-        if (session.info.is_lossy()) {
-          ++lossy;
-        } else if (has_lossy_choice(archive, coding_.options(), session.info.identity,
-                                    session.layout)) {
-          ++converted;
-        } else if (coding_.is_lossy() && can_be_lossy(session.layout)) {
-          unserved.push_back(entry.name);
-        }
-      });
+  bool moves_evicted() const { return to_tokens() && max_bytes_ != UINT64_MAX; }
+  bool to_tokens() const { return coding_.codec() >= Codec::kTokens; }
+
+  Outcome outcome_of(Archive& archive, const Plan& plan, Operands names, Context& context) const {
+    Outcome outcome{.kept = plan.kept(), .recoding = {.options = coding_.options()}};
+    std::optional<std::set<std::string>>& only = outcome.recoding.only;
+    if (!moves_evicted() && (!names.empty() || to_tokens())) {
+      only.emplace();
+      for (const SessionEntry& entry : select_sessions(archive, names, false)) {
+        if (!to_tokens() || std::ranges::count(pins_, entry.name) == 0) only->insert(entry.name);
+      }
     }
-    if (!unserved.empty() && converted == 0) refuse_without_basis(unserved.front());
-    if (!unserved.empty())
-      context.warn(fmt::format("no profile has a basis for {}, so those rows stay exact",
-                               list_names(unserved)));
-    if (lossy != 0)
-      context.note(fmt::format("the rows of {} stay as they are, since they are lossy already",
-                               counted(lossy, "session")));
-    if (converted != 0) {
-      context.note(
-          fmt::format("{} {} lossy, for good, at a divergence that is calibrated and not "
-                      "guaranteed; `kvtrie verify --model` measures it",
-                      counted(converted, "session"), dry_run_ ? "would become" : "will become"));
+    if (moves_evicted()) only.emplace();
+    for (const Eviction& eviction : plan.evicted()) {
+      const SessionEntry entry = archive.require_session(eviction.name);
+      if (!moves_evicted()) {
+        outcome.evicted.push_back(eviction);
+        continue;
+      }
+      const Session session = archive.read_session(entry);
+      const Conversion conversion =
+          conversion_of(archive, context.workers(), {.options = coding_.options()}, session);
+      if (conversion == Conversion::kUnfit || !session.info.tokens) {
+        outcome.evicted.push_back(eviction);
+        continue;
+      }
+      outcome.kept.push_back(entry);
+      only->insert(entry.name);
+      if (conversion == Conversion::kWanted) outcome.moved.push_back(entry.name);
     }
+    return outcome;
   }
 
-  std::unique_ptr<ArchiveWriter> build(Archive& archive, const Plan& plan, const std::string& path,
-                                       Context& context) const try {
-    const CodingOptions recoding = coding_.options();
-    return build_archive(archive, plan.kept(), path, context,
-                         coding_.any_given() ? &recoding : nullptr);
+  std::unique_ptr<ArchiveWriter> build(Archive& archive, const Plan& plan, const Outcome& outcome,
+                                       const std::string& path, Context& context) const try {
+    return build_archive(archive, outcome.kept, path, context,
+                         coding_.any_given() ? &outcome.recoding : nullptr);
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::kIo) throw;
     fail(ErrorKind::kIo, "{} (compacting needs about {} of free space; the archive is unchanged)",
          error.what(), human_size(plan.size_bytes()));
   }
 
-  void report(const Plan& plan, uint64_t bytes_before, uint64_t bytes_after,
+  void report(const Plan& plan, const Outcome& outcome, uint64_t bytes_before, uint64_t bytes_after,
               Context& context) const {
     Json evicted = Json::array();
-    for (const Eviction& eviction : plan.evicted()) {
+    for (const Eviction& eviction : outcome.evicted) {
       evicted.push_back(eviction.name);
       if (context.wants_json()) continue;
       context.print(
@@ -210,20 +229,22 @@ class Compact final : public Command {
                                 human_size(eviction.freed_bytes))) +
           "\n");
     }
+    for (const std::string& name : outcome.moved)
+      context.report(fmt::format("{} only the tokens of '{}'", dry_run_ ? "Would keep" : "Kept", name));
     if (context.wants_json()) {
-      context.print_json({{"evicted", evicted},
-                          {"sessions_kept", plan.kept().size()},
+      context.print_json({{"evicted", evicted}, {"moved", outcome.moved},
+                          {"sessions_kept", outcome.kept.size()},
                           {"bytes_before", bytes_before},
                           {"archive_bytes", bytes_after},
                           {"free_bytes_needed", plan.size_bytes()},
                           {"dry_run", dry_run_}});
     }
-    const std::string kept = counted(plan.kept().size(), "session");
+    const std::string kept = counted(outcome.kept.size(), "session");
     context.report(
         dry_run_
             ? fmt::format("Would keep {} and go from {} to {} {}, which is the free space needed",
                           kept, human_size(bytes_before),
-                          coding_.is_lossy() ? "less than" : "about", human_size(bytes_after))
+                          coding_.codec() != Codec::kExact && !moves_evicted() ? "less than" : "about", human_size(bytes_after))
             : fmt::format("Kept {} and went from {} to {}", kept, human_size(bytes_before),
                           human_size(bytes_after)));
   }
@@ -232,6 +253,7 @@ class Compact final : public Command {
   std::vector<std::string> pins_;
   bool dry_run_ = false;
   CodingFlags coding_;
+  ModelFlags model_;
 };
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include "format/profile_file.h"
 #include "tools/cli/json.h"
 #include "tools/cli/names.h"
+#include "tools/cli/nearest.h"
 #include "tools/cli/text.h"
 #include "tools/cli/trie_drawing.h"
 #include "tools/interchange/importer.h"
@@ -11,6 +12,7 @@ namespace kvtrie {
 namespace {
 
 constexpr size_t kUsualLines = 200;
+constexpr size_t kUsualNeighbours = 10;
 
 // "30 x 192 f16", with each run of equal records listed.
 std::string describe(const std::vector<TensorRecord>& records) {
@@ -166,17 +168,20 @@ class Inspect final : public Command {
     return {"PATH", 1, 1,
             "For an archive: its totals, where its bytes go, and its trie. Each line of the trie "
             "is a run of\n"
-            "tokens that is stored once, with the sessions that end there. For a cache file: its "
-            "layout.\n"
+            "tokens that is stored once, with the sessions that end there, and d, which is -log2 of the\n"
+            "probability of all the tokens up to there. For a cache file: its layout.\n"
             "For a profile: its model, and what each level costs.",
             "kvtrie inspect chats.kvt"};
   }
 
   void declare(Options& options) override {
-    options.flag("all", all_, "draw the whole trie, however large");
+    options.flag("all", all_, "draw the whole trie, however large, or list all near sessions");
+    options.text("nearest", "NAME", nearest_, "list the sessions that begin most like this one");
   }
 
   void run(Operands operands, Context& context) override {
+    if (nearest_)
+      return print_nearest(context.read(operands[0]), *nearest_, all_ ? SIZE_MAX : kUsualNeighbours, context);
     if (const std::unique_ptr<File> file = context.files().open(operands[0], Access::kRead);
         !has_archive_magic(*file)) {
       return has_profile_magic(*file) ? inspect_profile(*file, context)
@@ -192,7 +197,7 @@ class Inspect final : public Command {
     }
     totals.reclaimable_bytes =
         totals.archive_bytes - std::min(totals.archive_bytes, footprint.size_bytes());
-    const std::vector<TrieEdge> edges = trie_edges(footprint);
+    const std::vector<TrieEdge> edges = trie_edges(archive, footprint);
     for (const TrieEdge& edge : edges) totals.stored_tokens += edge.tokens;
     if (context.wants_json()) {
       print_json(totals, footprint, edges, context);
@@ -217,7 +222,7 @@ class Inspect final : public Command {
   static void print_json(const Totals& totals, const Footprint& footprint,
                          const std::vector<TrieEdge>& edges, Context& context) {
     constexpr std::array kKeys{"rows",     "tokens",  "states",     "opaque",
-                               "profiles", "records", "lossy_rows", "refinements"};
+                               "profiles", "records", "lossy_rows", "refinements", "modelled_rows"};
     Json bytes;
     for (size_t kind = 0; kind < kContentKinds; ++kind) bytes[kKeys[kind]] = totals.live[kind];
     bytes["reclaimable"] = totals.reclaimable_bytes;
@@ -226,7 +231,8 @@ class Inspect final : public Command {
       trie.push_back({{"parent", edge.parent == 0 ? Json() : Json(edge.parent - 1)},
                       {"tokens", edge.tokens},
                       {"bytes", edge.size_bytes},
-                      {"lossy", edge.lossy},
+                      {"lossy", edge.content == Content::kLossyRows},
+{"prefix_bits", edge.prefix_bits ? Json(*edge.prefix_bits) : Json()},
                       {"sessions", edge.sessions}});
     }
     context.print_json({{"archive_bytes", totals.archive_bytes},
@@ -247,7 +253,7 @@ class Inspect final : public Command {
     constexpr std::array kLabels{"K and V rows",       "token lists",
                                  "recurrent states",   "opaque bytes",
                                  "profiles",           "header and records",
-                                 "lossy K and V rows", "their recent rows' refinement"};
+                                 "lossy K and V rows", "their recent rows' refinement", "modelled K and V rows"};
     std::vector<std::vector<std::string>> rows;
     for (size_t kind = 0; kind < kContentKinds; ++kind) {
       if (totals.live[kind] != 0)
@@ -266,6 +272,7 @@ class Inspect final : public Command {
   }
 
   bool all_ = false;
+  std::optional<std::string> nearest_;
 };
 
 }  // namespace

@@ -1,9 +1,6 @@
-#include "format/session_writer.h"
-#include "tools/cli/json.h"
-#include "tools/cli/model_flags.h"
+#include "tools/cli/engine_run.h"
 #include "tools/cli/names.h"
 #include "tools/cli/text.h"
-#include "tools/interchange/llama_restore.h"
 
 namespace kvtrie {
 namespace {
@@ -20,11 +17,13 @@ class Label final : public Command {
 
   void declare(Options& options) override {
     declare_labels(options, labels_);
-    model_.declare(options);
+    options.flag("surprisal", surprisal_,
+                 "run --model over the tokens, and record how likely each is, for `inspect`");
+    run_.declare_engine(options);
   }
 
   void run(Operands operands, Context& context) override {
-    model_.load(context);
+    run_.identify_model(context, surprisal_);
     if (labels_.empty() && model_.identity() == ModelIdentity()) {
       fail(ErrorKind::kInvalidArgument,
            "label needs something to set: --model, --meta, --rotation or --kv-heads");
@@ -38,7 +37,9 @@ class Label final : public Command {
       for (const SessionEntry& entry : select_sessions(archive, operands.subspan(1), false)) {
         naming_damage("'" + entry.name + "'", [&] {
           Session session = archive.read_session(entry);
-          if (relabel(session, reader)) writer.put(session);
+          const bool changed = relabel(session, reader);
+          if (surprisal_) measure(session, reader, context);
+          if (changed || surprisal_) writer.put(session);
           sessions.push_back(json_of(session.info));
         });
       }
@@ -51,11 +52,18 @@ class Label final : public Command {
   // Whether anything changed.
   bool relabel(Session& session, SessionReader& reader) const {
     const SessionInfo before = session.info;
-    if (const std::optional<LlamaState> state = read_stored_layout(reader, session)) {
-      model_.check_fit(*state, "'" + before.name + "'");
+    const std::optional<LlamaState> state = read_stored_layout(reader, session);
+    if (state) model_.check_fit(*state, "'" + before.name + "'");
+    if (state || before.codec == Codec::kTokens)
       model_.check_tokens(reader.read_tokens(session), "'" + before.name + "'");
-    }
     model_.apply_to(session.info.identity);
+    if (!before.identity.is_same_model(session.info.identity)) {
+      if (before.decodes_with_model()) {
+        fail(ErrorKind::kModelMismatch, "'{}' decodes only with {}, so its model cannot be changed",
+             before.name, before.identity.describe());
+      }
+      session.surprisals.clear();
+    }
     for (const auto& [key, value] : labels_) {
       if (value.empty()) {
         session.info.labels.erase(key);
@@ -66,8 +74,18 @@ class Label final : public Command {
     return session.info != before;
   }
 
+  void measure(Session& session, SessionReader& reader, Context& context) {
+    if (session.info.codec == Codec::kCodedTokens) {
+      fail(ErrorKind::kUnsupported, "'{}' is stored at level 9, and is in no trie", session.info.name);
+    }
+    run_.compute(StoredState::read(reader, session), true, context);
+    session.surprisals = run_.conversation().surprisals();
+  }
+
   std::map<std::string, std::string> labels_;
-  ModelFlags model_;
+  bool surprisal_ = false;
+  EngineRun run_;
+  const ModelFlags& model_ = run_.model();
 };
 
 }  // namespace

@@ -136,7 +136,7 @@ class Pack final : public Command {
     if (remove_source_) remove_sources(inputs, total_bytes, archive, context);
     for (const PackResult& result : results) report_session(context, result);
     report_totals(context, results, bytes_added);
-    note_lossy(context, store_.coding, results);
+    note_codecs(context, store_.coding, results);
   }
 
  private:

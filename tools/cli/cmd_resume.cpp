@@ -1,3 +1,4 @@
+#include "format/verify.h"
 #include "tools/cli/engine_run.h"
 #include "tools/cli/json.h"
 #include "tools/cli/names.h"
@@ -83,11 +84,15 @@ class Resume final : public Command {
            "{} already has a session '{}'; give --replace, or --save another name", operands[0],
            *save_);
     }
+    if (operands.size() == 2 && !run_.model().model())
+      refuse_if_it_needs_model(context.workers(), archive.read_info(archive.require_session(operands[1])));
     run_.identify_model(context);
     run_.set_stores(save_.has_value());
     if (save_) run_.store_flags().coding.check_bases(&archive, run_.identity(), *save_);
     std::optional<StoredState> stored;
     if (operands.size() == 2) stored = run_.read_named(archive, operands[1], context);
+    recomputed_ = stored && stored->session.info.is_tokens_only();
+    if (recomputed_) warn_recomputed(context, operands[1]);
     run_.load_engine(context);
 
     const std::vector<Token> prompt =
@@ -171,12 +176,13 @@ class Resume final : public Command {
     Json result{{"text", text_}, {"generated", generated_}};
     result.update(prefill.json());
     result["restored_from"] = prefill.restored_tokens != 0 ? Json(prefill.restored_from) : Json();
+    result["recomputed"] = recomputed_;
     if (save_) {
       uint64_t bytes_added = 0;
       const PackResult saved = run_.store(path, *save_, bytes_added, context);
       result["saved"] = json_of(saved);
       result["bytes_added"] = bytes_added;
-      if (!context.wants_json()) note_lossy(context, run_.store_flags().coding, {&saved, 1});
+      note_codecs(context, run_.store_flags().coding, {&saved, 1});
       if (!context.wants_json())
         context.note(fmt::format("saved as '{}', which added {}", *save_, human_size(bytes_added)));
     }
@@ -185,6 +191,7 @@ class Resume final : public Command {
 
   int limit_ = kDefaultTokens;
   bool chat_ = false;
+  bool recomputed_ = false;
   std::optional<std::string> save_;
   SamplingOptions sampling_;
   EngineRun run_;

@@ -163,7 +163,7 @@ class Train final : public Command {
   }
 
   bool fits_model(Archive& archive, const Session& session, Context& context) const {
-    if (session.layout.sections.empty()) return false;
+    if (session.layout.sections.empty() || session.info.is_tokens_only()) return false;
     if (session.info.identity.is_known()) return true;
     SessionReader reader(archive, context.workers());
     try {

@@ -5,7 +5,7 @@
 
 #include "format/session_reader.h"
 #include "format/verify.h"
-#include "tools/cli/json.h"
+#include "tools/cli/engine_run.h"
 #include "tools/cli/names.h"
 #include "tools/cli/text.h"
 
@@ -75,13 +75,15 @@ class Unpack final : public Command {
     return {"ARCHIVE [NAME...] -o PATH", 1, SIZE_MAX,
             "With one name, PATH is the file to write, an existing folder, or - for standard "
             "output. With no\n"
-            "name or several, PATH is a folder. A file appears only once it is whole and checked.",
+            "name or several, PATH is a folder. A file appears only once it is whole and checked.\n"
+            "The codecs model and tokens need --model. Of tokens it computes a slot file again.",
             "kvtrie unpack chats.kvt monday.bin -o slots/"};
   }
 
   void declare(Options& options) override {
     options.text("output,o", "PATH", output_, "where to write");
     options.flag("force,f", force_, "overwrite files");
+    run_.declare_engine(options);
   }
 
   void run(Operands operands, Context& context) override {
@@ -96,6 +98,7 @@ class Unpack final : public Command {
       fail(ErrorKind::kInvalidArgument,
            "a cache is binary, and standard output is a terminal; redirect it");
     }
+    run_.identify_model(context, false);
     Archive& archive = context.read(operands[0]);
     std::error_code ignored;
     if (one && (to_stdout || fs::is_other(output, ignored)))
@@ -126,13 +129,27 @@ class Unpack final : public Command {
   }
 
  private:
-  // A damaged session does not stop the others.
+  // The session's file, into the sink that `open` gives for its size.
+  void produce(Archive& archive, SessionReader& reader, const Session& session,
+               const std::function<Sink&(uint64_t)>& open, Context& context) {
+    refuse_if_it_needs_model(context.workers(), session.info);
+    if (!session.info.is_tokens_only())
+      return reader.unpack(session, open(session.info.source_bytes));
+    run_.compute(run_.read_named(archive, session.info.name, context), false, context);
+    const ByteView file = run_.conversation().save();
+    open(file.size()).write(0, file);
+    warn_recomputed(context, session.info.name);
+  }
+
+  // A session that is damaged, or of another model, does not stop the others.
   void write_files(Archive& archive, const std::vector<Output>& outputs, const fs::path& folder,
-                   NewFolders& folders, Context& context) const {
+                   NewFolders& folders, Context& context) {
     SessionReader reader(archive, context.workers());
     Json written = Json::array();
     std::vector<std::string> damaged;
     std::string cause;
+    std::vector<std::string> without_model;
+    std::exception_ptr mismatch;
     uint64_t total_bytes = 0;
     for (const Output& output : outputs) {
       try {
@@ -142,26 +159,38 @@ class Unpack final : public Command {
              fs::path(folder.empty() ? "" : output.session.name).parent_path())
           folders.create(parent /= part);
         const std::unique_ptr<File> file = context.files().create(output.path);
-        file->allocate(session.info.source_bytes);
-        reader.unpack(session, *file);
+        const auto open = [&](uint64_t size) -> Sink& {
+          file->allocate(size);
+          return *file;
+        };
+        produce(archive, reader, session, open, context);
         file->set_modified(session.info.modified_ns);
         if (!file->publish(force_)) refuse_existing(output.path);
-        total_bytes += session.info.source_bytes;
+        total_bytes += file->size();
         written.push_back({{"name", session.info.name},
                            {"path", output.path.string()},
-                           {"source_bytes", session.info.source_bytes}});
+                           {"source_bytes", session.info.source_bytes},
+                           {"recomputed", session.info.is_tokens_only()}});
       } catch (const Error& error) {
+        if (error.kind() == ErrorKind::kModelMismatch) {
+          if (!mismatch) mismatch = std::current_exception();
+          without_model.push_back(output.session.name);
+          continue;
+        }
         if (error.kind() != ErrorKind::kCorrupt) throw;
         damaged.push_back(output.session.name);
         cause = error.what();
       }
     }
     context.progress().end();
-    if (context.wants_json()) context.print_json({{"sessions", written}, {"damaged", damaged}});
-    if (!written.empty() || damaged.empty()) {
+    if (context.wants_json()) context.print_json({{"sessions", written}, {"damaged", damaged}, {"without_model", without_model}});
+    if (!written.empty() || (damaged.empty() && !mismatch)) {
       context.report(fmt::format("Unpacked {} ({}) to {}", counted(written.size(), "session"),
                                  human_size(total_bytes), output_.value_or("")));
     }
+    if (without_model.size() + damaged.size() > 1 && mismatch)
+      context.warn(fmt::format("for want of their model, not unpacked: {}", list_names(without_model)));
+    if (damaged.empty() && mismatch) std::rethrow_exception(mismatch);
     if (!damaged.empty()) {
       fail(ErrorKind::kCorrupt,
            "{} {} damaged ({}); pack the original again to heal it, or run `kvtrie repair`",
@@ -171,26 +200,28 @@ class Unpack final : public Command {
 
   // Blocks do not decode in the file's order, and nothing may be sent before all is checked, so the
   // file is put together first.
-  static void stream(Archive& archive, const std::string& name, const std::string& output,
+  void stream(Archive& archive, const std::string& name, const std::string& output,
                      bool to_stdout, Context& context) {
     const SessionEntry entry = archive.require_session(name);
     const Session session =
         naming_damage("'" + name + "'", [&] { return archive.read_session(entry); });
-    const uint64_t size = session.info.source_bytes;
-    Bytes buffer(std::min(size, kLargestInMemoryBytes));
-    MemorySink memory(buffer);
+    uint64_t size = 0;
+    Bytes buffer;
+    std::optional<MemorySink> memory;
     std::unique_ptr<File> spill;
-    if (size > buffer.size()) {
+    const auto open = [&](uint64_t wanted) -> Sink& {
+      size = wanted;
+      buffer.resize(std::min(size, kLargestInMemoryBytes));
+      if (size == buffer.size()) return memory.emplace(buffer);
       const char* const folder = std::getenv("TMPDIR");
       spill = context.files().create(
           fs::path(folder != nullptr && *folder != '\0' ? folder : "/var/tmp") / "kvtrie-output");
       spill->allocate(size);
-    }
-    context.progress().begin("unpacking", size);
-    naming_damage("'" + name + "'", [&] {
-      SessionReader(archive, context.workers())
-          .unpack(session, spill ? *spill : static_cast<Sink&>(memory));
-    });
+      return *spill;
+    };
+    context.progress().begin("unpacking", session.info.source_bytes);
+    SessionReader reader(archive, context.workers());
+    naming_damage("'" + name + "'", [&] { produce(archive, reader, session, open, context); });
     context.progress().end();
     std::ofstream device;
     if (!to_stdout) device.open(output, std::ios::binary);
@@ -208,6 +239,7 @@ class Unpack final : public Command {
 
   std::optional<std::string> output_;
   bool force_ = false;
+  EngineRun run_;
 };
 
 }  // namespace

@@ -18,7 +18,8 @@ class Verify final : public Command {
             "checks all of them, and the index. It names exactly the sessions that are damaged.\n"
             "With --model it measures how far each lossy session moves the model's next 256 "
             "predictions from\n"
-            "those after the original, or without --against after a fresh prefill.",
+            "those after the original, or without --against after a fresh prefill.\n"
+            "The model codec, and tokens at level 9, need --model unless the check is --quick.",
             "kvtrie verify chats.kvt --against slots/"};
   }
 
@@ -59,11 +60,15 @@ class Verify final : public Command {
 
     Json measures = Json::array();
     size_t lossy = 0;
+    size_t inexact = 0;
+    std::vector<std::string> undecoded;
     for (const SessionEntry& entry : sessions) {
-      if (!against_ && !run_.model().model()) break;  // nothing depends on the codecs
+      if (quick_) break;
       if (std::ranges::count(failures, entry.name, &DamagedSession::name) != 0) continue;
       const SessionInfo info = archive.read_info(entry);
       lossy += info.is_lossy() ? 1 : 0;
+      inexact += info.is_lossy() || info.is_tokens_only() ? 1 : 0;
+      if (lacks_model(context.workers(), info)) undecoded.push_back(entry.name);
       const bool of_other_model =
           info.identity.is_known() && !info.identity.is_same_model(run_.identity());
       if (!run_.model().model() || !info.has_lossy_past())
@@ -92,9 +97,10 @@ class Verify final : public Command {
         context.print(printable(fmt::format("{}: {}", failure.name, failure.cause)) + "\n");
     }
     if (context.wants_json()) {
-      context.print_json({{"ok", sound && names.empty()},
+      context.print_json({{"ok", sound && names.empty() && undecoded.empty()},
                           {"damaged", names},
-                          {"sessions_checked", sessions.size()},
+                          {"without_model", undecoded},
+{"sessions_checked", sessions.size()},
                           {"fidelity", measures},
                           {"index_damaged", health.index_rebuilt},
                           {"records_lost", health.commits_lost || health.records_lost}});
@@ -108,10 +114,15 @@ class Verify final : public Command {
     if (!sound)
       fail(ErrorKind::kCorrupt,
            "{} is damaged, though the sessions found are whole; run `kvtrie repair`", operands[0]);
+    if (!undecoded.empty()) {
+      context.note(fmt::format("no damage was found, but only the checksums of {} were checked",
+                               list_names(undecoded)));
+      context.workers().require_model(archive.read_info(archive.require_session(undecoded.front())));
+    }
     context.report(fmt::format("{}: {} ({}) {}", operands[0], counted(sessions.size(), "session"),
                                human_size(total_bytes),
                                quick_                   ? "with good checksums"
-                               : against_ && lossy != 0 ? "made from the originals"
+                               : against_ && inexact != 0 ? "made from the originals"
                                : against_               ? "equal to the originals"
                                                         : "verified"));
   }
@@ -149,7 +160,10 @@ class Verify final : public Command {
       const std::unique_ptr<File> original = context.files().open(path, Access::kRead);
       std::string cause = "it differs from " + path.string();
       try {
-        if (reader.equals(archive.read_session(entry), *original)) continue;
+        const Session session = archive.read_session(entry);
+        const bool can_decode = !lacks_model(context.workers(), session.info);
+        if (!can_decode) reader.verify_quickly(session);
+        if (!can_decode || reader.equals(session, *original)) continue;
       } catch (const Error& error) {
         if (error.kind() != ErrorKind::kCorrupt) throw;
         cause = error.what();

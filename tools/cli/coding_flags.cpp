@@ -5,6 +5,8 @@
 namespace kvtrie {
 namespace {
 
+constexpr std::array kCodecNames{"exact", "lossy", "model", "tokens"};
+
 std::string other_model(const Profile& profile, const ModelIdentity& model) {
   return fmt::format("it was trained for {}, not {}", profile.identity.describe(),
                      model.describe());
@@ -18,18 +20,30 @@ const Section* first_rows(const CacheLayout& layout) {
 
 }  // namespace
 
+const char* codec_name(Codec codec) {
+  return kCodecNames[static_cast<size_t>(std::min(codec, Codec::kTokens))];
+}
+
 std::string describe_codec(const SessionInfo& info) {
-  if (!info.is_lossy()) return "exact";
+  if (info.codec == Codec::kCodedTokens) return "tokens (level 9)";
+  if (!info.is_lossy()) return codec_name(info.codec);
   const auto* const quality = std::ranges::find(kQualities, info.max_kl, &Quality::kl);
   return quality != kQualities.end() ? fmt::format("lossy ({})", quality->name)
                                      : fmt::format("lossy (KL {})", info.max_kl);
 }
 
+const char* what_fits(Codec codec) {
+  if (codec == Codec::kLossy) return "only K and V of f32, f16, bf16 or q8_0 can be lossy";
+  if (codec == Codec::kModel)
+    return "the model predicts only a text's K and V, from its start, as f32, f16, bf16 or q8_0";
+  return "only one sequence of text can be computed again from its tokens";
+}
+
 void CodingFlags::declare(Options& options) {
   options.choice(
-      "codec", {"exact", "lossy"}, [this](size_t i) { lossy_ = i == 1; },
+      "codec", {kCodecNames.begin(), kCodecNames.end()}, [this](size_t i) { codec_ = static_cast<Codec>(i); },
       "exact, the default, gives the same bytes back; lossy needs a profile, and is many times "
-      "smaller");
+      "smaller; model is exact too, but decoding runs --model; tokens keeps only the tokens");
   options.choice(
       "quality", {kQualities[0].name, kQualities[1].name, kQualities[2].name},
       [this](size_t i) { quality_kl_ = kQualities[i].kl; },
@@ -41,7 +55,8 @@ void CodingFlags::declare(Options& options) {
                "a profile from `kvtrie train`; the archive keeps it, and goes on using it for that "
                "model");
   options.number("level", level_, 1, kHighestLevel,
-                 "from 1, the fastest, to 9, the smallest (default: 6). 1 and 2 use no profile");
+                 "from 1, the fastest, to 9, the smallest (default: 6). 1 and 2 use no profile. For model: "
+                 "how many ninths of the layers are run (default: 9). For tokens: 9 codes them under --model");
 }
 
 void CodingFlags::load(Context& context, const ModelIdentity& model) {
@@ -50,6 +65,13 @@ void CodingFlags::load(Context& context, const ModelIdentity& model) {
   if ((quality_kl_ || max_kl_) && !is_lossy())
     fail(ErrorKind::kInvalidArgument,
          "--quality and --max-kl are for --codec lossy, which is never the default");
+  if (const SessionInfo info{.codec = codec(), .identity = model}; info.decodes_with_model()) {
+    if (!model.is_known()) {
+      fail(ErrorKind::kInvalidArgument, "--codec {} runs the model; give --model FILE.gguf",
+           info.is_tokens_only() ? "tokens at level 9" : "model");
+    }
+    context.workers().model_for(info);
+  }
   if (!path_) return;
   const Profile& profile =
       profile_.emplace(ProfileFile::read(*context.files().open(*path_, Access::kRead))).profile();
@@ -58,8 +80,26 @@ void CodingFlags::load(Context& context, const ModelIdentity& model) {
     context.note(fmt::format("level {} uses no profile", *level_));
 }
 
+Codec CodingFlags::codec() const {
+  return codec_ == Codec::kTokens && level_ == kHighestLevel ? Codec::kCodedTokens
+                                                             : codec_.value_or(Codec::kExact);
+}
+
+void CodingFlags::warn_of_risk(Context& context, const ModelIdentity& model) const {
+  if (codec() == Codec::kCodedTokens) {
+    context.warn(fmt::format(
+        "at level 9 a session is found by name only, and its text is lost without this very model, {}",
+        model.describe()));
+  } else if (codec() == Codec::kTokens) {
+    context.note("only the tokens are kept; `resume` and `unpack --model` compute a cache again");
+  } else if (codec() == Codec::kModel) {
+    context.note(fmt::format("decoding needs this very model, {}, and runs it", model.describe()));
+  }
+}
+
 CodingOptions CodingFlags::options() const {
-  return {.level = level_.value_or(kDefaultLevel),
+  return {.codec = codec_ ? std::optional(codec()) : std::nullopt,
+          .level = level_.value_or(codec_ == Codec::kModel ? kHighestLevel : kDefaultLevel),
           .profile = profile_ ? &*profile_ : nullptr,
           .max_kl = is_lossy() ? max_kl_.value_or(quality_kl_.value_or(kQualities[0].kl)) : 0};
 }

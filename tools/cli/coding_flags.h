@@ -11,18 +11,27 @@ struct Quality {
 };
 constexpr std::array<Quality, 3> kQualities{{{"high", 0.002F}, {"medium", 0.01F}, {"low", 0.05F}}};
 
-// "exact", or "lossy" with its quality.
+// As --codec takes it.
+const char* codec_name(Codec codec);
+// With a lossy session's quality, and a level that matters to its user.
 std::string describe_codec(const SessionInfo& info);
+
+// What a cache must be like for a codec other than the exact one.
+const char* what_fits(Codec codec);
 
 // The flags that say how rows are coded.
 class CodingFlags {
  public:
   void declare(Options& options);
-  // Reads the profile, if one is given, and throws if it is of another model than this.
+  // Reads the profile, if one is given, and throws if it is of another model than this, or if the
+  // codec needs a model that cannot be run.
   void load(Context& context, const ModelIdentity& model);
 
-  bool any_given() const { return lossy_.has_value() || level_ || path_; }
-  bool is_lossy() const { return lossy_.value_or(false); }
+  bool any_given() const { return codec_ || level_ || path_; }
+  Codec codec() const;
+  bool is_lossy() const { return codec_ == Codec::kLossy; }
+  // Tells what the user gives up by the codec.
+  void warn_of_risk(Context& context, const ModelIdentity& model) const;
   // Whether the user gave a bound, and not a quality.
   bool has_bound() const { return max_kl_.has_value(); }
   CodingOptions options() const;
@@ -38,7 +47,7 @@ class CodingFlags {
   [[noreturn]] void refuse(std::string_view owner, std::string_view why) const;
 
  private:
-  std::optional<bool> lossy_;
+  std::optional<Codec> codec_;
   std::optional<float> quality_kl_;
   std::optional<float> max_kl_;
   std::optional<int> level_;

@@ -34,6 +34,11 @@ double seconds_for(const Work& work) {
 
 }  // namespace
 
+void warn_recomputed(Context& context, const std::string& name) {
+  context.warn(fmt::format(
+      "'{}' has only its tokens, so its cache is recomputed, and is not the original bytes", name));
+}
+
 Prefill& Prefill::operator+=(const Prefill& other) {
   restored_tokens += other.restored_tokens;
   prefilled_tokens += other.prefilled_tokens;
@@ -75,6 +80,8 @@ void EngineRun::declare(Options& options) {
       "which sessions may supply a prefix; the default, imported, leaves out files that may be "
       "context-shifted or have no recorded model, continuations of lossy sessions, and lossy ones "
       "if the result is stored exactly");
+  options.flag("no-surprisal", no_surprisal_,
+               "do not record how likely each token is, which `inspect` shows and which slows a prefill");
   store_.declare(options);
   declare_engine(options);
 }
@@ -126,8 +133,11 @@ StoredState EngineRun::read_named(Archive& archive, const std::string& name,
          owner, recorded.describe(), model_.model().value_or(""), identity().describe());
   }
   SessionReader reader(archive, context.workers());
+  const bool runs_model = session.info.codec == Codec::kCodedTokens;
+  if (runs_model) context.progress().begin("decoding the tokens", session.info.source_bytes);
   StoredState stored = StoredState::read(reader, std::move(session));
-  if (!recorded.is_known()) model_.check_fit(stored.state, owner);
+  if (runs_model) context.progress().end();
+  if (!recorded.is_known() && !stored.state.body.empty()) model_.check_fit(stored.state, owner);
   model_.check_tokens(stored.tokens, owner);
   if (!cache_.admits(stored)) {
     fail(ErrorKind::kModelMismatch,
@@ -262,6 +272,8 @@ Prefill EngineRun::prefill(Archive* archive, const std::optional<StoredState>& s
   result.restored_tokens = stored ? usable(*stored, prompt, most) : 0;
   result.prefilled_tokens = static_cast<uint32_t>(prompt.size()) - result.restored_tokens;
   conversation_->start(static_cast<uint32_t>(prompt.size()) + extra, stored ? &*stored : nullptr);
+  if (stores_ && !no_surprisal_ && store_.coding.codec() < Codec::kTokens)
+    conversation_->record_surprisals();
   if (stored && result.restored_tokens != 0) {
     result.restored_from = stored->session.info.name;
     SessionReader reader(*archive, context.workers());
@@ -269,13 +281,23 @@ Prefill EngineRun::prefill(Archive* archive, const std::optional<StoredState>& s
     result.restore_seconds =
         seconds_for([&] { conversation_->restore(reader, *stored, result.restored_tokens); });
   }
-  context.progress().begin("prefilling", result.prefilled_tokens, Progress::Unit::kTokens);
-  result.prefill_seconds = seconds_for([&] {
-    conversation_->append(prompt.subspan(result.restored_tokens),
-                          [&](size_t tokens) { context.progress().advance(tokens); });
-  });
-  context.progress().end();
+  result.prefill_seconds =
+      seconds_for([&] { append(prompt.subspan(result.restored_tokens), "prefilling", context); });
   return result;
+}
+
+void EngineRun::append(std::span<const Token> tokens, const char* label, Context& context) {
+  context.progress().begin(label, tokens.size(), Progress::Unit::kTokens);
+  conversation_->append(tokens, [&](size_t count) { context.progress().advance(count); });
+  context.progress().end();
+}
+
+void EngineRun::compute(const StoredState& stored, bool with_surprisals, Context& context) {
+  load_engine(context);
+  check_length(stored.tokens.size(), "'" + stored.session.info.name + "'");
+  conversation_->start(static_cast<uint32_t>(stored.tokens.size()), &stored);
+  if (with_surprisals) conversation_->record_surprisals();
+  append(stored.tokens, "computing", context);
 }
 
 PackResult EngineRun::store(const std::string& path, const std::string& name, uint64_t& bytes_added,
@@ -299,8 +321,10 @@ PackResult EngineRun::store(const std::string& path, const std::string& name, ui
   }
   model_.apply_to(info.identity);
   store_.coding.check_fit(info.identity, import.layout, "'" + name + "'");
+  const Surprisals surprisals = conversation_->surprisals();
+  engine_->rest();
   PackJob job{.count = 1, .total_bytes = file.size(), .pack = [&](size_t, SessionWriter& writer) {
-                return writer.pack(file, import.layout, info, store_.replace);
+                return writer.pack(file, import.layout, info, store_.replace, surprisals);
               }};
   if (measures) job.open = [&](size_t) { return std::make_unique<MemorySource>(copy); };
   std::vector<PackResult> results;

@@ -20,6 +20,8 @@ struct Prefill {
   Json json() const;
 };
 
+void warn_recomputed(Context& context, const std::string& name);
+
 // What the commands that run a model share: their flags, the engine, and the way from an archive
 // into it and back.
 class EngineRun {
@@ -56,6 +58,8 @@ class EngineRun {
   // room for `extra` more.
   Prefill prefill(Archive* archive, const std::optional<StoredState>& stored,
                   std::span<const Token> prompt, size_t most, uint32_t extra, Context& context);
+  // Brings the engine to the end of the session's tokens, with no rows restored.
+  void compute(const StoredState& stored, bool with_surprisals, Context& context);
   // Commits the engine's state as a session. Closes the archive that was being read.
   PackResult store(const std::string& path, const std::string& name, uint64_t& bytes_added,
                    Context& context);
@@ -74,6 +78,8 @@ class EngineRun {
   }
 
  private:
+  void append(std::span<const Token> tokens, const char* label, Context& context);
+
   // Which sessions a search may take.
   struct Trust {
     Origin origin;
@@ -89,6 +95,7 @@ class EngineRun {
   CacheOptions cache_;
   std::optional<Origin> trust_;
   bool stores_ = false;
+  bool no_surprisal_ = false;
   bool passed_over_lossy_ = false;  // a search has
   std::optional<uint32_t> context_tokens_;
   std::optional<std::string> prompt_;

@@ -1,5 +1,7 @@
 #include "tools/cli/json.h"
 
+#include "tools/cli/coding_flags.h"
+
 namespace kvtrie {
 
 Json json_of(float number) { return Json::parse(fmt::format("{}", number)); }
@@ -16,7 +18,8 @@ Json json_of(const SessionInfo& info) {
   return {
       {"name", info.name},
       {"format", info.format},
-      {"codec", info.is_lossy() ? "lossy" : "exact"},
+      {"codec", codec_name(info.codec)},
+{"needs_model", info.decodes_with_model()},
       {"max_kl", info.is_lossy() ? json_of(info.max_kl) : Json()},
       {"tokens", info.tokens ? Json(*info.tokens) : Json()},
       {"source_bytes", info.source_bytes},

@@ -125,7 +125,7 @@ std::vector<Calibration> LossyTraining::measure(const ProfileFile& profile,
     for (size_t i = 0; i < levels.size(); ++i) {
       const StoredState stored =
           pack_for_measuring(*lossy, workers, MemorySource(file), "trial", conversation_.rotation(),
-                             {.profile = &profile, .max_kl = stand_in_kl(levels[i])});
+                             {.codec = Codec::kLossy, .profile = &profile, .max_kl = stand_in_kl(levels[i])});
       sums[i] += compare(reference, predictions_after(*lossy, stored)).mean_kl();
       context_.progress().advance(1);
     }

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "tools/interchange/fingerprint.h"
+#include "tools/interchange/gguf_weights.h"
 
 namespace kvtrie {
 namespace {
@@ -105,6 +106,17 @@ void ModelFlags::load(Context& context) {
     identity_.kv_heads = static_cast<uint32_t>(
         gguf_->number("attention.head_count_kv", gguf_->number("attention.head_count")));
   }
+  context.workers().set_model({.identity = identity_, .open = [this] { return open_weights(); }});
+}
+
+std::unique_ptr<const ModelWeights> ModelFlags::open_weights() const {
+  const std::string path = model_.value_or("");
+  if (std::ranges::any_of(adapters_, [](const Adapter& adapter) { return adapter.scale != 0; }))
+    refuse_to_run(path, "it takes no adapters");
+  if (rope_.yarn_ext_factor.value_or(0) > 0) refuse_to_run(path, "its RoPE is scaled by yarn");
+  return open_gguf_weights(path, {.scaling = rope_.scaling,
+                                  .freq_base = rope_.freq_base.value_or(0),
+                                  .freq_scale = rope_.freq_scale.value_or(0)});
 }
 
 ModelHints ModelFlags::hints() const {

@@ -9,7 +9,7 @@ namespace kvtrie {
 class ModelFlags {
  public:
   void declare(Options& options);
-  // Reads the model and adapters, if given.
+  // Reads the model and adapters, if given, and offers the model to the workers.
   void load(Context& context);
 
   const std::optional<std::string>& model() const { return model_; }
@@ -26,6 +26,8 @@ class ModelFlags {
   void check_tokens(std::span<const Token> tokens, std::string_view owner) const;
 
  private:
+  std::unique_ptr<const ModelWeights> open_weights() const;
+
   std::optional<std::string> model_;
   std::vector<Adapter> adapters_;
   RopeOptions rope_;

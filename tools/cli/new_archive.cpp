@@ -8,7 +8,7 @@ namespace kvtrie {
 
 std::unique_ptr<ArchiveWriter> build_archive(Archive& from, std::span<const SessionEntry> sessions,
                                              const std::string& path, Context& context,
-                                             const CodingOptions* recoding) {
+                                             const Recoding* recoding) {
   std::unique_ptr<ArchiveWriter> to = context.draft(path);
   context.progress().begin("copying and verifying", source_bytes_of(from, sessions));
   try {
@@ -29,15 +29,35 @@ std::unique_ptr<ArchiveWriter> build_archive(Archive& from, std::span<const Sess
   return to;
 }
 
+std::vector<SessionInfo> uncut_sessions(Archive& archive, std::span<const SessionEntry> sessions,
+                                        Context& context) {
+  std::vector<SessionInfo> uncut;
+  for (const Session& session : sessions_with_strangers(archive, sessions)) {
+    if (lacks_model(context.workers(), session.info)) uncut.push_back(session.info);
+  }
+  return uncut;
+}
+
+void warn_of_uncut(Archive& archive, Context& context) {
+  const std::vector<SessionInfo> uncut = uncut_sessions(archive, archive.sessions(), context);
+  if (uncut.empty()) return;
+  context.warn(fmt::format(
+      "tokens and rows of removed sessions stay in the blocks of '{}'; `kvtrie compact --model` "
+      "cuts them away, given {}",
+      uncut.front().name, uncut.front().identity.describe()));
+}
+
 void OutputArchive::declare(Options& options) {
   options.value(
       "output,o", "OUT", [this](const std::string& path) { path_ = path; }, "the new archive");
   options.flag("force,f", force_, "overwrite it");
+  model_.declare(options);
 }
 
-Archive& OutputArchive::open_source(const std::string& source, Context& context) const {
+Archive& OutputArchive::open_source(const std::string& source, Context& context) {
   if (path_.empty())
     fail(ErrorKind::kInvalidArgument, "this command needs -o OUT, the archive to write");
+  model_.load(context);
   Archive& archive = context.read(source);
   check_output(context, archive, path_, force_);
   return archive;
@@ -46,6 +66,7 @@ Archive& OutputArchive::open_source(const std::string& source, Context& context)
 uint64_t OutputArchive::write(Archive& from, std::span<const SessionEntry> sessions,
                               Context& context) const {
   const std::unique_ptr<ArchiveWriter> to = build_archive(from, sessions, path_, context);
+  warn_of_uncut(*to, context);
   // A writer of the file that is replaced must finish first, or its commit would vanish.
   std::unique_ptr<File> replaced;
   if (force_ && context.files().status(path_)) {

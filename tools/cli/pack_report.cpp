@@ -1,5 +1,7 @@
 #include "tools/cli/pack_report.h"
 
+#include <algorithm>
+
 #include "tools/cli/text.h"
 
 namespace kvtrie {
@@ -12,20 +14,24 @@ Json json_of(const PackResult& result) {
   return session;
 }
 
-void note_lossy(Context& context, const CodingFlags& coding, std::span<const PackResult> results) {
+void note_codecs(Context& context, const CodingFlags& coding, std::span<const PackResult> results) {
   bool unmeasured = false;
   for (const PackResult& result : results) {
     const SessionInfo& info = result.info;
     unmeasured = unmeasured || (info.is_lossy() && !result.was_present && !result.measured_kl);
-    if (coding.is_lossy() && !info.is_lossy() && info.tokens) {
+    if (info.codec != coding.codec() && info.tokens) {
       context.warn(
-          fmt::format("'{}' is stored exactly: only K and V of f32, f16, bf16 or q8_0 can be lossy",
-                      info.name));
+          fmt::format("'{}' is stored exactly: {}", info.name, what_fits(coding.codec())));
     } else if (!info.is_lossy() && info.origin == Origin::kContinued && !result.was_present) {
       context.note(fmt::format("'{}' continues lossy rows; with --codec lossy it would share them",
                                info.name));
     }
   }
+  const auto is_new = [&](const PackResult& result) {
+    return result.info.codec == coding.codec() && !result.was_present;
+  };
+  if (const auto first = std::ranges::find_if(results, is_new); first != results.end())
+    coding.warn_of_risk(context, first->info.identity);
   if (unmeasured) {
     context.note(
         "the divergence is calibrated on the profile's text, not guaranteed; `kvtrie verify "
@@ -40,7 +46,7 @@ void report_session(Context& context, const PackResult& result) {
   if (info.tokens) line += ", " + counted(*info.tokens, "token");
   if (!result.was_present && result.shared_tokens != 0)
     line += fmt::format(" ({} shared)", result.shared_tokens);
-  if (info.is_lossy()) line += ", " + describe_codec(info);
+  if (info.codec != Codec::kExact) line += ", " + describe_codec(info);
   if (result.measured_kl) line += fmt::format(", measured at KL {:.2g}", *result.measured_kl);
   if (result.was_present) line += ", already there";
   context.report(line);

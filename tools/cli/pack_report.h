@@ -15,6 +15,6 @@ void report_totals(Context& context, std::span<const PackResult> results, uint64
 
 Json json_of(const PackResult& result);
 // Says what the user may not expect of the lossy codec.
-void note_lossy(Context& context, const CodingFlags& coding, std::span<const PackResult> results);
+void note_codecs(Context& context, const CodingFlags& coding, std::span<const PackResult> results);
 
 }  // namespace kvtrie

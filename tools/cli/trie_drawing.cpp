@@ -2,13 +2,45 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include "tools/cli/names.h"
 #include "tools/cli/text.h"
 
 namespace kvtrie {
+namespace {
 
-std::vector<TrieEdge> trie_edges(const Footprint& footprint) {
+// Each edge takes it from the first session below that has it.
+void add_prefix_bits(Archive& archive, const Footprint& footprint, std::vector<TrieEdge>& edges) {
+  std::set<std::string_view> measured;
+  for (const Footprint::Holder& holder : footprint.sessions) {
+    if (holder.has_surprisals) measured.insert(holder.info.name);
+  }
+  std::vector<uint64_t> depths(edges.size());
+  for (size_t e = 1; e < edges.size(); ++e) {
+    depths[e] = depths[edges[e].parent] + edges[e].tokens;
+    for (const std::string& name : edges[e].sessions) {
+      if (!measured.contains(name) || edges[e].prefix_bits || depths[e] == 0) continue;
+      const Surprisals surprisals = archive.read_session(archive.require_session(name)).surprisals;
+      for (size_t at = e; at != 0 && !edges[at].prefix_bits; at = edges[at].parent)
+        edges[at].prefix_bits = prefix_bits(surprisals, depths[at]);
+    }
+  }
+}
+
+std::string describe(const TrieEdge& edge) {
+  std::string text = fmt::format(
+      "{}, {}", edge.tokens == 0 ? "no rows" : counted(edge.tokens, "token"), human_size(edge.size_bytes));
+  if (edge.content == Content::kLossyRows) text += ", lossy";
+  if (edge.content == Content::kModelledRows) text += ", modelled";
+  if (edge.content == Content::kTokens) text += ", tokens only";
+  if (edge.prefix_bits) text += fmt::format(", d = {:.0f} bits", *edge.prefix_bits);
+  return edge.sessions.empty() ? text : text + "  " + printable(list_names(edge.sessions));
+}
+
+}  // namespace
+
+std::vector<TrieEdge> trie_edges(Archive& archive, const Footprint& footprint) {
   // First a node for each share, then the chains between branchings are joined.
   std::vector<TrieEdge> nodes(1);
   std::map<std::pair<size_t, uint32_t>, size_t> child_by_share;
@@ -21,13 +53,16 @@ std::vector<TrieEdge> trie_edges(const Footprint& footprint) {
     for (const uint32_t share : holder.path) {
       const auto [place, is_new] = child_by_share.try_emplace({at, share}, nodes.size());
       if (is_new) {
+        // A window or a recurrent state is drawn along its tokens, too.
+        Content content = footprint.shares[share].content;
+        if (content == Content::kTokens && !holder.info.is_tokens_only()) content = Content::kRows;
         nodes[at].children.push_back(nodes.size());
         nodes.push_back({.parent = at,
                          .tokens = footprint.shares[share].rows,
                          .size_bytes = footprint.shares[share].size_bytes,
                          .sessions = {},
                          .children = {},
-                         .lossy = footprint.shares[share].content == Content::kLossyRows});
+                         .content = content});
       }
       at = place->second;
     }
@@ -57,8 +92,9 @@ std::vector<TrieEdge> trie_edges(const Footprint& footprint) {
     edge.tokens += nodes[n].tokens;
     edge.size_bytes += nodes[n].size_bytes;
     edge.sessions = nodes[n].sessions;
-    edge.lossy = edge.lossy || nodes[n].lossy;
+    edge.content = std::max(edge.content, nodes[n].content);
   }
+  add_prefix_bits(archive, footprint, edges);
   return edges;
 }
 
@@ -77,10 +113,7 @@ std::string draw_trie(const std::vector<TrieEdge>& edges, size_t most_lines) {
     if (at.edge != 0) {
       if (lines++ == most_lines)
         return drawing + fmt::format("... and {} more; --all draws them\n", edges.size() - lines);
-      drawing += fmt::format(
-          "{}{}, {}{}\n", at.first, edge.tokens == 0 ? "no rows" : counted(edge.tokens, "token"),
-          human_size(edge.size_bytes) + (edge.lossy ? ", lossy" : ""),
-          edge.sessions.empty() ? "" : "  " + printable(list_names(edge.sessions)));
+      drawing += at.first + describe(edge) + "\n";
     }
     // The turns of one conversation stay at one depth.
     if (at.edge != 0 && edge.children.size() == 1) {

@@ -14,11 +14,12 @@ struct TrieEdge {
   uint64_t size_bytes = 0;
   std::vector<std::string> sessions;  // that end here
   std::vector<size_t> children;
-  bool lossy = false;  // some of its rows are
+  Content content = Content::kRows;  // the kind of its rows, unless all are exact
+  std::optional<double> prefix_bits;  // the paper's d, from the root to its end
 };
 
 // Parents come before their children.
-std::vector<TrieEdge> trie_edges(const Footprint& footprint);
+std::vector<TrieEdge> trie_edges(Archive& archive, const Footprint& footprint);
 
 // At most `most_lines` lines, and one more that says what was left out.
 std::string draw_trie(const std::vector<TrieEdge>& edges, size_t most_lines);

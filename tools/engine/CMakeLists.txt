@@ -1,4 +1,5 @@
-add_library(kvtrie_engine conversation.cpp engine.cpp fidelity.cpp model_hints.cpp module.cpp)
+add_library(kvtrie_engine conversation.cpp engine.cpp fidelity.cpp model_hints.cpp module.cpp
+  surprisal_record.cpp)
 target_link_libraries(kvtrie_engine PUBLIC kvtrie_interchange PRIVATE ${CMAKE_DL_LIBS})
 target_compile_definitions(kvtrie_engine PRIVATE
   KVTRIE_REGRESSION_MODULE="$<TARGET_FILE_NAME:kvtrie_regression>")

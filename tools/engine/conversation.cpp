@@ -11,13 +11,6 @@ constexpr uint32_t kCellPadding = 256;
 
 uint32_t padded(uint32_t cells) { return (cells + kCellPadding - 1) / kCellPadding * kCellPadding; }
 
-// Those of the first layer; llama.cpp gives all layers the same. With no V, V follows K.
-std::pair<ElementType, ElementType> types_of(const LlamaState& state) {
-  const CellGroup* const group = state.first_attention();
-  if (group == nullptr) return {ElementType::kF16, ElementType::kF16};
-  return {group->keys[0].type, (group->values.empty() ? group->keys : group->values)[0].type};
-}
-
 bool environment_disables_rotation() {
   static const char* const kValue = std::getenv("LLAMA_ATTN_ROT_DISABLE");
   static const bool kDisabled = kValue != nullptr && std::strtol(kValue, nullptr, 10) != 0;
@@ -28,7 +21,7 @@ bool environment_disables_rotation() {
 
 bool CacheOptions::admits(const StoredState& stored) const {
   if (stored.state.first_attention() == nullptr) return true;
-  const auto [key, value] = types_of(stored.state);
+  const auto [key, value, transposed] = stored.recipe();
   const Rotation recorded = stored.session.info.identity.rotation;
   const bool rotation_fits = !stored.state.is_quantised() || rotation == Rotation::kUnknown ||
                              recorded == Rotation::kUnknown || rotation == recorded;
@@ -36,20 +29,16 @@ bool CacheOptions::admits(const StoredState& stored) const {
 }
 
 void Conversation::start(uint32_t room, const StoredState* stored) {
-  const auto [key, value] =
-      stored != nullptr ? types_of(stored->state) : std::pair(ElementType::kF16, ElementType::kF16);
+  const Recipe recipe = stored != nullptr ? stored->recipe() : Recipe();
   Rotation rotation = cache_.rotation;
   ContextOptions wanted{.tokens = padded(std::max(room, 2U)),
-                        .key_type = ggml_type_of(cache_.key_type.value_or(key)),
-                        .value_type = ggml_type_of(cache_.value_type.value_or(value)),
+                        .key_type = ggml_type_of(cache_.key_type.value_or(recipe.keys)),
+                        .value_type = ggml_type_of(cache_.value_type.value_or(recipe.values)),
                         .flash_attention = cache_.flash_attention};
-  if (const CellGroup* const group =
-          stored != nullptr ? stored->state.first_attention() : nullptr) {
-    // The attention that the session was computed with gives the numbers that its engine would.
-    if (!wanted.flash_attention && group->values_transposed) wanted.flash_attention = false;
-    if (rotation == Rotation::kUnknown && stored->state.is_quantised())
-      rotation = stored->session.info.identity.rotation;
-  }
+  // The attention that the session was computed with gives the numbers that its engine would.
+  if (!wanted.flash_attention && recipe.transposed) wanted.flash_attention = false;
+  if (rotation == Rotation::kUnknown && (is_quantised(recipe.keys) || is_quantised(recipe.values)))
+    rotation = stored->session.info.identity.rotation;
   const bool by_default = !environment_disables_rotation();  // read before the engine sets it
   wanted.rotation = rotation == Rotation::kUnknown ? by_default : rotation == Rotation::kOn;
   if (context_) wanted.tokens = std::max(wanted.tokens, context_->tokens);
@@ -61,6 +50,7 @@ void Conversation::start(uint32_t room, const StoredState* stored) {
   }
   engine_.clear();
   tokens_.clear();
+  record_.reset();
   origin_ = Origin::kComputed;
 }
 
@@ -78,18 +68,33 @@ void Conversation::restore(SessionReader& reader, const StoredState& stored, uin
                 .window_cells = options_.full_window ? UINT32_MAX : window_cells};
   }
   engine_.rest();
-  engine_.load_state(write_engine_state(reader, stored, count, *dialect_, buffer_));
-  buffer_ = {};
+  const ByteView state = write_engine_state(reader, stored, count, *dialect_, buffer_);
+  engine_.load_state(state);
   tokens_.assign(stored.tokens.begin(), stored.tokens.begin() + count);
+  if (record_) resume_record(stored, state);
+  buffer_ = {};
   const SessionInfo& info = stored.session.info;
   origin_ = info.is_lossy() ? std::max(info.origin, Origin::kContinued) : info.origin;
+}
+
+// No cache holds logits, so the last token is run again, and then the state is loaded again.
+void Conversation::resume_record(const StoredState& stored, ByteView state) {
+  Surprisals known = stored.session.surprisals;
+  known.resize(std::min(known.size(), tokens_.size()));
+  if (record_.emplace(std::move(known)).surprisals().size() < tokens_.size()) return;
+  const std::span<const float> logits =
+      engine_.predict_again(tokens_.back(), static_cast<uint32_t>(tokens_.size() - 1));
+  if (!logits.empty()) record_->foresee(logits);
+  engine_.clear();
+  engine_.load_state(state);
 }
 
 void Conversation::append(std::span<const Token> tokens,
                           const std::function<void(size_t)>& on_batch) {
   while (!tokens.empty()) {
     const std::span<const Token> batch = tokens.first(std::min(batch_tokens(), tokens.size()));
-    engine_.decode(batch);
+    record_ && record_->reaches(tokens_.size()) ? record_->add(batch, engine_.predict(batch))
+                                                : engine_.decode(batch);
     tokens_.insert(tokens_.end(), batch.begin(), batch.end());
     tokens = tokens.subspan(batch.size());
     on_batch(batch.size());

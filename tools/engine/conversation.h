@@ -4,6 +4,7 @@
 
 #include "format/token_index.h"
 #include "tools/engine/engine.h"
+#include "tools/engine/surprisal_record.h"
 #include "tools/interchange/llama_restore.h"
 
 namespace kvtrie {
@@ -27,7 +28,10 @@ class Conversation {
 
   // Begins afresh, with room for so many tokens, and with the cache types of `stored` if given.
   void start(uint32_t room, const StoredState* stored);
-  // After `start`. `count` is what StoredState::restorable allows, and not 0.
+  // After `start`: until the next, the surprisals of appended tokens are recorded where those of all
+  // before them are known. That takes the logits of every token.
+  void record_surprisals() { record_.emplace(); }
+  // After those. `count` is what StoredState::restorable allows, and not 0.
   void restore(SessionReader& reader, const StoredState& stored, uint32_t count);
 
   // `on_batch` hears how many tokens each batch had.
@@ -45,17 +49,21 @@ class Conversation {
   std::span<const Token> tokens() const { return tokens_; }
   Origin origin() const { return origin_; }
   Rotation rotation() const;
+  Surprisals surprisals() const { return record_ ? record_->surprisals() : Surprisals(); }
 
   // The slot file that llama-server would save now. Valid until the next call that starts or saves.
   ByteView save();
 
  private:
+  void resume_record(const StoredState& stored, ByteView state);
+
   Engine& engine_;
   const EngineOptions& options_;
   CacheOptions cache_;
   std::optional<ContextOptions> context_;
   std::optional<EngineDialect> dialect_;
   std::vector<Token> tokens_;
+  std::optional<SurprisalRecord> record_;
   Origin origin_ = Origin::kComputed;
   Scratch<uint8_t> buffer_;
 };

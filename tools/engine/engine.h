@@ -92,6 +92,9 @@ class Engine {
   virtual void decode(std::span<const Token> tokens) = 0;
   // As `decode`, and gives the logits after each token. Valid until the next call.
   virtual std::span<const float> predict(std::span<const Token> tokens) = 0;
+  // Runs the last token again, for the logits after it, and leaves a state that is of no more use.
+  // Empty if the state cannot be rewound.
+  virtual std::span<const float> predict_again(Token last, uint32_t position) = 0;
   // As `decode`, for at most a micro-batch after so many tokens. It gives what planes it can reach.
   virtual std::vector<PlaneGradient> probe(std::span<const Token> tokens, size_t context,
                                            const LinearAlgebra& algebra) = 0;

@@ -222,6 +222,14 @@ class LlamaEngine final : public Engine {
     return {llama_get_logits(context_.get()), tokens.size() * vocabulary()};
   }
 
+  std::span<const float> predict_again(Token last, uint32_t position) override {
+    llama_memory_t memory = llama_get_memory(context_.get());
+    if (!llama_memory_seq_rm(memory, 0, static_cast<llama_pos>(position), -1) ||
+        llama_memory_seq_pos_max(memory, 0) + 1 != static_cast<llama_pos>(position))
+      return {};
+    return predict({&last, 1});
+  }
+
   std::vector<PlaneGradient> probe(std::span<const Token> tokens, size_t context,
                                    const LinearAlgebra& algebra) override {
     tape_.emplace();

@@ -15,7 +15,7 @@ double positive_or(std::optional<float> flag, double otherwise) {
 }
 
 double setting(const GgufModel& model, std::string_view key, double otherwise) {
-  return positive_or(std::bit_cast<float>(static_cast<uint32_t>(model.number(key))), otherwise);
+  return positive_or(model.real(key, 0), otherwise);
 }
 
 uint32_t size_setting(const GgufModel& model, std::string_view key, uint64_t otherwise) {

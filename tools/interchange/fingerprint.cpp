@@ -97,19 +97,9 @@ Fingerprinted fingerprint_file(const fs::path& path, Workers& workers) {
 
 Fingerprinted fingerprint_gguf(const fs::path& path, Workers& workers) {
   Fingerprinted result = fingerprint_file(path, workers);
-  const auto suffix = [&](uint32_t part) {
-    return fmt::format("-{:05}-of-{:05}.gguf", part, result.model.files);
-  };
-  const std::string& first = path.native();
-  for (uint32_t part = 2; part <= result.model.files; ++part) {
-    if (!first.ends_with(suffix(1))) {
-      fail(ErrorKind::kInvalidArgument,
-           "{} is part of a split model; give the file that ends in {}", first, suffix(1));
-    }
-    result.fingerprint +=
-        fingerprint_file(first.substr(0, first.size() - suffix(1).size()) + suffix(part), workers)
-            .fingerprint;
-  }
+  const std::vector<fs::path> files = gguf_files(path, result.model.files);
+  for (const fs::path& other : std::span(files).subspan(1))
+    result.fingerprint += fingerprint_file(other, workers).fingerprint;
   return result;
 }
 

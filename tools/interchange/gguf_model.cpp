@@ -110,6 +110,24 @@ uint64_t GgufModel::number(std::string_view key, uint64_t otherwise) const {
                                                          : std::ranges::max(found->second);
 }
 
+float GgufModel::real(std::string_view key, float otherwise) const {
+  const auto value = std::bit_cast<float>(static_cast<uint32_t>(number(key)));
+  return value > 0 ? value : otherwise;
+}
+
+std::vector<std::filesystem::path> gguf_files(const std::filesystem::path& first, uint32_t count) {
+  const auto suffix = [&](uint32_t part) { return fmt::format("-{:05}-of-{:05}.gguf", part, count); };
+  const std::string& name = first.native();
+  if (count > 1 && !name.ends_with(suffix(1))) {
+    fail(ErrorKind::kInvalidArgument, "{} is part of a split model; give the file that ends in {}",
+         name, suffix(1));
+  }
+  std::vector paths{first};
+  for (uint32_t part = 2; part <= count; ++part)
+    paths.emplace_back(name.substr(0, name.size() - suffix(1).size()) + suffix(part));
+  return paths;
+}
+
 GgufModel read_gguf(const Source& file) {
   SourceCursor in(file);
   expect(in.remaining() >= 4 && in.u32() == kGgufMagic, "it does not begin with GGUF");
@@ -124,14 +142,17 @@ GgufModel read_gguf(const Source& file) {
   std::vector<Extent> factors;
   for (uint64_t i = 0; i < tensors; ++i) {
     const uint64_t start = in.offset();
-    const bool is_factors = std::ranges::count(kRopeFactors, read_text(in)) != 0;
+    std::string name = read_text(in);
     const uint32_t dimensions = in.u32();
-    const uint64_t length = dimensions == 0 ? 0 : in.u64();
-    in.skip(dimensions == 0 ? 0 : dimensions - 1, 8);
-    const bool is_f32 = in.u32() == 0;
-    const uint64_t offset = in.u64();
-    if (is_factors && is_f32 && length <= kMostRopePairs && factors.size() < kRopeFactors.size())
-      factors.push_back({.offset = offset, .size_bytes = length * sizeof(float)});
+    GgufTensor tensor{.columns = dimensions > 0 ? in.u64() : 0,
+                      .rows = dimensions > 1 ? in.u64() : 1};
+    for (uint32_t d = 2; d < dimensions; ++d) tensor.rows *= in.u64() == 1 ? 1 : 0;
+    tensor.type = in.u32();
+    tensor.offset = in.u64();
+    if (std::ranges::count(kRopeFactors, name) != 0 && tensor.type == 0 &&
+        tensor.columns <= kMostRopePairs && factors.size() < kRopeFactors.size())
+      factors.push_back({.offset = tensor.offset, .size_bytes = tensor.columns * sizeof(float)});
+    if (model.tensors.size() < kMostEntries) model.tensors.emplace(std::move(name), tensor);
     model.header_digest += digest_since(in, start, 1);
   }
   const uint64_t alignment =

@@ -271,7 +271,7 @@ class StateWriter {
 }  // namespace
 
 std::optional<LlamaState> read_stored_layout(SessionReader& reader, const Session& session) {
-  if (!session.info.tokens) return std::nullopt;
+  if (!session.info.tokens || session.info.is_tokens_only()) return std::nullopt;
   const SkeletonFile file(reader, session);
   LlamaReading reading = read_llama_state(file);
   file.rethrow_damage();
@@ -287,6 +287,8 @@ StoredState StoredState::read(SessionReader& reader, Session session) {
     state = read_stored_layout(reader, session);
     return reader.read_tokens(session);
   });
+  if (session.info.is_tokens_only())
+    return {.session = std::move(session), .tokens = std::move(tokens)};
   if (!state)
     refuse(ErrorKind::kUnsupported, session, "it is not a llama.cpp cache that kvtrie knows");
   if (state->media != 0 || std::ranges::any_of(tokens, [](Token token) { return token < 0; })) {
@@ -303,6 +305,15 @@ StoredState StoredState::read(SessionReader& reader, Session session) {
           .state = std::move(*state),
           .tokens = std::move(tokens),
           .cached_tokens = cached};
+}
+
+Recipe StoredState::recipe() const {
+  // llama.cpp gives all layers the same types. With no V, V follows K.
+  const CellGroup* const group = state.first_attention();
+  if (group == nullptr) return session.recipe;
+  return {.keys = group->keys[0].type,
+          .values = (group->values.empty() ? group->keys : group->values)[0].type,
+          .transposed = group->values_transposed};
 }
 
 uint32_t StoredState::restorable(uint32_t wanted, uint32_t window) const {

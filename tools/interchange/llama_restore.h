@@ -8,7 +8,8 @@ namespace kvtrie {
 // The layout of a stored session, if it is a llama.cpp cache. Decodes no rows.
 std::optional<LlamaState> read_stored_layout(SessionReader& reader, const Session& session);
 
-// A stored llama.cpp session, understood well enough to be rewritten for another build.
+// A stored llama.cpp session, understood well enough to be rewritten for another build. One that has
+// only tokens has an empty state.
 struct StoredState {
   Session session;
   LlamaState state;
@@ -18,6 +19,7 @@ struct StoredState {
   // Decodes no rows. Throws, saying why, if no engine could continue the session.
   static StoredState read(SessionReader& reader, Session session);
 
+  Recipe recipe() const;
   // How many of the first `wanted` tokens can be restored: all, or none. A recurrent state cannot
   // be rewound, and a sliding window only as far as its cells reach. `window` is the model's, or 0.
   uint32_t restorable(uint32_t wanted, uint32_t window) const;

@@ -1,0 +1,18 @@
+#pragma once
+
+#include "codec/model/portable_model.h"
+
+namespace kvtrie {
+
+// Tokens, range-coded under the model's own probabilities (spec/model.md). Both functions tell
+// `on_tokens` of each batch, and it may throw.
+using TokenObserver = std::function<void(size_t)>;
+
+// There is at least one token, and each is in the vocabulary.
+Bytes encode_tokens(PortableModel& model, std::span<const Token> tokens,
+                    const TokenObserver& on_tokens);
+// `coded` is untrusted. It has to go token by token, so it takes as long as generating them.
+std::vector<Token> decode_tokens(PortableModel& model, ByteView coded, size_t count,
+                                 const TokenObserver& on_tokens);
+
+}  // namespace kvtrie

@@ -1,0 +1,72 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+namespace kvtrie {
+
+using Token = int32_t;
+
+// The settings of a model of the Llama family (spec/model.md). `width`, `hidden` and `head` are
+// multiples of 32, and `heads` is one of `kv_heads`.
+struct ModelShape {
+  uint32_t layers = 0;
+  uint32_t width = 0;
+  uint32_t hidden = 0;
+  uint32_t heads = 0;
+  uint32_t kv_heads = 0;
+  uint32_t head = 0;
+  uint32_t vocabulary = 0;
+  float epsilon = 0;
+  bool normalises_heads = false;
+  bool pairs_halves = false;   // RoPE turns channel j with head / 2 + j, and not 2j with 2j + 1
+  uint32_t unturned_each = 0;  // if not 0, each so manieth layer has no RoPE
+  float rope_base = 0;
+  float rope_scale = 1;
+  std::vector<float> rope_factors;  // one for each pair
+
+  uint32_t kv_width() const { return kv_heads * head; }
+};
+
+// The first three belong to no layer, and count as layer 0's.
+enum class Part : uint8_t {
+  kEmbedding,
+  kOutputNorm,
+  kOutput,
+  kAttentionNorm,
+  kQuery,
+  kKey,
+  kValue,
+  kQueryNorm,
+  kKeyNorm,
+  kAttentionOutput,
+  kFeedNorm,
+  kGate,
+  kUp,
+  kDown,
+};
+constexpr size_t kParts = static_cast<size_t>(Part::kDown) + 1;
+
+// A part has a row of inputs for each output. A norm is one row.
+struct PartShape {
+  uint32_t inputs = 0;
+  uint32_t outputs = 1;
+};
+
+PartShape shape_of(const ModelShape& model, Part part);
+
+// Where a model's numbers come from. Any thread may read.
+class ModelWeights {
+ public:
+  virtual ~ModelWeights() = default;
+
+  virtual const ModelShape& shape() const = 0;
+  // Whole rows.
+  virtual void read_rows(Part part, uint32_t layer, uint32_t first_row,
+                         std::span<float> values) const = 0;
+  // One for each output, or none.
+  virtual std::vector<float> read_bias(Part part, uint32_t layer) const = 0;
+};
+
+}  // namespace kvtrie

@@ -1,0 +1,32 @@
+#pragma once
+
+#include "format/session.h"
+
+namespace kvtrie {
+
+// The surprisals of a sequence's tokens, from the logits that an engine gives on the way.
+class SurprisalRecord {
+ public:
+  // Those of the first tokens. Unless there are none, `foresee` must follow.
+  explicit SurprisalRecord(Surprisals known = {}) : surprisals_(std::move(known)) {}
+
+  // The logits after the last token so far.
+  void foresee(std::span<const float> logits);
+  // The next tokens, and a row of logits after each.
+  void add(std::span<const Token> tokens, std::span<const float> logits);
+
+  // Whether it can go on after so many tokens.
+  bool reaches(size_t tokens) const {
+    return surprisals_.size() == tokens && (tokens == 0 || !weights_.empty());
+  }
+  const Surprisals& surprisals() const { return surprisals_; }
+
+ private:
+  Surprisals surprisals_;
+  std::vector<float> weights_;  // of the next token
+  float total_ = 0;
+  // What rounding left over goes to the next token, so that sums stay true.
+  double owed_ = 0;
+};
+
+}  // namespace kvtrie

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <cstdint>
+
+namespace kvtrie {
+
+// One of the ways in which a GGUF file stores weights (spec/model.md).
+struct WeightType {
+  uint32_t id;  // ggml's
+  uint32_t block_values;
+  uint32_t block_bytes;
+  void (*widen)(const uint8_t* block, float* values);
+};
+
+// Null if it is not one that the portable pass reads.
+const WeightType* find_weight_type(uint32_t id);
+
+}  // namespace kvtrie
