@@ -62,7 +62,8 @@ std::vector<Eviction> eviction_order(Archive& archive, Workers& workers, const F
                         .session = candidates.size()};
     survives_damage([&] {
       const Session session = archive.read_session(archive.require_session(info.name));
-      candidate.superseded = tokens.is_continued(info.identity, reader.read_indexed_tokens(session));
+      candidate.superseded =
+          tokens.is_continued(info.identity, reader.read_indexed_tokens(session));
     });
     for (const uint32_t share : holder.shares) {
       if (holders[share].count == 1) candidate.own_bytes += footprint.shares[share].size_bytes;

@@ -87,9 +87,10 @@ class Survey {
     if (use.rows != 0) return use;
     const Segment& segment = *piece.segment;
     use.rows = segment.rows;
-    use.content = segment.coding.is_modelled() ? Content::kModelledRows : !segment.coding.lossy       ? content
-                  : segment.coding.has_base() ? Content::kRefinements
-                                              : Content::kLossyRows;
+    use.content = segment.coding.is_modelled() ? Content::kModelledRows
+                  : !segment.coding.lossy      ? content
+                  : segment.coding.has_base()  ? Content::kRefinements
+                                               : Content::kLossyRows;
     use.size_bytes =
         kRecordHeaderBytes + encode_segment(segment).size() + kIndexEntryBytes +
         kLinkEntryBytes * ((segment.source.rows != 0 ? 2 : 1) + segment.anchors.size());
@@ -118,11 +119,12 @@ class Survey {
     const CacheLayout& layout = session.layout;
     holder.info = session.info;
     holder.has_surprisals = !session.surprisals.empty();
-    holder.record_bytes = read_record_header(archive_.file(), entry.offset, archive_.size_bytes())
-                              .value_or(RecordHeader())
-                              .payload_bytes +
-                          kRecordHeaderBytes + kIndexEntryBytes + entry.name.size() +
-                          (layout.has_tokens && !session.info.is_tokens_only() ? kTokenEntriesBytes : 0);
+    holder.record_bytes =
+        read_record_header(archive_.file(), entry.offset, archive_.size_bytes())
+            .value_or(RecordHeader())
+            .payload_bytes +
+        kRecordHeaderBytes + kIndexEntryBytes + entry.name.size() +
+        (layout.has_tokens && !session.info.is_tokens_only() ? kTokenEntriesBytes : 0);
     const size_t path_section =
         layout.has_tokens && layout.sections.size() > 1 && !layout.sections[1].sliding ? 1 : 0;
     for (size_t s = 0; s < layout.sections.size(); ++s) {

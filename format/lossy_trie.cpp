@@ -83,9 +83,7 @@ class LossyInsertion {
     if (rows_.is_exact(path_.rows)) {
       // With no predictor to load, restoring is quicker.
       const CodingOptions plain{.level = 2};
-      const SectionPlan plan{.index = plan_.index,
-                             .options = plain,
-                             .identity = plan_.identity};
+      const SectionPlan plan{.index = plan_.index, .options = plain, .identity = plan_.identity};
       const uint32_t sinks = kSinkRows - std::min(kSinkRows, source_.position_of(path_.rows));
       return insert_exact(archive_, workers_, source_, plan,
                           sinks != 0 ? std::min(end_row, path_.rows + sinks) : end_row, path_);

@@ -36,7 +36,9 @@ void ModelRows::follow(const Session& session, std::span<const Piece> pieces) {
     decoded_.clear();
     forecaster_.emplace(model, shapes_, std::bind_front(&ModelRows::copy_rows, this));
   }
-  const auto is_same = [](const Piece& a, const Piece& b) { return a.id == b.id && a.row == b.row; };
+  const auto is_same = [](const Piece& a, const Piece& b) {
+    return a.id == b.id && a.row == b.row;
+  };
   const auto common =
       static_cast<size_t>(std::ranges::mismatch(pieces, pieces_, is_same).in1 - pieces.begin());
   decoded_.resize(std::min(decoded_.size(), common));

@@ -182,7 +182,8 @@ class Insertion {
     std::shared_ptr<const OpenSegment> stored;
     survives_damage([&] {
       const std::shared_ptr<const Segment> segment = archive_.read_segment(id);
-      if (!can_share(segment->coding, row) || first >= segment->rows || (parent && segment->parent != *parent))
+      if (!can_share(segment->coding, row) || first >= segment->rows ||
+          (parent && segment->parent != *parent))
         return;
       auto open = open_segment(archive_, *segment, source_.shapes());
       if (writer_.stands_on_good_blocks(*open)) stored = std::move(open);

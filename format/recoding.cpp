@@ -40,8 +40,9 @@ Conversion conversion_of(Archive& archive, Workers& workers, const Recoding& rec
   if (!to_tokens && (info.is_lossy() || info.is_tokens_only())) return Conversion::kRowsAreGone;
   // The `model` codec has levels, so it is packed again if it is named.
   if (codec == info.codec && recoding.options.codec != Codec::kModel) return Conversion::kNone;
-  const bool runs_model = codec == Codec::kModel || codec == Codec::kCodedTokens ||
-                          (to_tokens ? info.codec == Codec::kCodedTokens : info.decodes_with_model());
+  const bool runs_model =
+      codec == Codec::kModel || codec == Codec::kCodedTokens ||
+      (to_tokens ? info.codec == Codec::kCodedTokens : info.decodes_with_model());
   if (runs_model && !workers.has_model(info.identity)) return Conversion::kNoModel;
   if (codec == Codec::kExact || info.is_tokens_only()) return Conversion::kWanted;
   if (codec == Codec::kLossy) {

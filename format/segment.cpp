@@ -12,7 +12,15 @@ namespace {
 constexpr size_t kUsualBlockBytes = size_t{2} << 20;
 constexpr size_t kLargestPlaneBytes = kMaxBlockBytes / 2;
 
-enum class Against : uint8_t { kNothing, kProfile, kBase, kBasis, kBasisAndBase, kRun, kRunAndProfile };
+enum class Against : uint8_t {
+  kNothing,
+  kProfile,
+  kBase,
+  kBasis,
+  kBasisAndBase,
+  kRun,
+  kRunAndProfile
+};
 
 Against against_of(const Coding& coding) {
   if (coding.is_modelled()) return coding.profile ? Against::kRunAndProfile : Against::kRun;

@@ -125,11 +125,10 @@ const LoadedBlock& SegmentDecoder::band(size_t index) {
     const BandShape& next = segment_.bands[next_band_];
     const BlockAids aids = aids_for(next);
     loaded_ =
-        basis_
-            ? load_lossy_block(
-                  archive_, next, space_,
-                  {.basis = basis_.get(), .origin = segment_.coding.origin, .base = aids.base})
-            : load_block(archive_, next, space_, aids);
+        basis_ ? load_lossy_block(
+                     archive_, next, space_,
+                     {.basis = basis_.get(), .origin = segment_.coding.origin, .base = aids.base})
+               : load_block(archive_, next, space_, aids);
   }
   return loaded_;
 }

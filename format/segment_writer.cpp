@@ -105,8 +105,8 @@ std::vector<NewSegment> SegmentWriter::store(const SectionPath& path, uint32_t e
   const size_t most_jobs = plan_.model != nullptr ? 1 : kBatchBlocks;
   for (uint32_t row = path.rows; row < end_row && jobs.size() < most_jobs;
        row += segments.back().segment.rows) {
-    const auto open =
-        open_segment(archive_, segments.emplace_back(plan(path, row, end_row)).segment, source_.shapes());
+    const auto open = open_segment(
+        archive_, segments.emplace_back(plan(path, row, end_row)).segment, source_.shapes());
     for (const BandRun run : open->runs())
       jobs.push_back({.open = open, .run = run, .segment = segments.size() - 1});
   }

@@ -32,7 +32,7 @@ enum class Codec : uint8_t {
 // All that a listing shows (spec, "Sessions").
 struct SessionInfo {
   std::string name;
-  std::string format;      // the importer's name for it, or "opaque"
+  std::string format;  // the importer's name for it, or "opaque"
   Codec codec = Codec::kExact;
   bool cut_short = false;  // opaque because it is a cache that ends too early
   Origin origin = Origin::kImported;

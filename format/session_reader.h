@@ -14,10 +14,10 @@ namespace kvtrie {
 class SessionReader {
  public:
   SessionReader(Archive& archive, Workers& workers)
- : archive_(archive), workers_(workers), model_rows_(archive, workers) {}
+      : archive_(archive), workers_(workers), model_rows_(archive, workers) {}
 
-  // The whole file, checked against the digest that was taken when it was packed. A session that has
-  // only tokens has none.
+  // The whole file, checked against the digest that was taken when it was packed. A session that
+  // has only tokens has none.
   void unpack(const Session& session, Sink& file);
   // The same with no output. Blocks that this reader has verified are not decoded again.
   void verify(const Session& session);

@@ -244,7 +244,8 @@ PackResult SessionWriter::pack(const Source& file, CacheLayout layout, SessionIn
   Session session{
       .info = std::move(info), .layout = std::move(layout), .surprisals = std::move(surprisals)};
   if (session.info.is_tokens_only()) {
-    result.shared_tokens = reduce_to_tokens(archive_, workers_, session.info.codec, tokens, session);
+    result.shared_tokens =
+        reduce_to_tokens(archive_, workers_, session.info.codec, tokens, session);
     tokens.clear();
   } else {
     result.shared_tokens = store_content(file, session, tokens);
@@ -283,7 +284,9 @@ void SessionWriter::put(const Session& session, std::span<const Token> tokens) {
   tokens_.add(session.info, tokens);
 }
 
-void SessionWriter::put(const Session& session) { put(session, reader_.read_indexed_tokens(session)); }
+void SessionWriter::put(const Session& session) {
+  put(session, reader_.read_indexed_tokens(session));
+}
 
 void SessionWriter::remove(std::string_view name) {
   forget_tokens(name);

@@ -39,7 +39,8 @@ class SessionWriter {
 
  private:
   void put(const Session& session, std::span<const Token> tokens);
-  void choose_codec(const Source& file, const CacheLayout& layout, std::span<const Token> tokens, SessionInfo& info);
+  void choose_codec(const Source& file, const CacheLayout& layout, std::span<const Token> tokens,
+                    SessionInfo& info);
   bool is_packed_again(const Session& old, const Session& fresh, const Source& file);
   // The session as it is, with what `info` adds to what is known of it.
   PackResult keep(Session session, SessionInfo info, PackResult result);

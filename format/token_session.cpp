@@ -12,8 +12,9 @@ Recipe recipe_of(const Section& section) {
   const std::vector<Plane>& planes = section.planes;
   const auto values = std::ranges::find(planes, PlaneRole::kValue, &Plane::role);
   const Plane& value = values != planes.end() ? *values : planes.front();
-  return {
-      .keys = planes.front().shape.type, .values = value.shape.type, .transposed = value.transposed};
+  return {.keys = planes.front().shape.type,
+          .values = value.shape.type,
+          .transposed = value.transposed};
 }
 
 TokenObserver observer_for(Workers& workers, const SessionInfo& info) {
@@ -25,10 +26,13 @@ TokenObserver observer_for(Workers& workers, const SessionInfo& info) {
 }  // namespace
 
 bool can_be_tokens(const CacheLayout& layout, std::span<const Token> tokens) {
+  const auto is_cache = [&](const Section& section) {
+    const Recipe recipe = recipe_of(section);
+    return section.first_position + section.rows <= tokens.size() &&
+           std::min(recipe.keys, recipe.values) >= ElementType::kF32;
+  };
   return !tokens.empty() && std::ranges::min(tokens) >= 0 &&
-         std::ranges::all_of(layout.sections, [&](const Section& section) {
-           return section.first_position + section.rows <= tokens.size();
-         });
+         std::ranges::all_of(std::span(layout.sections).subspan(1), is_cache);
 }
 
 uint32_t reduce_to_tokens(ArchiveWriter& archive, Workers& workers, Codec codec,

@@ -12,8 +12,8 @@ bool can_be_tokens(const CacheLayout& layout, std::span<const Token> tokens);
 
 inline Digest tokens_digest(std::span<const Token> tokens) { return digest_of(bytes_of(tokens)); }
 
-// Stores the tokens, and makes the session one of `codec` that has only those. Returns how many were
-// there already.
+// Stores the tokens, and makes the session one of `codec` that has only those. Returns how many
+// were there already.
 uint32_t reduce_to_tokens(ArchiveWriter& archive, Workers& workers, Codec codec,
                           std::span<const Token> tokens, Session& session);
 

@@ -43,9 +43,10 @@ bool Workers::has_model(const ModelIdentity& identity) const {
 void Workers::require_model(const SessionInfo& info) const {
   const ModelIdentity& given = source_.identity;
   if (info.identity.is_known() ? has_model(info.identity) : given.is_known()) return;
-  fail(ErrorKind::kModelMismatch, "'{}' needs {}{}; give that with --model", info.name,
-       info.identity.is_known() ? "the model " + info.identity.describe() : "the model that made it",
-       given.is_known() ? ", not " + given.describe() : "");
+  fail(
+      ErrorKind::kModelMismatch, "'{}' needs {}{}; give that with --model", info.name,
+      info.identity.is_known() ? "the model " + info.identity.describe() : "the model that made it",
+      given.is_known() ? ", not " + given.describe() : "");
 }
 
 PortableModel& Workers::model_for(const SessionInfo& info) {

@@ -3,6 +3,7 @@ add_library(kvtrie_test_support
   support/bases.cpp
   support/echoes.cpp
   support/memory_files.cpp
+  support/models.cpp
   support/slots.cpp
   support/test_archive.cpp)
 target_link_libraries(kvtrie_test_support PUBLIC kvtrie_interchange)
@@ -19,7 +20,8 @@ endif()
 add_executable(kvtrie_bombs stress/bombs.cpp)
 target_link_libraries(kvtrie_bombs PRIVATE kvtrie_format)
 
-add_executable(kvtrie_determinism stress/determinism.cpp support/bases.cpp support/echoes.cpp)
+add_executable(kvtrie_determinism stress/determinism.cpp support/bases.cpp support/echoes.cpp
+  support/models.cpp)
 target_link_libraries(kvtrie_determinism PRIVATE kvtrie_codec)
 add_test(NAME determinism COMMAND kvtrie_determinism)
 
@@ -28,10 +30,12 @@ add_executable(kvtrie_tests
   codec/aided_block_test.cpp
   codec/block_test.cpp
   codec/lossy_block_test.cpp
+  codec/forward_test.cpp
   format/compaction_test.cpp
   format/index_test.cpp
   format/limits_test.cpp
   format/lossy_test.cpp
+  format/model_test.cpp
   format/profile_test.cpp
   format/sharing_test.cpp
   stress/damage_test.cpp

@@ -9,8 +9,9 @@ inline float portable_exp(float x) {
   const float shifted = power + 0x1.8p23F;
   const float f = power - (shifted - 0x1.8p23F);
   const float value =
-      1 + f * (0x1.62e43p-1F +
-               f * (0x1.ebfbep-3F + f * (0x1.c6b08ep-5F + f * (0x1.3b2ab6p-7F + f * 0x1.5d87fep-10F))));
+      1 +
+      f * (0x1.62e43p-1F +
+           f * (0x1.ebfbep-3F + f * (0x1.c6b08ep-5F + f * (0x1.3b2ab6p-7F + f * 0x1.5d87fep-10F))));
   return __builtin_bit_cast(
       float, __builtin_bit_cast(uint32_t, value) + (__builtin_bit_cast(uint32_t, shifted) << 23));
 }

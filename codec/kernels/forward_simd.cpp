@@ -43,9 +43,9 @@ HWY_INLINE void multiply_columns(const PanelProduct& product, size_t row, size_t
   }
   HWY_UNROLL(16)
   for (size_t i = 0; i < kRows * kVectors; ++i) {
-    hn::StoreU(sums[i], kFloats,
-               product.sums + (row + i / kVectors) * product.sum_stride + column +
-                   i % kVectors * kStep);
+    hn::StoreU(
+        sums[i], kFloats,
+        product.sums + (row + i / kVectors) * product.sum_stride + column + i % kVectors * kStep);
   }
 }
 

@@ -19,7 +19,7 @@ std::vector<Kernels> find_kernels() {
                      .loops = simd_loop_kernels(),
                      .matrix = simd_matrix_kernels(),
                      .transform = simd_transform_kernels(),
-.forward = simd_forward_kernels()});
+                     .forward = simd_forward_kernels()});
   }
   hwy::GetChosenTarget().Update(hwy::SupportedTargets());
   found.push_back({.target = "scalar",
@@ -28,7 +28,7 @@ std::vector<Kernels> find_kernels() {
                    .loops = scalar_loop_kernels(),
                    .matrix = scalar_matrix_kernels(),
                    .transform = scalar_transform_kernels(),
-.forward = scalar_forward_kernels()});
+                   .forward = scalar_forward_kernels()});
   return found;
 }
 

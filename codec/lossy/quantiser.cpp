@@ -13,9 +13,10 @@ namespace {
 // the model minds far more than noise.
 constexpr float kBitPrice = 0.015F;
 constexpr float kTilePrice = 0.04F;
-// The bounds on what a row's importance does to its level.
+// The bounds on what a row's importance does to its level. A row that seems not to matter may yet
+// be asked for.
 constexpr float kFinestImportance = -32;
-constexpr float kCoarsestImportance = 8;
+constexpr float kCoarsestImportance = 4;
 // Levels for a block that has twice the training text's error. That is more than would undo it,
 // since the model also reads such text in ways that the basis does not expect.
 constexpr float kOverflowLevels = 28;

@@ -7,7 +7,6 @@ namespace {
 
 // base^(-1 / pairs), by bisection, since a libm's pow would give other last bits elsewhere.
 float rope_step(const ModelShape& shape) {
-  const DefaultFloatEnvironment environment;
   double low = 0;
   double high = 1;
   for (int round = 0; round < 48; ++round) {
@@ -22,7 +21,10 @@ float rope_step(const ModelShape& shape) {
 }  // namespace
 
 ForwardPass::ForwardPass(PortableModel& model)
-    : model_(model), shape_(model.shape()), attention_(model), rope_step_(rope_step(shape_)) {}
+    : model_(model), shape_(model.shape()), attention_(model) {
+  const DefaultFloatEnvironment environment;
+  rope_step_ = rope_step(shape_);
+}
 
 void ForwardPass::begin(std::span<const Token> tokens, uint32_t position) {
   constexpr double kPhasesInRadian = 0x1.45f306dc9c883p29;

@@ -8,8 +8,8 @@
 namespace kvtrie {
 
 // One sequence on its way through a model, in arithmetic that gives the same bits on every CPU,
-// thread count and batch size (spec/model.md). It goes layer by layer, and attends to whatever K and
-// V its caller puts in, which need not be those that it computed.
+// thread count and batch size (spec/model.md). It goes layer by layer, and attends to whatever K
+// and V its caller puts in, which need not be those that it computed.
 class ForwardPass {
  public:
   struct LayerRows {
@@ -41,7 +41,7 @@ class ForwardPass {
   PortableModel& model_;
   const ModelShape& shape_;
   Attention attention_;
-  float rope_step_;
+  float rope_step_ = 0;
   uint32_t position_ = 0;
   size_t count_ = 0;
   std::optional<uint32_t> layer_;

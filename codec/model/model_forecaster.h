@@ -6,12 +6,13 @@
 
 namespace kvtrie {
 
-// Whether these planes are a K and a V for each of the model's layers, of types that it can predict.
+// Whether these planes are a K and a V for each of the model's layers, of types that it can
+// predict.
 bool fits_model(const ModelShape& model, std::span<const PlaneShape> planes);
 
-// Makes the base of a segment of the `model` codec: the rows that the pass gives for its tokens. The
-// pass attends to the cache's true rows, so no error of its own is carried along the sequence, and
-// the rows before a segment need not be computed (spec/model.md).
+// Makes the base of a segment of the `model` codec: the rows that the pass gives for its tokens.
+// The pass attends to the cache's true rows, so no error of its own is carried along the sequence,
+// and the rows before a segment need not be computed (spec/model.md).
 class ModelForecaster {
  public:
   // Copies the cache's true rows of one plane, from a position on.

@@ -110,8 +110,10 @@ Bytes encode_tokens(PortableModel& model, std::span<const Token> tokens,
       const std::span<float> logits = pass.logits(first, count);
       model.team().run(count, [&](size_t r, size_t) {
         const size_t at = position + first + r;
-        ranges[at] = Distribution(model, &logits[r * (logits.size() / count)])
-                         .find([&](const Range& range) { return range.token == tokens[at + 1]; });
+        ranges[at] =
+            Distribution(model, &logits[r * (logits.size() / count)]).find([&](const Range& range) {
+              return range.token == tokens[at + 1];
+            });
       });
       on_tokens(count);
     }

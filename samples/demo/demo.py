@@ -77,7 +77,7 @@ def with_model(model: Path) -> None:
     # The same tokens with nothing to restore: that chat alone, into an archive of its own.
     chat = (FOLDER / "chats.jsonl").read_text(encoding="utf-8").splitlines()[1]
     (FOLDER / "one.jsonl").write_text(chat, encoding="utf-8")
-    cold = ask("capture", "cold.kvt", "--model", "model.gguf", "--file", "one.jsonl")
+    cold = ask("capture", "cold.kvt", "-m", "model.gguf", "--file", "one.jsonl", "--no-surprisal")
     restore_s, prefill_s = restored["restore_seconds"], cold["prefill_seconds"]
     print(
         f"Restoring {restored['restored_tokens']} tokens took {restore_s:.2f} s, and prefilling"

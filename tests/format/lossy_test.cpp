@@ -205,7 +205,8 @@ TEST_CASE("compaction trims lossy rows that no session uses, and changes no othe
   const Bytes decoded = archive.unpack("branch");
   archive.remove("long");
   for (int round = 0; round < 20; ++round) {
-    const CodingOptions recoding{.codec = round % 3 == 0 ? Codec::kLossy : Codec::kExact, .level = 9, .max_kl = 1};
+    const CodingOptions recoding{
+        .codec = round % 3 == 0 ? Codec::kLossy : Codec::kExact, .level = 9, .max_kl = 1};
     archive.compact(round % 2 == 0 ? nullptr : &recoding);
     REQUIRE((archive.unpack("branch") == decoded));
   }

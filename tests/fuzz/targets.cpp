@@ -9,9 +9,11 @@
 #include "tests/support/bases.h"
 #include "tests/support/blocks.h"
 #include "tests/support/echoes.h"
+#include "tests/support/models.h"
 #include "tests/support/slots.h"
 #include "tests/support/test_archive.h"
 #include "tools/interchange/gguf_model.h"
+#include "tools/interchange/gguf_weights.h"
 #include "tools/interchange/llama_restore.h"
 #include "tools/interchange/text_file.h"
 
@@ -93,6 +95,12 @@ std::vector<Bytes> archive_seeds() {
   TestArchive lossy{.options = {.codec = Codec::kLossy, .profile = &bases, .max_kl = 0.05F}};
   lossy.pack("a", near.bytes());
   seeds.push_back(lossy.bytes());
+  const Slot modelled{.tokens = made_up_text(3, 1), .layers = 3};
+  for (const Codec codec : {Codec::kModel, Codec::kTokens, Codec::kCodedTokens}) {
+    TestArchive with_model{.options = {.codec = codec}, .model = 1};
+    with_model.pack("a", modelled.modelled_bytes());
+    seeds.push_back(with_model.bytes());
+  }
   for (Bytes& seed : seeds)
     seed.erase(seed.begin() + kSlotBytes, seed.begin() + kFirstRecordOffset);
   return seeds;
@@ -202,6 +210,37 @@ std::vector<Bytes> importer_seeds() {
   return seeds;
 }
 
+// The least that the portable pass runs. All its tensors lie in the same q4_0 blocks.
+Bytes runnable_gguf() {
+  Bytes gguf;
+  ByteWriter out(gguf);
+  const auto text = [&](std::string_view words) {
+    out.u64(words.size());
+    out.bytes(bytes_of(words));
+  };
+  out.bytes(bytes_of(std::array<uint32_t, 6>{0x46554747, 3, 11, 0, 5, 0}));
+  text("general.architecture");
+  out.u32(8);
+  text("llama");
+  for (const std::string key :
+       {"block_count", "attention.head_count", "embedding_length", "feed_forward_length"}) {
+    text("llama." + key);
+    out.bytes(bytes_of(std::array{4U, key.ends_with("length") ? 32U : 1U}));
+  }
+  for (const std::string name :
+       {"token_embd", "output_norm", "blk.0.attn_norm", "blk.0.attn_q", "blk.0.attn_k",
+        "blk.0.attn_v", "blk.0.attn_output", "blk.0.ffn_norm", "blk.0.ffn_gate", "blk.0.ffn_up",
+        "blk.0.ffn_down"}) {
+    text(name + ".weight");
+    out.bytes(bytes_of(std::array{2U, 32U, 0U, name.ends_with("norm") ? 1U : 32U, 0U, 2U, 0U, 0U}));
+  }
+  out.bytes(random_bytes(32 + 32 * 18, 1));
+  MemoryFiles files;
+  files.put("model", gguf);
+  open_gguf_weights("model", {}, files);
+  return gguf;
+}
+
 std::vector<Bytes> model_seeds() {
   Bytes gguf;
   ByteWriter out(gguf);
@@ -228,7 +267,10 @@ std::vector<Bytes> model_seeds() {
   const std::string_view chat =
       "\xef\xbb\xbf{\"name\": \"a\", \"messages\": [{\"role\": \"user\", \"content\": [{\"text\": "
       "\"x\"}]}]}\r\n";
-  return {gguf, Bytes(chat.begin(), chat.end()), {0xff, 0xfe, 'a', 0, 0x3d, 0xd8, 0, 0xde}};
+  return {gguf,
+          runnable_gguf(),
+          Bytes(chat.begin(), chat.end()),
+          {0xff, 0xfe, 'a', 0, 0x3d, 0xd8, 0, 0xde}};
 }
 
 }  // namespace
@@ -241,7 +283,7 @@ void fuzz_archive(ByteView input) {
   ByteWriter(bytes).bytes(input.subspan(kSlotBytes));
   MemoryFiles files;
   files.put("old", std::move(bytes));
-  static Workers workers;
+  static Workers workers = TestArchive{.model = 1}.make_workers();
   static const Slot kNew = small_slots()[2];
   accepted([&] {
     Archive archive("old", files);
@@ -362,6 +404,12 @@ void fuzz_model(ByteView input) {
   static const LlamaState kState =
       read_llama_state(MemorySource(kFile)).state.value_or(LlamaState());
   accepted([&] { shape_misfit(read_gguf(MemorySource(input)), kState); });
+  accepted([&] {
+    MemoryFiles files;
+    files.put("model", {input.begin(), input.end()});
+    PortableModel model(open_gguf_weights("model", {}, files), 1);
+    ForwardPass(model).run(std::array{Token{0}}, 0);
+  });
   accepted([&] { parse_chats(clean_text(input, "input"), "input"); });
 }
 

@@ -4,14 +4,16 @@
 
 #include <random>
 
+#include "codec/model/token_coder.h"
 #include "tests/support/bases.h"
 #include "tests/support/blocks.h"
 #include "tests/support/echoes.h"
+#include "tests/support/models.h"
 
 namespace kvtrie::test {
 namespace {
 
-constexpr uint64_t kExpectedHash = 0xb1f97e0668d9cd9d;
+constexpr uint64_t kExpectedHash = 0xae4570a3636db592;
 
 // Two planes, made with integers alone. With `repeats`, each row is an earlier one with its low
 // bits changed; without, the second plane is the first so changed. A few values are any pattern at
@@ -58,6 +60,18 @@ void add_lossy(ElementType type, const Kernels& kernels, uint64_t& hash) {
   }
 }
 
+// The pass's K and V, and its probabilities, also where its numbers overflow.
+void add_model(const Kernels& kernels, uint64_t& hash) {
+  const std::vector<Token> tokens = made_up_text(70, 1);
+  for (const bool wild : {false, true}) {
+    PortableModel model(made_up_weights(small_shape(), 1, wild), 2, kernels);
+    for (const ElementType type : {ElementType::kF32, ElementType::kQ8}) {
+      for (const Bytes& plane : cache_of(model, tokens, type)) add_to(hash, plane);
+    }
+    add_to(hash, encode_tokens(model, tokens, [](size_t) {}));
+  }
+}
+
 bool agrees(const Kernels& kernels) {
   uint64_t hash = 0;
   for (const ElementType type : kCacheTypes) {
@@ -90,6 +104,7 @@ bool agrees(const Kernels& kernels) {
     }
     if (takes_floats(planes[0])) add_lossy(type, kernels, hash);
   }
+  add_model(kernels, hash);
   fmt::print("{}: {:#x}\n", kernels.target, hash);
   return hash == kExpectedHash;
 }

@@ -4,8 +4,10 @@
 #include <numeric>
 
 #include "format/digest.h"
+#include "format/row_io.h"
 #include "tests/support/bases.h"
 #include "tests/support/echoes.h"
+#include "tests/support/models.h"
 #include "tools/interchange/importer.h"
 #include "tools/interchange/llama_body.h"
 
@@ -164,6 +166,17 @@ Bytes Slot::bytes() const {
     out.bytes(Bytes(16));
   }
   return result;
+}
+
+Bytes Slot::modelled_bytes() const {
+  Bytes file = bytes();
+  const Section section = import_file(MemorySource(file)).layout.sections.at(1);
+  PortableModel made_up(made_up_weights(), 1);
+  const std::vector<Bytes> planes = cache_of(made_up, tokens, type, jitter);
+  MemorySink sink(file);
+  for (size_t p = 0; p < planes.size(); ++p)
+    scatter_rows(sink, section, section.planes.at(p), 0, planes[p]);
+  return file;
 }
 
 uint64_t Slot::token_bytes() const {

@@ -29,6 +29,8 @@ struct Slot {
   uint64_t jitter = 0;                  // another number gives a near-copy
 
   Bytes bytes() const;
+  // With the rows of the made-up model in place of its own. It must have that model's shape.
+  Bytes modelled_bytes() const;
   uint64_t token_bytes() const;  // of one token's rows in one section
 };
 

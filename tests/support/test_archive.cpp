@@ -2,12 +2,20 @@
 
 #include "format/rewrite.h"
 #include "format/verify.h"
+#include "tests/support/models.h"
 #include "tools/interchange/importer.h"
 
 namespace kvtrie::test {
 
+Workers TestArchive::make_workers() const {
+  Workers workers(threads, *kernels);
+  workers.set_model({.identity = {.weights = {.low = model}},
+                     .open = [seed = model] { return made_up_weights(small_shape(), seed); }});
+  return workers;
+}
+
 void TestArchive::change(const std::function<void(ArchiveWriter&, SessionWriter&)>& change) {
-  Workers workers(threads);
+  Workers workers = make_workers();
   const std::unique_ptr<ArchiveWriter> archive = ArchiveWriter::open(kPath, {}, files);
   archive->transact([&] {
     SessionWriter writer(*archive, workers, options);
@@ -20,6 +28,7 @@ uint64_t TestArchive::pack(const std::string& name, ByteView file, PackResult* r
   const MemorySource source(file);
   Import import = import_file(source);
   import.info.name = name;
+  import.info.identity.weights.low = model;
   change([&](ArchiveWriter&, SessionWriter& writer) {
     PackResult packed = writer.pack(source, import.layout, import.info, true);
     if (result != nullptr) *result = std::move(packed);
@@ -32,7 +41,7 @@ void TestArchive::remove(const std::string& name) {
 }
 
 void TestArchive::compact(const CodingOptions* recoding) {
-  Workers workers(threads);
+  Workers workers = make_workers();
   Archive from(kPath, files);
   const std::unique_ptr<ArchiveWriter> to = ArchiveWriter::draft(kPath, files);
   const Recoding all{.options = recoding != nullptr ? *recoding : CodingOptions()};
@@ -41,7 +50,7 @@ void TestArchive::compact(const CodingOptions* recoding) {
 }
 
 Bytes TestArchive::unpack(const std::string& name) {
-  Workers workers(threads);
+  Workers workers = make_workers();
   Archive archive(kPath, files);
   const Session session = archive.read_session(archive.require_session(name));
   Bytes file(session.info.source_bytes);
@@ -58,7 +67,7 @@ std::optional<Bytes> TestArchive::try_unpack(const std::string& name) try {
 }
 
 std::set<std::string> TestArchive::damaged() {
-  Workers workers(threads);
+  Workers workers = make_workers();
   Archive archive(kPath, files);
   archive.check_index();
   std::set<std::string> names;

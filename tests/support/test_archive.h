@@ -14,7 +14,11 @@ struct TestArchive {
   MemoryFiles files;
   size_t threads = 1;
   CodingOptions options{};
+  // If not 0, the seed of a made-up model that is at hand, and that new sessions are recorded with.
+  uint64_t model = 0;
+  const Kernels* kernels = &default_kernels();
 
+  Workers make_workers() const;
   void change(const std::function<void(ArchiveWriter&, SessionWriter&)>& change);
   // Replaces any session of that name. Returns the bytes added.
   uint64_t pack(const std::string& name, ByteView file, PackResult* result = nullptr);

@@ -6,10 +6,14 @@ from collections.abc import Callable
 from pathlib import Path
 
 import agent
+import curve
 import documents
 import lossy
+import model_codecs
 import near_copies
 import plain
+import policies
+import prediction
 import restoring
 import training
 from report import Report
@@ -23,6 +27,10 @@ PARTS: dict[str, Callable[[Setting], None]] = {
     "restore": restoring.run,
     "lossy": lossy.run,
     "lossy-rounds": lossy.run_rounds,
+    "model": model_codecs.run,
+    "curve": curve.run,
+    "prediction": prediction.run,
+    "policies": policies.run,
     "agent": agent.run,
     "near-copies": near_copies.run,
     "sharing": plain.sharing,

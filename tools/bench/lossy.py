@@ -127,6 +127,13 @@ def tabulate(bench: Bench, curves: Curves, rivals: Sequence[LossyRival]) -> None
     found = [f"{a} ({b})" for a, b in zip(keys[1:4], keys[4:], strict=True)]
     planted = len(retrieved[0].keys_found)
     rows.append([f"of {planted} keys, found (KVTC's); the original finds {keys[0]}", *found])
+    before = np.array(retrieved[0].keys_found)
+    flips = [
+        f"-{(before & ~after).sum()} +{(after & ~before).sum()}"
+        for after in (np.array(score.keys_found) for score in retrieved[1:])
+    ]
+    changes = [f"{a} ({b})" for a, b in zip(flips[:3], flips[3:], strict=True)]
+    rows.append(["keys lost and gained beside the original (KVTC's)", *changes])
     for kind, title in (("code", "Python source"), ("languages", "four other languages")):
         scores = bench.ours(passages(bench.setting.workloads, bench.model, kind, bench.count(4)))
         cells = [

@@ -28,7 +28,9 @@ def run(setting: Setting) -> None:
     prefills, restores = [], []
     for _ in range(setting.rounds):
         cold.unlink(missing_ok=True)
-        prefills.append(ask("capture", cold, *engine, "--file", cache.with_suffix(".txt")))
+        prefills.append(
+            ask("capture", cold, *engine, "--file", cache.with_suffix(".txt"), "--no-surprisal")
+        )
         restores.append([ask("resume", archive, "a", *engine, "-n", 0) for archive in archives])
     prefill = min(result["prefill_seconds"] for result in prefills)
     rows = [["", "restore, s", "the prefill's time over it"]]

@@ -22,6 +22,10 @@ def plane_extents(content: memoryview) -> Iterator[tuple[int, int, int]]:
         offset += 12 + tokens * row_bytes
 
 
+def read_tokens(path: Path) -> NDArray[np.int32]:
+    return np.fromfile(path, np.int32, np.fromfile(path, np.int32, 3)[2], offset=12)
+
+
 def read_planes(path: Path) -> list[Rows]:
     content = np.memmap(path, np.uint8, "r")
     return [

@@ -61,7 +61,7 @@ class Workloads:
             path.parent.mkdir(parents=True, exist_ok=True)
             archive.unlink(missing_ok=True)
             kept.write_text(text[: text.rfind(" ", 0, characters) if whole_words else characters])
-            tokens = capture(archive, model, kept, "--level", 1, *flags)
+            tokens = capture(archive, model, kept, "--level", 1, "--no-surprisal", *flags)
             if whole_words and tokens > 1.05 * model.tokens:
                 characters = int(1.04 * characters * model.tokens / tokens)
             if not tokens:

@@ -57,8 +57,10 @@ class Compact final : public Command {
             "--max-size evicts superseded turns first, then the sessions that save the least "
             "prefill, were\n"
             "resumed least often and longest ago, for each byte that only they hold.\n"
-            "With --codec, --profile or --level it also recodes the exact rows; --codec takes only the\n"
-            "named sessions, if any are. With --max-size, --codec tokens keeps the tokens of those that\n"
+            "With --codec, --profile or --level it also recodes the exact rows; --codec takes only "
+            "the\n"
+            "named sessions, if any are. With --max-size, --codec tokens keeps the tokens of those "
+            "that\n"
             "would be evicted.",
             "kvtrie compact chats.kvt --max-size 20G --pin manual --dry-run"};
   }
@@ -92,7 +94,8 @@ class Compact final : public Command {
     if (shrinks && !to_tokens() && max_bytes_ != UINT64_MAX)
       fail(ErrorKind::kInvalidArgument,
            "run --codec {} first and --max-size afterwards, or more would be evicted than need "
-           "be", codec_name(coding_.codec()));
+           "be",
+           codec_name(coding_.codec()));
     Archive& archive = dry_run_ ? context.read(operands[0]) : context.write(operands[0], false);
     const uint64_t bytes_before = archive.file().size();
     Plan plan = make_plan(archive, context);
@@ -230,9 +233,11 @@ class Compact final : public Command {
           "\n");
     }
     for (const std::string& name : outcome.moved)
-      context.report(fmt::format("{} only the tokens of '{}'", dry_run_ ? "Would keep" : "Kept", name));
+      context.report(
+          fmt::format("{} only the tokens of '{}'", dry_run_ ? "Would keep" : "Kept", name));
     if (context.wants_json()) {
-      context.print_json({{"evicted", evicted}, {"moved", outcome.moved},
+      context.print_json({{"evicted", evicted},
+                          {"moved", outcome.moved},
                           {"sessions_kept", outcome.kept.size()},
                           {"bytes_before", bytes_before},
                           {"archive_bytes", bytes_after},
@@ -241,12 +246,13 @@ class Compact final : public Command {
     }
     const std::string kept = counted(outcome.kept.size(), "session");
     context.report(
-        dry_run_
-            ? fmt::format("Would keep {} and go from {} to {} {}, which is the free space needed",
-                          kept, human_size(bytes_before),
-                          coding_.codec() != Codec::kExact && !moves_evicted() ? "less than" : "about", human_size(bytes_after))
-            : fmt::format("Kept {} and went from {} to {}", kept, human_size(bytes_before),
-                          human_size(bytes_after)));
+        dry_run_ ? fmt::format(
+                       "Would keep {} and go from {} to {} {}, which is the free space needed",
+                       kept, human_size(bytes_before),
+                       coding_.codec() != Codec::kExact && !moves_evicted() ? "less than" : "about",
+                       human_size(bytes_after))
+                 : fmt::format("Kept {} and went from {} to {}", kept, human_size(bytes_before),
+                               human_size(bytes_after)));
   }
 
   uint64_t max_bytes_ = UINT64_MAX;

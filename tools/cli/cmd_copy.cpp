@@ -10,7 +10,8 @@ class Copy final : public Command {
  public:
   Usage usage() const override {
     return {"ARCHIVE NAME... -o OUT", 2, SIZE_MAX,
-            "Writes a new archive that holds those sessions and nothing of any other. To cut a block of\n"
+            "Writes a new archive that holds those sessions and nothing of any other. To cut a "
+            "block of\n"
             "the model codec, it needs --model.",
             "kvtrie copy chats.kvt monday.bin -o monday.kvt"};
   }
@@ -22,10 +23,11 @@ class Copy final : public Command {
     const std::vector<SessionEntry> sessions = select_sessions(archive, operands.subspan(1), true);
     survives_damage([&] {
       for (const SessionInfo& info : uncut_sessions(archive, sessions, context)) {
-        fail(ErrorKind::kModelMismatch,
-             "'{}' has blocks in common with other sessions, and only {} can cut their tokens away; "
-             "give that with --model",
-             info.name, info.identity.describe());
+        fail(
+            ErrorKind::kModelMismatch,
+            "'{}' has blocks in common with other sessions, and only {} can cut their tokens away; "
+            "give that with --model",
+            info.name, info.identity.describe());
       }
     });
     const uint64_t size = output_.write(archive, sessions, context);

@@ -168,7 +168,8 @@ class Inspect final : public Command {
     return {"PATH", 1, 1,
             "For an archive: its totals, where its bytes go, and its trie. Each line of the trie "
             "is a run of\n"
-            "tokens that is stored once, with the sessions that end there, and d, which is -log2 of the\n"
+            "tokens that is stored once, with the sessions that end there, and d, which is -log2 "
+            "of the\n"
             "probability of all the tokens up to there. For a cache file: its layout.\n"
             "For a profile: its model, and what each level costs.",
             "kvtrie inspect chats.kvt"};
@@ -181,7 +182,8 @@ class Inspect final : public Command {
 
   void run(Operands operands, Context& context) override {
     if (nearest_)
-      return print_nearest(context.read(operands[0]), *nearest_, all_ ? SIZE_MAX : kUsualNeighbours, context);
+      return print_nearest(context.read(operands[0]), *nearest_, all_ ? SIZE_MAX : kUsualNeighbours,
+                           context);
     if (const std::unique_ptr<File> file = context.files().open(operands[0], Access::kRead);
         !has_archive_magic(*file)) {
       return has_profile_magic(*file) ? inspect_profile(*file, context)
@@ -221,8 +223,8 @@ class Inspect final : public Command {
 
   static void print_json(const Totals& totals, const Footprint& footprint,
                          const std::vector<TrieEdge>& edges, Context& context) {
-    constexpr std::array kKeys{"rows",     "tokens",  "states",     "opaque",
-                               "profiles", "records", "lossy_rows", "refinements", "modelled_rows"};
+    constexpr std::array kKeys{"rows",    "tokens",     "states",      "opaque",       "profiles",
+                               "records", "lossy_rows", "refinements", "modelled_rows"};
     Json bytes;
     for (size_t kind = 0; kind < kContentKinds; ++kind) bytes[kKeys[kind]] = totals.live[kind];
     bytes["reclaimable"] = totals.reclaimable_bytes;
@@ -232,7 +234,7 @@ class Inspect final : public Command {
                       {"tokens", edge.tokens},
                       {"bytes", edge.size_bytes},
                       {"lossy", edge.content == Content::kLossyRows},
-{"prefix_bits", edge.prefix_bits ? Json(*edge.prefix_bits) : Json()},
+                      {"prefix_bits", edge.prefix_bits ? Json(*edge.prefix_bits) : Json()},
                       {"sessions", edge.sessions}});
     }
     context.print_json({{"archive_bytes", totals.archive_bytes},
@@ -250,10 +252,15 @@ class Inspect final : public Command {
 
   void print_text(const std::string& path, const Totals& totals, const Footprint& footprint,
                   const std::vector<TrieEdge>& edges, Context& context) const {
-    constexpr std::array kLabels{"K and V rows",       "token lists",
-                                 "recurrent states",   "opaque bytes",
-                                 "profiles",           "header and records",
-                                 "lossy K and V rows", "their recent rows' refinement", "modelled K and V rows"};
+    constexpr std::array kLabels{"K and V rows",
+                                 "token lists",
+                                 "recurrent states",
+                                 "opaque bytes",
+                                 "profiles",
+                                 "header and records",
+                                 "lossy K and V rows",
+                                 "their recent rows' refinement",
+                                 "modelled K and V rows"};
     std::vector<std::vector<std::string>> rows;
     for (size_t kind = 0; kind < kContentKinds; ++kind) {
       if (totals.live[kind] != 0)

@@ -76,7 +76,8 @@ class Label final : public Command {
 
   void measure(Session& session, SessionReader& reader, Context& context) {
     if (session.info.codec == Codec::kCodedTokens) {
-      fail(ErrorKind::kUnsupported, "'{}' is stored at level 9, and is in no trie", session.info.name);
+      fail(ErrorKind::kUnsupported, "'{}' is stored at level 9, and is in no trie",
+           session.info.name);
     }
     run_.compute(StoredState::read(reader, session), true, context);
     session.surprisals = run_.conversation().surprisals();

@@ -4,6 +4,7 @@
 #include "tools/cli/names.h"
 #include "tools/cli/pack_report.h"
 #include "tools/cli/text.h"
+#include "tools/engine/stopwatch.h"
 
 namespace kvtrie {
 namespace {
@@ -85,12 +86,15 @@ class Resume final : public Command {
            *save_);
     }
     if (operands.size() == 2 && !run_.model().model())
-      refuse_if_it_needs_model(context.workers(), archive.read_info(archive.require_session(operands[1])));
+      refuse_if_it_needs_model(context.workers(),
+                               archive.read_info(archive.require_session(operands[1])));
     run_.identify_model(context);
     run_.set_stores(save_.has_value());
     if (save_) run_.store_flags().coding.check_bases(&archive, run_.identity(), *save_);
     std::optional<StoredState> stored;
-    if (operands.size() == 2) stored = run_.read_named(archive, operands[1], context);
+    const double read_seconds = seconds_for([&] {
+      if (operands.size() == 2) stored = run_.read_named(archive, operands[1], context);
+    });
     recomputed_ = stored && stored->session.info.is_tokens_only();
     if (recomputed_) warn_recomputed(context, operands[1]);
     run_.load_engine(context);
@@ -111,7 +115,8 @@ class Resume final : public Command {
     const uint32_t wanted = limit_ < 0 ? kOpenEndedTokens : static_cast<uint32_t>(limit_);
     const uint32_t room =
         std::min(wanted, run_.context_tokens() - static_cast<uint32_t>(prompt.size()));
-    const Prefill prefill = run_.prefill(&archive, stored, prompt, most, room, context);
+    Prefill prefill = run_.prefill(&archive, stored, prompt, most, room, context);
+    if (recomputed_) prefill.restore_seconds = read_seconds;
     if (!context.wants_json()) context.note(prefill.describe());
     generate(room, context);
     if (room < wanted && generated_.size() == room)

@@ -183,13 +183,16 @@ class Unpack final : public Command {
       }
     }
     context.progress().end();
-    if (context.wants_json()) context.print_json({{"sessions", written}, {"damaged", damaged}, {"without_model", without_model}});
+    if (context.wants_json())
+      context.print_json(
+          {{"sessions", written}, {"damaged", damaged}, {"without_model", without_model}});
     if (!written.empty() || (damaged.empty() && !mismatch)) {
       context.report(fmt::format("Unpacked {} ({}) to {}", counted(written.size(), "session"),
                                  human_size(total_bytes), output_.value_or("")));
     }
     if (without_model.size() + damaged.size() > 1 && mismatch)
-      context.warn(fmt::format("for want of their model, not unpacked: {}", list_names(without_model)));
+      context.warn(
+          fmt::format("for want of their model, not unpacked: {}", list_names(without_model)));
     if (damaged.empty() && mismatch) std::rethrow_exception(mismatch);
     if (!damaged.empty()) {
       fail(ErrorKind::kCorrupt,
@@ -200,8 +203,8 @@ class Unpack final : public Command {
 
   // Blocks do not decode in the file's order, and nothing may be sent before all is checked, so the
   // file is put together first.
-  void stream(Archive& archive, const std::string& name, const std::string& output,
-                     bool to_stdout, Context& context) {
+  void stream(Archive& archive, const std::string& name, const std::string& output, bool to_stdout,
+              Context& context) {
     const SessionEntry entry = archive.require_session(name);
     const Session session =
         naming_damage("'" + name + "'", [&] { return archive.read_session(entry); });

@@ -71,8 +71,7 @@ class Verify final : public Command {
       if (lacks_model(context.workers(), info)) undecoded.push_back(entry.name);
       const bool of_other_model =
           info.identity.is_known() && !info.identity.is_same_model(run_.identity());
-      if (!run_.model().model() || !info.has_lossy_past())
-        continue;
+      if (!run_.model().model() || !info.has_lossy_past()) continue;
       if (everything && !against_file && of_other_model) {
         context.warn(fmt::format("'{}' is not measured, as {} made it", info.name,
                                  info.identity.describe()));
@@ -100,7 +99,7 @@ class Verify final : public Command {
       context.print_json({{"ok", sound && names.empty() && undecoded.empty()},
                           {"damaged", names},
                           {"without_model", undecoded},
-{"sessions_checked", sessions.size()},
+                          {"sessions_checked", sessions.size()},
                           {"fidelity", measures},
                           {"index_damaged", health.index_rebuilt},
                           {"records_lost", health.commits_lost || health.records_lost}});
@@ -117,14 +116,15 @@ class Verify final : public Command {
     if (!undecoded.empty()) {
       context.note(fmt::format("no damage was found, but only the checksums of {} were checked",
                                list_names(undecoded)));
-      context.workers().require_model(archive.read_info(archive.require_session(undecoded.front())));
+      context.workers().require_model(
+          archive.read_info(archive.require_session(undecoded.front())));
     }
     context.report(fmt::format("{}: {} ({}) {}", operands[0], counted(sessions.size(), "session"),
                                human_size(total_bytes),
-                               quick_                   ? "with good checksums"
+                               quick_                     ? "with good checksums"
                                : against_ && inexact != 0 ? "made from the originals"
-                               : against_               ? "equal to the originals"
-                                                        : "verified"));
+                               : against_                 ? "equal to the originals"
+                                                          : "verified"));
   }
 
  private:

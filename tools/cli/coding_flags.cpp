@@ -41,7 +41,8 @@ const char* what_fits(Codec codec) {
 
 void CodingFlags::declare(Options& options) {
   options.choice(
-      "codec", {kCodecNames.begin(), kCodecNames.end()}, [this](size_t i) { codec_ = static_cast<Codec>(i); },
+      "codec", {kCodecNames.begin(), kCodecNames.end()},
+      [this](size_t i) { codec_ = static_cast<Codec>(i); },
       "exact, the default, gives the same bytes back; lossy needs a profile, and is many times "
       "smaller; model is exact too, but decoding runs --model; tokens keeps only the tokens");
   options.choice(
@@ -54,9 +55,10 @@ void CodingFlags::declare(Options& options) {
   options.text("profile", "P.kvp", path_,
                "a profile from `kvtrie train`; the archive keeps it, and goes on using it for that "
                "model");
-  options.number("level", level_, 1, kHighestLevel,
-                 "from 1, the fastest, to 9, the smallest (default: 6). 1 and 2 use no profile. For model: "
-                 "how many ninths of the layers are run (default: 9). For tokens: 9 codes them under --model");
+  options.number(
+      "level", level_, 1, kHighestLevel,
+      "from 1, the fastest, to 9, the smallest (default: 6). 1 and 2 use no profile. For model: "
+      "how many ninths of the layers are run (default: 9). For tokens: 9 codes them under --model");
 }
 
 void CodingFlags::load(Context& context, const ModelIdentity& model) {
@@ -87,9 +89,10 @@ Codec CodingFlags::codec() const {
 
 void CodingFlags::warn_of_risk(Context& context, const ModelIdentity& model) const {
   if (codec() == Codec::kCodedTokens) {
-    context.warn(fmt::format(
-        "at level 9 a session is found by name only, and its text is lost without this very model, {}",
-        model.describe()));
+    context.warn(
+        fmt::format("at level 9 a session is found by name only, and its text is lost without this "
+                    "very model, {}",
+                    model.describe()));
   } else if (codec() == Codec::kTokens) {
     context.note("only the tokens are kept; `resume` and `unpack --model` compute a cache again");
   } else if (codec() == Codec::kModel) {

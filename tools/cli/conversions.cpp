@@ -22,8 +22,8 @@ void announce_conversions(Archive& archive, std::span<const SessionEntry> sessio
   if (const auto& some = names[Conversion::kNoModel]; !some.empty()) {
     if (wanted.empty()) context.workers().require_model(info_of(some.front()));
     if (wanted.empty()) {
-      fail(ErrorKind::kModelMismatch, "the model of {} was never recorded; `kvtrie label` does that",
-           list_names(some));
+      fail(ErrorKind::kModelMismatch,
+           "the model of {} was never recorded; `kvtrie label` does that", list_names(some));
     }
     context.warn(fmt::format("nothing changes for {}, for want of the model", list_names(some)));
   }
@@ -33,7 +33,8 @@ void announce_conversions(Archive& archive, std::span<const SessionEntry> sessio
         fmt::format("no profile has a basis for {}, so those rows stay exact", list_names(some)));
   }
   if (const auto& some = names[Conversion::kUnfit]; !some.empty())
-    context.warn(fmt::format("nothing changes for {}: {}", list_names(some), what_fits(coding.codec())));
+    context.warn(
+        fmt::format("nothing changes for {}: {}", list_names(some), what_fits(coding.codec())));
   if (const auto& some = names[Conversion::kRowsAreGone]; !some.empty()) {
     context.note(fmt::format("nothing changes for {}, as the exact rows are gone already",
                              counted(some.size(), "session")));

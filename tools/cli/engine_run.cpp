@@ -4,6 +4,7 @@
 
 #include "tools/cli/measured_commit.h"
 #include "tools/cli/text.h"
+#include "tools/engine/stopwatch.h"
 #include "tools/interchange/importer.h"
 
 namespace kvtrie {
@@ -23,13 +24,6 @@ void declare_type(Options& options, std::string_view name, std::optional<Element
   options.choice(
       name, words, [&type](size_t i) { type = static_cast<ElementType>(kFirstCacheType + i); },
       "by default the stored session's type, or f16");
-}
-
-template <class Work>
-double seconds_for(const Work& work) {
-  const auto start = std::chrono::steady_clock::now();
-  work();
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
 }  // namespace
@@ -80,8 +74,9 @@ void EngineRun::declare(Options& options) {
       "which sessions may supply a prefix; the default, imported, leaves out files that may be "
       "context-shifted or have no recorded model, continuations of lossy sessions, and lossy ones "
       "if the result is stored exactly");
-  options.flag("no-surprisal", no_surprisal_,
-               "do not record how likely each token is, which `inspect` shows and which slows a prefill");
+  options.flag(
+      "no-surprisal", no_surprisal_,
+      "do not record how likely each token is, which `inspect` shows and which slows a prefill");
   store_.declare(options);
   declare_engine(options);
 }
@@ -243,9 +238,10 @@ std::optional<StoredState> EngineRun::find_prefix(Archive& archive, std::span<co
              prompt, most, context);
   if (supplied(best) == most) return best;
   if (const auto lossy =
-          !passed_over_lossy_ || takes_lossy ? std::nullopt
-                      : search(archive, identity(), {.origin = Origin::kContinued, .lossy = true},
-                               prompt, most, context);
+          !passed_over_lossy_ || takes_lossy
+              ? std::nullopt
+              : search(archive, identity(), {.origin = Origin::kContinued, .lossy = true}, prompt,
+                       most, context);
       supplied(lossy) > supplied(best) && lossy->session.info.has_lossy_past()) {
     context.note(fmt::format(
         "'{}' has {} of this prompt, but they come from lossy rows; --trust lossy lets it be used",

@@ -19,7 +19,7 @@ Json json_of(const SessionInfo& info) {
       {"name", info.name},
       {"format", info.format},
       {"codec", codec_name(info.codec)},
-{"needs_model", info.decodes_with_model()},
+      {"needs_model", info.decodes_with_model()},
       {"max_kl", info.is_lossy() ? json_of(info.max_kl) : Json()},
       {"tokens", info.tokens ? Json(*info.tokens) : Json()},
       {"source_bytes", info.source_bytes},

@@ -13,6 +13,11 @@ namespace {
 constexpr size_t kMostProbes = 16;
 constexpr size_t kMostTrials = 8;
 constexpr size_t kQuoteTokens = 12;
+constexpr size_t kQuoteCandidates = 8;
+// The tokens by which a quote is recognised.
+constexpr size_t kCueTokens = 3;
+// A confident copy has almost no curvature at temperature 1, and yet a coarse row can upset it.
+constexpr float kQuoteTemperature = 2;
 // New text comes out about so much worse than the text that the bases were fitted on.
 constexpr double kNewTextFactor = 1.2;
 
@@ -27,6 +32,19 @@ std::vector<bool> spread_over(std::span<const std::vector<Token>> passages, size
   const size_t count = std::min(most, long_enough.size());
   for (size_t i = 0; i < count; ++i) chosen[long_enough[i * long_enough.size() / count]] = true;
   return chosen;
+}
+
+// Of a few, the one with the most numbers, which no model could guess.
+std::span<const Token> draw_quote(const Engine& engine, std::span<const Token> text,
+                                  std::mt19937& random) {
+  std::array<std::span<const Token>, kQuoteCandidates> quotes;
+  for (std::span<const Token>& quote : quotes)
+    quote = text.subspan(random() % (text.size() - kQuoteTokens), kQuoteTokens);
+  return std::ranges::max(quotes, {}, [&](std::span<const Token> quote) {
+    return std::ranges::count_if(quote.subspan(kCueTokens), [&](Token token) {
+      return engine.text_of(token, false).find_first_of("0123456789") != std::string::npos;
+    });
+  });
 }
 
 // Under this calibration, a divergence of 2^(level / 8) asks for that level.
@@ -69,14 +87,16 @@ void LossyTraining::prefill(size_t passage,
   const std::span<const Token> tokens = passages_[passage];
   const size_t count = continuation_of(passage);
   if (tried_[passage]) {
-    append(tokens.first(tokens.size() - 2 * count));
+    // The divergence falls along a continuation, so a short one would overstate its mean.
+    const size_t tried = std::min(size_t{kFidelityTokens}, tokens.size() / 4);
+    append(tokens.first(tokens.size() - tried - count));
     trials_.push_back({.start = keep(MemorySource(conversation_.save())),
-                       .next = tokens.last(2 * count).first(count)});
+                       .next = tokens.last(tried + count).first(tried)});
   }
   const std::span<const Token> rest = tokens.subspan(conversation_.tokens().size());
   if (!probed_[passage]) return append(rest);
   append(rest.first(rest.size() - count));
-  gradients_ = conversation_.probe(rest.last(count), algebra_);
+  gradients_ = conversation_.probe(rest.last(count), 1, algebra_);
   context_.progress().advance(count);
 }
 
@@ -86,13 +106,13 @@ void LossyTraining::probe_quotes(const Trial& trial) {
   std::mt19937 random(static_cast<uint32_t>(kept_));
   std::vector<Token> quotes;
   while (quotes.size() < trial.next.size()) {
-    const Token* const first = &earlier[random() % (earlier.size() - kQuoteTokens)];
-    quotes.insert(quotes.end(), first, first + kQuoteTokens);
+    const std::span<const Token> quote = draw_quote(conversation_.engine(), earlier, random);
+    quotes.insert(quotes.end(), quote.begin(), quote.end());
   }
-  quotes.resize(trial.next.size());
+  quotes.resize(std::min(trial.next.size(), conversation_.batch_tokens()));
   restore_for_measuring(conversation_, *scratch_, context_.workers(), trial.start,
                         trial.start.cached_tokens, quotes.size());
-  gradients_ = conversation_.probe(quotes, algebra_);
+  gradients_ = conversation_.probe(quotes, kQuoteTemperature, algebra_);
   const MemorySource file(conversation_.save());
   trainer_.add_probe(file, import_file(file).layout, gradients_);
 }
@@ -102,7 +122,7 @@ void LossyTraining::study(size_t passage, const Source& file) {
   const CacheLayout layout = session.layout;
   trainer_.add_passage(std::move(session), conversation_.rotation());
   if (probed_[passage]) trainer_.add_probe(file, layout, gradients_);
-  if (tried_[passage] && trials_.size() % 2 == 0) probe_quotes(trials_.back());
+  if (tried_[passage]) probe_quotes(trials_.back());
   gradients_.clear();
 }
 
@@ -123,9 +143,9 @@ std::vector<Calibration> LossyTraining::measure(const ProfileFile& profile,
     MemorySink sink(file);
     SessionReader(*scratch_, workers).unpack(trial.start.session, sink);
     for (size_t i = 0; i < levels.size(); ++i) {
-      const StoredState stored =
-          pack_for_measuring(*lossy, workers, MemorySource(file), "trial", conversation_.rotation(),
-                             {.codec = Codec::kLossy, .profile = &profile, .max_kl = stand_in_kl(levels[i])});
+      const StoredState stored = pack_for_measuring(
+          *lossy, workers, MemorySource(file), "trial", conversation_.rotation(),
+          {.codec = Codec::kLossy, .profile = &profile, .max_kl = stand_in_kl(levels[i])});
       sums[i] += compare(reference, predictions_after(*lossy, stored)).mean_kl();
       context_.progress().advance(1);
     }

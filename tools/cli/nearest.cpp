@@ -20,17 +20,19 @@ std::vector<Neighbour> neighbours_of(Archive& archive, const Session& session, C
   const std::vector<Token> tokens = reader.read_tokens(session);
   std::vector<Neighbour> found;
   for (const SessionEntry& entry : archive.sessions()) {
-    const bool sound = entry.name == session.info.name || survives_damage([&] {
-      const Session other = archive.read_session(entry);
-      if (other.info.codec == Codec::kCodedTokens ||
-          !other.info.identity.is_same_model(session.info.identity))
-        return;
-      const std::vector<Token> theirs = reader.read_tokens(other);
-      const auto common =
-          static_cast<size_t>(std::ranges::mismatch(tokens, theirs).in1 - tokens.begin());
-      const Session& measured = session.surprisals.size() >= common ? session : other;
-      if (common != 0) found.push_back({entry.name, common, prefix_bits(measured.surprisals, common)});
-    });
+    const bool sound =
+        entry.name == session.info.name || survives_damage([&] {
+          const Session other = archive.read_session(entry);
+          if (other.info.codec == Codec::kCodedTokens ||
+              !other.info.identity.is_same_model(session.info.identity))
+            return;
+          const std::vector<Token> theirs = reader.read_tokens(other);
+          const auto common =
+              static_cast<size_t>(std::ranges::mismatch(tokens, theirs).in1 - tokens.begin());
+          const Session& measured = session.surprisals.size() >= common ? session : other;
+          if (common != 0)
+            found.push_back({entry.name, common, prefix_bits(measured.surprisals, common)});
+        });
     if (!sound) context.warn(fmt::format("'{}' is damaged, and is passed over", entry.name));
   }
   std::ranges::stable_sort(found, std::greater(), &Neighbour::tokens);
@@ -56,7 +58,8 @@ void print_nearest(Archive& archive, const std::string& name, size_t most, Conte
   }
   if (context.wants_json()) return context.print_json({{"name", name}, {"nearest", list}});
   context.print(format_table(rows, {1, 2}));
-  if (found.empty()) context.note(fmt::format("no other session of its model begins as '{}' does", name));
+  if (found.empty())
+    context.note(fmt::format("no other session of its model begins as '{}' does", name));
   if (!found.empty() && !found.front().bits)
     context.note("`kvtrie label --surprisal --model` records how likely a session's tokens are");
 }

@@ -11,8 +11,8 @@ std::unique_ptr<ArchiveWriter> build_archive(Archive& from, std::span<const Sess
                                              const std::string& path, Context& context,
                                              const Recoding* recoding = nullptr);
 
-// Those of the sessions whose blocks keep rows of others, as the model that could cut them is not at
-// hand.
+// Those of the sessions whose blocks keep rows of others, as the model that could cut them is not
+// at hand.
 std::vector<SessionInfo> uncut_sessions(Archive& archive, std::span<const SessionEntry> sessions,
                                         Context& context);
 void warn_of_uncut(Archive& archive, Context& context);

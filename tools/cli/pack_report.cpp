@@ -20,8 +20,7 @@ void note_codecs(Context& context, const CodingFlags& coding, std::span<const Pa
     const SessionInfo& info = result.info;
     unmeasured = unmeasured || (info.is_lossy() && !result.was_present && !result.measured_kl);
     if (info.codec != coding.codec() && info.tokens) {
-      context.warn(
-          fmt::format("'{}' is stored exactly: {}", info.name, what_fits(coding.codec())));
+      context.warn(fmt::format("'{}' is stored exactly: {}", info.name, what_fits(coding.codec())));
     } else if (!info.is_lossy() && info.origin == Origin::kContinued && !result.was_present) {
       context.note(fmt::format("'{}' continues lossy rows; with --codec lossy it would share them",
                                info.name));

@@ -29,8 +29,9 @@ void add_prefix_bits(Archive& archive, const Footprint& footprint, std::vector<T
 }
 
 std::string describe(const TrieEdge& edge) {
-  std::string text = fmt::format(
-      "{}, {}", edge.tokens == 0 ? "no rows" : counted(edge.tokens, "token"), human_size(edge.size_bytes));
+  std::string text =
+      fmt::format("{}, {}", edge.tokens == 0 ? "no rows" : counted(edge.tokens, "token"),
+                  human_size(edge.size_bytes));
   if (edge.content == Content::kLossyRows) text += ", lossy";
   if (edge.content == Content::kModelledRows) text += ", modelled";
   if (edge.content == Content::kTokens) text += ", tokens only";

@@ -14,7 +14,7 @@ struct TrieEdge {
   uint64_t size_bytes = 0;
   std::vector<std::string> sessions;  // that end here
   std::vector<size_t> children;
-  Content content = Content::kRows;  // the kind of its rows, unless all are exact
+  Content content = Content::kRows;   // the kind of its rows, unless all are exact
   std::optional<double> prefix_bits;  // the paper's d, from the root to its end
 };
 

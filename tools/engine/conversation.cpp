@@ -113,9 +113,10 @@ std::vector<float> Conversation::predict(std::span<const Token> tokens) {
   return all;
 }
 
-std::vector<PlaneGradient> Conversation::probe(std::span<const Token> tokens,
+std::vector<PlaneGradient> Conversation::probe(std::span<const Token> tokens, float temperature,
                                                const LinearAlgebra& algebra) {
-  std::vector<PlaneGradient> gradients = engine_.probe(tokens, tokens_.size(), algebra);
+  std::vector<PlaneGradient> gradients =
+      engine_.probe(tokens, tokens_.size(), temperature, algebra);
   tokens_.insert(tokens_.end(), tokens.begin(), tokens.end());
   return gradients;
 }

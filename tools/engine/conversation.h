@@ -28,8 +28,8 @@ class Conversation {
 
   // Begins afresh, with room for so many tokens, and with the cache types of `stored` if given.
   void start(uint32_t room, const StoredState* stored);
-  // After `start`: until the next, the surprisals of appended tokens are recorded where those of all
-  // before them are known. That takes the logits of every token.
+  // After `start`: until the next, the surprisals of appended tokens are recorded where those of
+  // all before them are known. That takes the logits of every token.
   void record_surprisals() { record_.emplace(); }
   // After those. `count` is what StoredState::restorable allows, and not 0.
   void restore(SessionReader& reader, const StoredState& stored, uint32_t count);
@@ -39,7 +39,8 @@ class Conversation {
 
   // Both append the tokens. See Engine.
   std::vector<float> predict(std::span<const Token> tokens);
-  std::vector<PlaneGradient> probe(std::span<const Token> tokens, const LinearAlgebra& algebra);
+  std::vector<PlaneGradient> probe(std::span<const Token> tokens, float temperature,
+                                   const LinearAlgebra& algebra);
 
   // llama.cpp would cut a larger batch into these anyway, and between them the work can be stopped.
   size_t batch_tokens() const {

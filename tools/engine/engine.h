@@ -95,9 +95,10 @@ class Engine {
   // Runs the last token again, for the logits after it, and leaves a state that is of no more use.
   // Empty if the state cannot be rewound.
   virtual std::span<const float> predict_again(Token last, uint32_t position) = 0;
-  // As `decode`, for at most a micro-batch after so many tokens. It gives what planes it can reach.
+  // As `decode`, for at most a micro-batch after so many tokens. It gives what planes it can reach,
+  // for labels that are drawn at that temperature.
   virtual std::vector<PlaneGradient> probe(std::span<const Token> tokens, size_t context,
-                                           const LinearAlgebra& algebra) = 0;
+                                           float temperature, const LinearAlgebra& algebra) = 0;
   // Lets its threads sleep at once, where they would spin for a while and hold up other work.
   virtual void rest() = 0;
   virtual size_t state_bytes() = 0;

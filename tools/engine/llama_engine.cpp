@@ -99,9 +99,9 @@ void apply_rope(const RopeOptions& rope, llama_context_params& params) {
 }
 
 // Makes logits the gradient of the log-likelihood of a token that is drawn by them.
-void draw_gradient(std::span<float> logits, std::mt19937& random) {
+void draw_gradient(std::span<float> logits, float temperature, std::mt19937& random) {
   const float top = std::ranges::max(logits);
-  for (float& value : logits) value = std::exp(std::max(value - top, -40.0F));
+  for (float& value : logits) value = std::exp(std::max((value - top) / temperature, -40.0F));
   const double total = std::reduce(logits.begin(), logits.end(), 0.0);
   double left = total * static_cast<double>(random()) * 0x1p-32;
   for (float& value : logits) {
@@ -230,14 +230,14 @@ class LlamaEngine final : public Engine {
     return predict({&last, 1});
   }
 
-  std::vector<PlaneGradient> probe(std::span<const Token> tokens, size_t context,
+  std::vector<PlaneGradient> probe(std::span<const Token> tokens, size_t context, float temperature,
                                    const LinearAlgebra& algebra) override {
     tape_.emplace();
     const std::span<const float> logits = predict(tokens);
     Tape tape = *std::exchange(tape_, std::nullopt);
     Floats gradient(logits.begin(), logits.end());
     for (size_t at = 0; at < gradient.size(); at += vocabulary())
-      draw_gradient(std::span(gradient).subspan(at, vocabulary()), random_);
+      draw_gradient(std::span(gradient).subspan(at, vocabulary()), temperature, random_);
     return backward(tape, gradient, context, algebra);
   }
 

@@ -116,7 +116,9 @@ float GgufModel::real(std::string_view key, float otherwise) const {
 }
 
 std::vector<std::filesystem::path> gguf_files(const std::filesystem::path& first, uint32_t count) {
-  const auto suffix = [&](uint32_t part) { return fmt::format("-{:05}-of-{:05}.gguf", part, count); };
+  const auto suffix = [&](uint32_t part) {
+    return fmt::format("-{:05}-of-{:05}.gguf", part, count);
+  };
   const std::string& name = first.native();
   if (count > 1 && !name.ends_with(suffix(1))) {
     fail(ErrorKind::kInvalidArgument, "{} is part of a split model; give the file that ends in {}",

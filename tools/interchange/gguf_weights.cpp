@@ -35,10 +35,12 @@ constexpr float kMostRopeScale = 16;
 
 class GgufWeights final : public ModelWeights {
  public:
-  GgufWeights(const std::filesystem::path& path, const RopeOverrides& rope) : path_(path) {
-    const GgufModel model = add_file(path);
+  GgufWeights(const std::filesystem::path& path, const RopeOverrides& rope, FileSystem& system)
+      : path_(path) {
+    const GgufModel model = add_file(system.open(path, Access::kRead));
     const std::vector<std::filesystem::path> files = gguf_files(path, model.files);
-    for (const std::filesystem::path& other : std::span(files).subspan(1)) add_file(other);
+    for (const std::filesystem::path& other : std::span(files).subspan(1))
+      add_file(system.open(other, Access::kRead));
     read_shape(model);
     read_rope(model, rope);
     for (uint32_t layer = 0; layer < shape_.layers; ++layer) {
@@ -72,8 +74,8 @@ class GgufWeights final : public ModelWeights {
 
   [[noreturn]] void refuse(std::string_view why) const { refuse_to_run(path_, why); }
 
-  GgufModel add_file(const std::filesystem::path& path) {
-    const File& file = *files_.emplace_back(local_file_system().open(path, Access::kRead));
+  GgufModel add_file(std::unique_ptr<File> opened) {
+    const File& file = *files_.emplace_back(std::move(opened));
     GgufModel model = read_gguf(file);
     for (auto [name, tensor] : model.tensors) {
       tensor.offset = model.data_offset + std::min(tensor.offset, file.size());
@@ -100,7 +102,8 @@ class GgufWeights final : public ModelWeights {
     shape_.layers = size("block_count", 0, 1, kMaxSectionPlanes / 2);
     shape_.width = size("embedding_length", 0, kPanel, kLargestSize);
     shape_.hidden = size("feed_forward_length", 0, kPanel, kLargestSize);
-    shape_.kv_heads = size("attention.head_count_kv", model.number("attention.head_count"), 1, 1024);
+    shape_.kv_heads =
+        size("attention.head_count_kv", model.number("attention.head_count"), 1, 1024);
     shape_.heads = size("attention.head_count", 0, shape_.kv_heads, 1024);
     shape_.head = size("attention.key_length", shape_.width / shape_.heads, kPanel, 1024);
     size("rope.dimension_count", shape_.head, shape_.head, shape_.head);
@@ -120,7 +123,9 @@ class GgufWeights final : public ModelWeights {
       refuse(fmt::format("its RoPE is scaled by {}", scaling));
     const float factor = model.real("rope.scaling.factor", model.real("rope.scale_linear", 1));
     shape_.rope_base = flags.freq_base > 0 ? flags.freq_base : model.real("rope.freq_base", 10000);
-    shape_.rope_scale = scaling == "none" ? 1 : flags.freq_scale > 0 ? flags.freq_scale : 1 / factor;
+    shape_.rope_scale = scaling == "none"      ? 1
+                        : flags.freq_scale > 0 ? flags.freq_scale
+                                               : 1 / factor;
     shape_.rope_factors.assign(shape_.head / 2, 1);
     if (unused_.erase("rope_freqs.weight") != 0 && !model.rope_factors.empty())
       shape_.rope_factors = model.rope_factors.front();
@@ -187,8 +192,9 @@ void refuse_to_run(const std::filesystem::path& model, std::string_view why) {
 }
 
 std::unique_ptr<const ModelWeights> open_gguf_weights(const std::filesystem::path& path,
-                                                      const RopeOverrides& rope) {
-  return std::make_unique<GgufWeights>(path, rope);
+                                                      const RopeOverrides& rope,
+                                                      FileSystem& system) {
+  return std::make_unique<GgufWeights>(path, rope, system);
 }
 
 }  // namespace kvtrie

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "codec/model/weights.h"
+#include "format/file.h"
 
 namespace kvtrie {
 
@@ -19,7 +20,8 @@ struct RopeOverrides {
 // A GGUF model for the portable pass (spec/model.md). It reads only the header, and throws, saying
 // why, unless the pass can run the model.
 std::unique_ptr<const ModelWeights> open_gguf_weights(const std::filesystem::path& path,
-                                                      const RopeOverrides& rope = {});
+                                                      const RopeOverrides& rope = {},
+                                                      FileSystem& system = local_file_system());
 
 [[noreturn]] void refuse_to_run(const std::filesystem::path& model, std::string_view why);
 

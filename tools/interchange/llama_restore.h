@@ -8,8 +8,8 @@ namespace kvtrie {
 // The layout of a stored session, if it is a llama.cpp cache. Decodes no rows.
 std::optional<LlamaState> read_stored_layout(SessionReader& reader, const Session& session);
 
-// A stored llama.cpp session, understood well enough to be rewritten for another build. One that has
-// only tokens has an empty state.
+// A stored llama.cpp session, understood well enough to be rewritten for another build. One that
+// has only tokens has an empty state.
 struct StoredState {
   Session session;
   LlamaState state;

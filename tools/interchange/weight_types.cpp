@@ -122,7 +122,9 @@ void widen_q5_k(const uint8_t* block, float* values) {
 void widen_q6_k(const uint8_t* block, float* values) {
   fill<kLarge, 16>(
       values, [&](uint32_t g) { return scaled(block + 208, static_cast<int8_t>(block[192 + g])); },
-      [&](uint32_t i) { return (field<4, 64>(block, i) | field<2, 32>(block + 128, i) << 4) - 32; });
+      [&](uint32_t i) {
+        return (field<4, 64>(block, i) | field<2, 32>(block + 128, i) << 4) - 32;
+      });
 }
 
 constexpr std::array<WeightType, 15> kWeightTypes{{
