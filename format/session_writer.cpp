@@ -27,6 +27,16 @@ std::string codec_of(const SessionInfo& info) {
                          : kWays[static_cast<size_t>(info.codec)];
 }
 
+bool uses_profile(const CodingOptions& options, const SessionInfo& info,
+                  const CacheLayout& layout) {
+  if (options.profile == nullptr || info.is_tokens_only()) return false;
+  if (info.codec == Codec::kModel) {
+    const size_t layers = layout.sections[kModelledSection].planes.size() / 2;
+    if (layers_at_level(layers, options.level) == layers) return false;
+  }
+  return info.is_lossy() || options.profile->profile().fits(layout, options.level);
+}
+
 std::vector<Token> tokens_in(const Source& file, const CacheLayout& layout) {
   if (!layout.has_tokens) return {};
   std::vector<Token> tokens(layout.sections.front().rows);
@@ -228,9 +238,7 @@ PackResult SessionWriter::pack(const Source& file, CacheLayout layout, SessionIn
   }
 
   PackResult result;
-  if (options_.profile != nullptr && !profile_stored_ && !info.is_tokens_only() &&
-      !(info.codec == Codec::kModel && options_.level == kHighestLevel) &&
-      (info.is_lossy() || options_.profile->profile().fits(layout, options_.level))) {
+  if (!profile_stored_ && uses_profile(options_, info, layout)) {
     const uint64_t bytes_before = archive_.size_bytes();
     store_profile(archive_, workers_, *options_.profile);
     result.profile_bytes = archive_.size_bytes() - bytes_before;

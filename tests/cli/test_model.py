@@ -22,7 +22,7 @@ from harness import (
 from tiny_gguf import PLAIN
 
 GREEDY = ["--temp", "0", "--ignore-eos", "-t", "1"]
-TYPES = "bf16 q8_0 q4_0 q4_1 q5_0 q5_1 q2_k q3_k_s q4_k_m q5_k_s q6_k iq4_nl iq4_xs".split(" ")
+TYPES = "bf16 q8_0 q4_0 q4_1 q5_0 q5_1 q2_k q3_k_s q4_k_m q5_k_s q6_k iq4_nl iq4_xs"
 
 
 def beside_llama(model):
@@ -48,7 +48,7 @@ def test_the_pass_agrees_with_llama_cpp(tiny, architecture):
     assert found["cache_error"] < 5e-3 and found["logit_error"] < 5e-3
 
 
-@pytest.mark.parametrize("kind", TYPES)
+@pytest.mark.parametrize("kind", TYPES.split())
 def test_the_pass_reads_quantised_and_split_weights(tiny, kind):
     source = tiny("qwen2", "--uneven", "--layers", "2")
     subprocess.run(["llama-quantize", source, "q.gguf", kind], check=True, capture_output=True)

@@ -56,13 +56,13 @@ TEST_CASE("each level of the model codec runs more layers, with a profile or wit
   const Bytes file = slot.modelled_bytes();
   const ProfileFile* const used = GENERATE(false, true) ? &profile : nullptr;
   uint64_t last = UINT64_MAX;
-  for (const int level : {3, 6, 9}) {
+  for (const int level : {3, 6, 8}) {
     TestArchive archive{.options = {.codec = Codec::kModel, .level = level, .profile = used},
                         .model = 1};
     PackResult result;
     const uint64_t size = archive.pack("a", file, &result) - result.profile_bytes;
     CHECK(size < std::exchange(last, size) - file.size() / 6);
-    CHECK((result.profile_bytes != 0) == (used != nullptr && level != 9));
+    CHECK((result.profile_bytes != 0) == (used != nullptr && level != 8));
     archive.compact();
     CHECK((archive.unpack("a") == file));
   }

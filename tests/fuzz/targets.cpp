@@ -210,14 +210,16 @@ std::vector<Bytes> importer_seeds() {
   return seeds;
 }
 
+void write_gguf_text(std::string_view words, ByteWriter& out) {
+  out.u64(words.size());
+  out.bytes(bytes_of(words));
+}
+
 // The least that the portable pass runs. All its tensors lie in the same q4_0 blocks.
 Bytes runnable_gguf() {
   Bytes gguf;
   ByteWriter out(gguf);
-  const auto text = [&](std::string_view words) {
-    out.u64(words.size());
-    out.bytes(bytes_of(words));
-  };
+  const auto text = [&](std::string_view words) { write_gguf_text(words, out); };
   out.bytes(bytes_of(std::array<uint32_t, 6>{0x46554747, 3, 11, 0, 5, 0}));
   text("general.architecture");
   out.u32(8);
@@ -244,10 +246,7 @@ Bytes runnable_gguf() {
 std::vector<Bytes> model_seeds() {
   Bytes gguf;
   ByteWriter out(gguf);
-  const auto text = [&](std::string_view words) {
-    out.u64(words.size());
-    out.bytes(bytes_of(words));
-  };
+  const auto text = [&](std::string_view words) { write_gguf_text(words, out); };
   out.bytes(bytes_of(std::array<uint32_t, 6>{0x46554747, 3, 1, 0, 6, 0}));
   text("general.architecture");
   out.u32(8);

@@ -56,6 +56,6 @@ class Llama:
         return made, state
 
     def log_probabilities(self, state: Tensor) -> Tensor:
-        """Of the token at each position. The first has nothing before it, and is given the second's."""
+        """Of the token at each position. The first, which has none, is given the second's."""
         after = self.times(self.normed(state, "output_norm"), "token_embd").log_softmax(1)
         return torch.cat([after[:1], after[:-1]])

@@ -113,12 +113,13 @@ def check_scalar(setting: Setting, model: Model) -> None:
     ask("pack", archive, cache, "--name", "model", "--codec", "model", *flags)
     words: list[Word] = ["--name", "tokens", "--prompt", text[: len(text) // 5], "--level", 9]
     short = ask("capture", archive, *words, "--codec", "tokens", *flags)["sessions"][0]["tokens"]
-    for words in (["model", "--against", cache], ["tokens"]):
-        command = [str(word) for word in (KVTRIE, "verify", archive, *words, "-t", 1, *flags)]
+    for session in (["model", "--against", str(cache)], ["tokens"]):
+        command = [str(word) for word in (KVTRIE, "verify", archive, *session, "-t", 1, *flags)]
         subprocess.run(command, check=True, env=os.environ | {"KVTRIE_SIMD": "scalar"})
     setting.report.text(
         f"A `model` session of {len(read_planes(cache)[0])} tokens and a `tokens` one of {short} at"
-        " level 9, written with this target and all cores, decode with the scalar one and one thread."
+        " level 9, written with this target and all cores, decode with the scalar one and one"
+        " thread."
     )
 
 

@@ -39,7 +39,7 @@ POLICIES: dict[str, Policy] = {
 
 def conversations_of(edges: Sequence[Edge]) -> list[list[Route]]:
     routes: list[Route] = []
-    saves = {}
+    saves: dict[str, Route] = {}
     for index, edge in enumerate(edges):
         routes.append([*([] if edge["parent"] is None else routes[edge["parent"]]), index])
         saves |= {name: routes[-1] for name in edge["sessions"]}
@@ -88,8 +88,8 @@ def run(setting: Setting) -> None:
     rows = [["", *(f"room for {share:.0%}" for share in CAPS)]]
     rows += [[name, *(rates(policy, share) for share in CAPS)] for name, policy in POLICIES.items()]
     setting.report.table(
-        f"The agent's {totals['session_count']} saves have {totals['tokens']:,} tokens, and the trie"
-        f" {totals['stored_tokens']:,}. These are the tokens found, of those asked for, and in"
+        f"The agent's {totals['session_count']} saves have {totals['tokens']:,} tokens, and the"
+        f" trie {totals['stored_tokens']:,}. These are the tokens found, of those asked for, and in"
         f" brackets in the first {young} requests. With no cap it is {rates(POLICIES['LRU'], 1)}.",
         rows,
     )

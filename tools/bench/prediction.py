@@ -159,7 +159,9 @@ def tabulate_composition(
     for name, scores in curves.items():
         rates = [at_kl(list(scores.values()), kl, "rate") for kl in QUALITIES.values()]
         rows.append([name, *(f"{rate:.2f}" for rate in rates)])
-    setting.report.table("TurboQuant on what each predictor leaves, with exact sinks.", rows)
+    setting.report.table(
+        "TurboQuant on what each predictor leaves. The sinks stay exact, and are not counted.", rows
+    )
 
 
 def run(setting: Setting) -> None:

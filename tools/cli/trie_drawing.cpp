@@ -72,6 +72,11 @@ std::vector<TrieEdge> trie_edges(Archive& archive, const Footprint& footprint) {
       at = nodes.size();
       nodes.emplace_back();
     }
+    if (holder.info.codec == Codec::kCodedTokens) {
+      nodes[at] = {.tokens = holder.info.tokens.value_or(0),
+                   .size_bytes = holder.record_bytes,
+                   .content = Content::kTokens};
+    }
     nodes[at].sessions.push_back(holder.info.name);
     // Its windows, states and chunks are drawn with its last edge, unless others have them too.
     for (const uint32_t share : holder.shares)
