@@ -60,8 +60,11 @@ def prefill(setting: Setting) -> Point:
     model = setting.models[0]
     text = setting.workloads.document(model, 0).with_suffix(".txt")
     flags: list[Word] = ["--model", model.path, "--file", text, "--no-surprisal", "--level", 1]
-    result = ask("capture", setting.scratch / "cold.kvt", *flags)
-    return Point("prefill", "the text", text.stat().st_size, result["prefill_seconds"])
+    times = [
+        ask("capture", setting.scratch / f"cold-{number}.kvt", *flags)["prefill_seconds"]
+        for number in range(setting.rounds)
+    ]
+    return Point("prefill", "the text", text.stat().st_size, min(times))
 
 
 def plot(points: list[Point], tokens: int, path: Path) -> None:
