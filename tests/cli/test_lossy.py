@@ -103,15 +103,16 @@ def test_a_fresh_prefill_serves_as_the_original(llama):
 
 def test_pack_says_whether_it_measured_and_keeps_to_a_bound(llama):
     model, profile = llama
-    file = cache(model, "a", 2)
+    # For a text so unlike the training text, the calibration promises too much.
+    run("capture", "made.kvt", "--model", model, "--name", "a", "--prompt", "ab" * 300)
+    file = write("a", unpacked("made.kvt", "a"))
     assert "not guaranteed" in run("pack", "y.kvt", file, *LOSSY, "--profile", profile).errors
-    # Here, where this model's divergence levels off, the calibration promises too much.
-    flags = [*LOSSY, "--max-kl", 0.008, "--profile", profile, "--model", model]
+    flags = [*LOSSY, "--max-kl", 0.004, "--profile", profile, "--model", model]
     result = run("pack", "x.kvt", file, *flags, "--json")
     (session,) = json.loads(result.stdout)["sessions"]
     assert "finer steps" in result.errors and "not guaranteed" not in result.errors
     assert (
-        measured("--against", file, "--model", model)["mean_kl"] == session["measured_kl"] <= 0.008
+        measured("--against", file, "--model", model)["mean_kl"] == session["measured_kl"] <= 0.004
     )
     assert ask("inspect", "x.kvt")["bytes"]["reclaimable"] < 5000
     assert ask("pack", "x.kvt", file, *flags)["bytes_added"] == 0

@@ -234,7 +234,7 @@ def test_eviction_can_keep_the_tokens(tiny):
     )
     assert codecs() == {"a": "tokens", "b": "exact", "c": "tokens"}
     assert Path("x.kvt").stat().st_size <= limit
-    assert "must be kept" in run(*words, "--max-size", 9000, status=4).errors
+    assert "others' tokens" in run(*words, "--max-size", 9000, status=4).errors
     run(*words)
     assert codecs()["b"] == "exact" and names("x.kvt") == ["a", "b", "c"]
 

@@ -134,9 +134,10 @@ class Compact final : public Command {
  private:
   [[noreturn]] void refuse_size(uint64_t least_bytes) const {
     fail(ErrorKind::kUnsupported,
-         "the header and what must be kept take {}, more than --max-size {}; raise it, or pin "
+         "the header and the pinned sessions{} take {}, more than --max-size {}; raise it, or pin "
          "fewer",
-         human_size(least_bytes), human_size(max_bytes_));
+         to_tokens() ? ", with the others' tokens," : "", human_size(least_bytes),
+         human_size(max_bytes_));
   }
 
   Plan make_plan(Archive& archive, Context& context) const {

@@ -36,7 +36,7 @@ void announce_conversions(Archive& archive, std::span<const SessionEntry> sessio
     context.warn(
         fmt::format("nothing changes for {}: {}", list_names(some), what_fits(coding.codec())));
   if (const auto& some = names[Conversion::kRowsAreGone]; !some.empty()) {
-    context.note(fmt::format("nothing changes for {}, as the exact rows are gone already",
+    context.note(fmt::format("{} will stay unchanged, as the exact rows are gone already",
                              counted(some.size(), "session")));
   }
   if (wanted.empty()) return;
