@@ -115,4 +115,11 @@ void scatter_rows(Sink& file, const Section& section, const Plane& plane, uint32
   });
 }
 
+std::vector<Token> gather_tokens(const Source& file, const CacheLayout& layout) {
+  if (!layout.has_tokens) return {};
+  std::vector<Token> tokens(layout.sections.front().rows);
+  file.read(layout.sections.front().planes.front().offset, writable_bytes_of(tokens));
+  return tokens;
+}
+
 }  // namespace kvtrie

@@ -14,4 +14,7 @@ void gather_rows(const Source& file, const Section& section, const Plane& plane,
 void scatter_rows(Sink& file, const Section& section, const Plane& plane, uint32_t first_row,
                   ByteView rows);
 
+// Empty if the layout has no token list.
+std::vector<Token> gather_tokens(const Source& file, const CacheLayout& layout);
+
 }  // namespace kvtrie

@@ -253,11 +253,8 @@ void SessionReader::verify_quickly(const Session& session, uint32_t end_position
 
 bool SessionReader::equals(const Session& session, const Source& file) {
   if (file.size() != session.info.source_bytes) return false;
-  if (session.info.is_tokens_only()) {
-    std::vector<Token> tokens(session.layout.sections[0].rows);
-    file.read(session.layout.sections[0].planes[0].offset, writable_bytes_of(tokens));
-    return tokens == read_tokens(session);
-  }
+  if (session.info.is_tokens_only())
+    return gather_tokens(file, session.layout) == read_tokens(session);
   if (session.info.is_lossy() && source_digest(file) == session.info.source) {
     verify(session);
     return true;

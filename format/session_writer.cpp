@@ -37,13 +37,6 @@ bool uses_profile(const CodingOptions& options, const SessionInfo& info,
   return info.is_lossy() || options.profile->profile().fits(layout, options.level);
 }
 
-std::vector<Token> tokens_in(const Source& file, const CacheLayout& layout) {
-  if (!layout.has_tokens) return {};
-  std::vector<Token> tokens(layout.sections.front().rows);
-  file.read(layout.sections.front().planes.front().offset, writable_bytes_of(tokens));
-  return tokens;
-}
-
 // What is known of a session that is packed again with the same bytes.
 SessionInfo merged(const SessionInfo& old, SessionInfo fresh, bool replace) {
   if (!fresh.identity.is_known()) {
@@ -148,10 +141,6 @@ SectionPath SessionWriter::store_section(const Source& file, Session& session, s
 // Returns the number of shared tokens.
 uint32_t SessionWriter::store_content(const Source& file, Session& session,
                                       std::span<const Token> tokens) {
-  for (const Extent gap : gaps_of(session.layout)) {
-    if (gap.size_bytes > kLongestInlineGap)
-      session.layout.arrays.push_back({.offset = gap.offset, .size_bytes = gap.size_bytes});
-  }
   const CacheLayout& layout = session.layout;
   Digest& digest = session.info.digest = {};
   session.info.tokens.reset();
@@ -227,8 +216,11 @@ PackResult SessionWriter::pack(const Source& file, CacheLayout layout, SessionIn
   }
   if (old && !replace && old->info.source_bytes != info.source_bytes)
     refuse_other_bytes(archive_, info.name);
-  gaps_of(layout);  // throws if it is invalid
-  std::vector<Token> tokens = tokens_in(file, layout);
+  for (const Extent gap : gaps_of(layout)) {
+    if (gap.size_bytes > kLongestInlineGap)
+      layout.arrays.push_back({.offset = gap.offset, .size_bytes = gap.size_bytes});
+  }
+  std::vector<Token> tokens = gather_tokens(file, layout);
   choose_codec(file, layout, tokens, info);
   if (old && !replace && codec_of(old->info) != codec_of(info)) {
     fail(ErrorKind::kInvalidArgument,
