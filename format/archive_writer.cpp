@@ -112,6 +112,10 @@ uint64_t ArchiveWriter::attempt(const std::function<void()>& change) {
 void ArchiveWriter::append(RecordKind kind, Digest key, ByteView payload) {
   const uint64_t size = kRecordHeaderBytes + payload.size();
   const uint64_t offset = end_.fetch_add(size);
+  if (offset + size > limit_bytes_) {
+    was_full_ = true;
+    fail(ErrorKind::kUnsupported, "{} has reached its size limit", path().string());
+  }
   write_record(*file_, offset, kind, key, payload);
   if ((offset + size) / kWriteBehindBytes != offset / kWriteBehindBytes) file_->start_sync();
   const std::scoped_lock lock(index_mutex_);

@@ -39,6 +39,9 @@ class ArchiveWriter final : public Archive {
     file_->copy_permissions_of(other);
   }
   FileSystem& file_system() const { return system_; }
+  // A change that would make the file larger fails, and `was_full` tells that this is why.
+  void set_size_limit(uint64_t size_bytes) { limit_bytes_ = size_bytes; }
+  bool was_full() const { return was_full_; }
 
   // The rest belong inside `transact`. Those for blocks may be called from several threads.
 
@@ -69,6 +72,8 @@ class ArchiveWriter final : public Archive {
   bool remove_if_unused_ = false;
   bool is_draft_ = false;
   bool slots_touched_ = false;
+  uint64_t limit_bytes_ = UINT64_MAX;
+  std::atomic<bool> was_full_ = false;
   Commit pending_;
   std::unordered_set<Digest, DigestHash> claimed_;
 };

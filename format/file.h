@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <optional>
 
@@ -23,6 +24,9 @@ class Sink {
   virtual ~Sink() = default;
   virtual void write(uint64_t offset, ByteView bytes) = 0;
 };
+
+// Gives the sink for a file of that size.
+using OpenSink = std::function<Sink&(uint64_t size_bytes)>;
 
 // Two equal statuses mean the same file, unchanged.
 struct FileStatus {

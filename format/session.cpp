@@ -1,5 +1,7 @@
 #include "format/session.h"
 
+#include <chrono>
+
 #include <numeric>
 
 #include "codec/entropy/packed_bytes.h"
@@ -202,6 +204,10 @@ Session decode_session(ByteView payload) {
   const ByteView skeleton = in.rest();
   session.skeleton.assign(skeleton.begin(), skeleton.end());
   return session;
+}
+
+int64_t now_ns() {
+  return std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
 }
 
 Bytes encode_use(Use use) {

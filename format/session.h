@@ -97,6 +97,10 @@ struct Use {
   int64_t last_s = 0;
 };
 
+// As sessions record times.
+int64_t now_ns();
+inline int64_t now_s() { return now_ns() / 1'000'000'000; }
+
 inline Digest session_key(std::string_view name) { return digest_of(bytes_of(name)); }
 
 // Throws, saying why, unless the name, labels and identity can be stored.

@@ -20,11 +20,11 @@ IndexKey key_of(uint64_t node, uint64_t entry) {
 uint64_t edge_entry(Token token) { return kFirstEdge | static_cast<uint32_t>(token); }
 uint64_t session_entry(const SessionInfo& info) { return session_key(info.name).low >> 1; }
 
-size_t common_length(std::span<const Token> a, std::span<const Token> b) {
-  return static_cast<size_t>(std::ranges::mismatch(a, b).in1 - a.begin());
-}
-
 }  // namespace
+
+uint32_t common_length(std::span<const Token> a, std::span<const Token> b) {
+  return static_cast<uint32_t>(std::ranges::mismatch(a, b).in1 - a.begin());
+}
 
 TokenIndex::TokenIndex(Archive& archive, SessionReader& reader)
     : archive_(archive), reader_(reader) {
@@ -193,7 +193,7 @@ std::optional<PrefixMatch> TokenIndex::search(const ModelIdentity& identity,
   // Each walk is over sessions that share equally many tokens, so it ends at one that supplies all.
   const Visit consider = [&](const Stored& stored) {
     if (!stored.session.info.identity.is_same_model(identity)) return true;
-    const auto common = static_cast<uint32_t>(common_length(prompt, stored.tokens));
+    const uint32_t common = common_length(prompt, stored.tokens);
     const uint32_t tokens = usable(stored.session, common);
     if (tokens > supplied()) best = {.session = stored.session, .tokens = tokens};
     return tokens < common;

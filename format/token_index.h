@@ -7,6 +7,8 @@
 
 namespace kvtrie {
 
+uint32_t common_length(std::span<const Token> a, std::span<const Token> b);
+
 struct PrefixMatch {
   Session session;
   uint32_t tokens = 0;

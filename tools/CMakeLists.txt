@@ -1,5 +1,6 @@
 find_package(nlohmann_json REQUIRED)
 add_subdirectory(interchange)
 add_subdirectory(engine)
+add_subdirectory(serve)
 add_subdirectory(cli)
 add_subdirectory(bench)

@@ -4,12 +4,33 @@ import sys
 from pathlib import Path
 
 import pytest
+from harness import CURRENT_SERVER
 
 
 @pytest.fixture(autouse=True)
 def own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path.parent / "cache"))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "current" in item.fixturenames:
+            item.add_marker("current")
+
+
+@pytest.fixture
+def current():
+    """A llama-server that writes ggsq 4."""
+    if not CURRENT_SERVER:
+        pytest.skip("NOT TESTED against a current llama-server; `./run test-current` builds one")
+    return CURRENT_SERVER
+
+
+@pytest.fixture(params=["conda", pytest.param("current", marks=pytest.mark.current)])
+def build(request):
+    return "llama-server" if request.param == "conda" else request.getfixturevalue("current")
 
 
 @pytest.fixture(scope="session")

@@ -12,10 +12,13 @@ import urllib.request
 from pathlib import Path
 
 import numpy as np
+import tiny_gguf
 
 ROOT = Path(__file__).resolve().parents[2]
 PROGRAM = Path(os.environ.get("KVTRIE_PROGRAM", ROOT / "build" / "bin" / "kvtrie"))
 STATES = ROOT / "tests" / "states"
+CURRENT_SERVER = os.environ.get("KVTRIE_CURRENT_SERVER")
+SMALL_SERVER = ["-c", "2048", "-t", "1", "--no-warmup", "--offline"]
 STRESS = "KVTRIE_STRESS" in os.environ
 WORDS = "the tide rose and fell over a grey stone wall while gulls called out to sea"
 
@@ -82,6 +85,16 @@ def cache(model, name, seed, *flags, characters=600):
     return write(name, unpacked("made.kvt", name))
 
 
+def write_adapter(path, seed):
+    rng = np.random.default_rng(seed)
+    settings = {"general.architecture": "llama", "general.type": "adapter", "adapter.type": "lora"}
+    tensors = {
+        "blk.0.attn_v.weight.lora_a": rng.standard_normal((4, 256), np.float32),
+        "blk.0.attn_v.weight.lora_b": rng.standard_normal((128, 4), np.float32),
+    }
+    tiny_gguf.write(path, [tiny_gguf.record(*item) for item in settings.items()], tensors)
+
+
 def flip(path, offset):
     content = bytearray(Path(path).read_bytes())
     content[offset] ^= 1
@@ -94,23 +107,27 @@ def tokens_of(path):
 
 
 class Server:
-    """The environment's own llama-server, on the loopback address."""
+    """A llama-server, or a proxy for one, on the loopback address."""
 
-    def __init__(self, port):
+    def __init__(self, port, key=None):
+        self.port = port
         self.url = f"http://127.0.0.1:{port}"
+        self.headers = {"Content-Type": "application/json"}
+        self.headers |= {"Authorization": f"Bearer {key}"} if key else {}
         self.opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
-    def call(self, route, body=None):
-        data = json.dumps(body).encode() if body else None
-        request = urllib.request.Request(
-            self.url + route, data, {"Content-Type": "application/json"}
-        )
+    def fetch(self, route, body=None):
+        data = json.dumps(body).encode() if isinstance(body, dict) else body
+        request = urllib.request.Request(self.url + route, data, self.headers)
         with self.opener.open(request, timeout=120) as reply:
-            return json.loads(reply.read().decode(errors="replace"))
+            return reply.read().decode(errors="replace")
 
-    def complete(self, prompt, count):
+    def call(self, route, body=None):
+        return json.loads(self.fetch(route, body))
+
+    def complete(self, prompt, count, **more):
         body = {"prompt": prompt, "n_predict": count, "temperature": 0, "return_tokens": True}
-        return self.call("/completion", body | {"ignore_eos": True})
+        return self.call("/completion", body | {"ignore_eos": True} | more)
 
     def tokenize(self, text, at_start=False):
         return self.call("/tokenize", {"content": text, "add_special": at_start})["tokens"]
@@ -121,31 +138,43 @@ class Server:
     def restore(self, name):
         return self.call("/slots/0?action=restore", {"filename": name})["n_restored"]
 
+    def is_healthy(self):
+        with contextlib.suppress(urllib.error.URLError, ConnectionError):
+            return self.call("/health")
+        return False
 
-@contextlib.contextmanager
-def llama_server(model, folder, *flags):
-    Path(folder).mkdir(exist_ok=True)
+
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    command = ["llama-server", "-m", model, "--host", "127.0.0.1", "--port", str(port), "-np", "1"]
-    command += ["-c", "2048", "-t", "1", "--slot-save-path", folder, "--no-warmup", "--offline"]
-    with open(Path(folder).parent / "server.log", "w") as log:
-        process = subprocess.Popen(
-            [*command, "--ctx-checkpoints", "0", *flags], stdout=log, stderr=log
-        )
+        return probe.getsockname()[1]
+
+
+def wait_until(condition, process=None):
+    deadline = time.monotonic() + 120
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never came to pass"
+        assert process is None or process.poll() is None, "the process has ended"
+        time.sleep(0.01)
+    return result
+
+
+@contextlib.contextmanager
+def stock_server(model, folder, *flags, program="llama-server", port=None):
+    """With its default slots and checkpoints."""
+    Path(folder).mkdir(exist_ok=True)
+    server = Server(port or free_port())
+    command = [program, "-m", model, "--host", "127.0.0.1", "--port", server.port, *SMALL_SERVER]
+    command += ["--slot-save-path", folder, *flags]
+    with open(Path(folder).parent / "server.log", "a") as log:
+        server.process = subprocess.Popen([*map(str, command)], stdout=log, stderr=log)
     try:
-        server = Server(port)
-        deadline = time.monotonic() + 120
-        while True:
-            assert process.poll() is None and time.monotonic() < deadline, (
-                "llama-server did not start"
-            )
-            with contextlib.suppress(urllib.error.URLError, ConnectionError):
-                server.call("/health")
-                break
-            time.sleep(0.05)
+        wait_until(server.is_healthy, server.process)
         yield server
     finally:
-        process.kill()
-        process.wait()
+        server.process.kill()
+        server.process.wait()
+
+
+def llama_server(model, folder, *flags, **options):
+    return stock_server(model, folder, "-np", "1", "--ctx-checkpoints", "0", *flags, **options)

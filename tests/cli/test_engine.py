@@ -6,10 +6,8 @@ import shutil
 import struct
 from pathlib import Path
 
-import numpy as np
 import pytest
-import tiny_gguf
-from harness import STATES, ask, flip, llama_server, refused, run, tokens_of, write
+from harness import STATES, ask, flip, llama_server, refused, run, tokens_of, write, write_adapter
 
 # The tiny models' tokens are bytes, so a text of n characters has n + 2: BOS and a leading space.
 STORY = "".join(f"On day {day} the tide rose {day * 7 % 11} feet. " for day in range(30))
@@ -169,16 +167,6 @@ def test_another_model_is_refused_with_both_fingerprints(tiny):
     refused("resume", "x.kvt", "a", "--model", model, "--rope-freq-base", "5000", status=5)
     refused("resume", "x.kvt", "a", "--model", model, "-ctk", "q8_0", status=5)
     assert resume(write("renamed.gguf", model.read_bytes()), "a")["restored_tokens"] == 51
-
-
-def write_adapter(path, seed):
-    rng = np.random.default_rng(seed)
-    settings = {"general.architecture": "llama", "general.type": "adapter", "adapter.type": "lora"}
-    tensors = {
-        "blk.0.attn_v.weight.lora_a": rng.standard_normal((4, 256), np.float32),
-        "blk.0.attn_v.weight.lora_b": rng.standard_normal((128, 4), np.float32),
-    }
-    tiny_gguf.write(path, [tiny_gguf.record(*item) for item in settings.items()], tensors)
 
 
 def test_each_adapter_and_scale_is_an_identity(tiny):

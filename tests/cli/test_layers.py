@@ -7,7 +7,7 @@ def test_includes_point_one_way():
     allowed = {"codec": {"codec"}, "format": {"codec", "format"}}
     allowed["tools"] = {"codec", "format", "tools"}
     confined = {"hwy/": "_simd.cpp", "boost/": "options.cpp", "llama.h": "llama_engine.cpp"}
-    confined["ggml"] = "_ggml.cpp"
+    confined |= {"ggml": "_ggml.cpp", "httplib.h": "http.cpp"}
     confined["xtensor"] = ("linear_algebra.cpp", "regression.cpp", "panel_fit.cpp", "panel_fit.h")
     sources = [p for top in allowed for p in (ROOT / top).rglob("*") if p.suffix in (".h", ".cpp")]
     assert len(sources) > 100

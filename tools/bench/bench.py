@@ -15,6 +15,7 @@ import plain
 import policies
 import prediction
 import restoring
+import serving
 import training
 from report import Report
 from setting import FAST, Setting
@@ -32,6 +33,7 @@ PARTS: dict[str, Callable[[Setting], None]] = {
     "prediction": prediction.run,
     "policies": policies.run,
     "agent": agent.run,
+    "serve": serving.run,
     "near-copies": near_copies.run,
     "sharing": plain.sharing,
     "speed": plain.speeds,

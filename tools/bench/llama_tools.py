@@ -1,4 +1,4 @@
-"""What the benchmark needs of conda-forge's llama.cpp programs: a slot, and quantised weights."""
+"""What the benchmark needs of llama.cpp's programs: a server, a slot, and quantised weights."""
 
 import contextlib
 import dataclasses
@@ -8,13 +8,15 @@ import subprocess
 import time
 import urllib.error
 import urllib.request
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from timing import ROOT, WORK
+from timing import ROOT, WORK, Word
 from workloads import Model
 
 PROGRAMS = ROOT / ".pixi" / "envs" / "default" / "bin"
+SERVER = PROGRAMS / "llama-server"
 START_SECONDS = 120
 
 
@@ -28,22 +30,22 @@ def quantised(model: Model, kind: str) -> Model:
     return dataclasses.replace(model, name=f"{model.name}-{kind}", path=path)
 
 
-def call(port: int, route: str, body: dict[str, Any] | None = None) -> None:
+def call(port: int, route: str, body: dict[str, Any] | None = None) -> Any:
     data = json.dumps(body).encode() if body else None
     headers = {"Content-Type": "application/json"}
     request = urllib.request.Request(f"http://127.0.0.1:{port}{route}", data, headers)
-    urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request).close()
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as reply:
+        return json.loads(reply.read().decode(errors="replace"))
 
 
-def served_slot(model: Model, text: str, generated: int, path: Path) -> Path:
-    """The slot that a stock llama-server saves after the text and so many tokens of its own."""
-    if path.exists():
-        return path
+@contextlib.contextmanager
+def stock_server(model: Model, folder: Path, *flags: Word, program: Word = SERVER) -> Iterator[int]:
+    """Its port, once it answers."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    words = [PROGRAMS / "llama-server", "-m", model.path, "--host", "127.0.0.1", "--port", port]
-    words += ["-np", 1, "-c", model.positions, "--slot-save-path", path.parent, "--offline"]
+    words = [program, "-m", model.path, "--host", "127.0.0.1", "--port", port, "--offline"]
+    words += ["-c", model.positions, "--slot-save-path", folder, *flags]
     with subprocess.Popen([str(word) for word in words], stderr=subprocess.DEVNULL) as server:
         try:
             for _ in range(10 * START_SECONDS):
@@ -51,9 +53,16 @@ def served_slot(model: Model, text: str, generated: int, path: Path) -> Path:
                     call(port, "/health")
                     break
                 time.sleep(0.1)
+            yield port
+        finally:
+            server.kill()
+
+
+def served_slot(model: Model, text: str, generated: int, path: Path) -> Path:
+    """The slot that a stock llama-server saves after the text and so many tokens of its own."""
+    if not path.exists():
+        with stock_server(model, path.parent, "-np", 1) as port:
             request = {"prompt": text, "n_predict": generated, "seed": 1, "ignore_eos": True}
             call(port, "/completion", request)
             call(port, "/slots/0?action=save", {"filename": path.name})
-        finally:
-            server.kill()
     return path

@@ -87,16 +87,19 @@ class Workloads:
                 caches.append(self.cache_of(model, path, text[number * len(text) // count :]))
         return caches
 
+    def conversations(self, count: int) -> list[list[dict[str, str]]]:
+        """The agent's, one trial of each task."""
+        lines = (self.corpus / "agent-airline.jsonl").read_text().splitlines()
+        return [json.loads(line)["messages"] for line in sorted(lines)[::4][:count]]
+
     def agent_archive(self, model: Model, conversations: int) -> Path:
-        """One trial of each task, saved after every assistant turn while it fits the context."""
+        """Saved after every assistant turn while it fits the context."""
         path = self.folder / f"{model.name}-{model.tokens}-agent-{conversations}.kvt"
         if path.exists():
             return path
         draft, turn = path.with_suffix(".draft"), self.folder / "turn.jsonl"
         draft.unlink(missing_ok=True)
-        lines = (self.corpus / "agent-airline.jsonl").read_text().splitlines()
-        for number, line in enumerate(sorted(lines)[::4][:conversations]):
-            messages = json.loads(line)["messages"]
+        for number, messages in enumerate(self.conversations(conversations)):
             for last, message in enumerate(messages):
                 if message["role"] != "assistant":
                     continue

@@ -12,6 +12,7 @@ add_library(kvtrie_cli
   cmd_remove.cpp
   cmd_repair.cpp
   cmd_resume.cpp
+  cmd_serve.cpp
   cmd_train.cpp
   cmd_unpack.cpp
   cmd_verify.cpp
@@ -30,12 +31,14 @@ add_library(kvtrie_cli
   options.cpp
   pack_report.cpp
   progress.cpp
+  served_model.cpp
   text.cpp
   training_text.cpp
-  trie_drawing.cpp)
+  trie_drawing.cpp
+  unpack_flags.cpp)
 target_compile_definitions(kvtrie_cli PRIVATE KVTRIE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(kvtrie_cli
-  PUBLIC kvtrie_engine nlohmann_json::nlohmann_json
+  PUBLIC kvtrie_engine kvtrie_serve nlohmann_json::nlohmann_json
   PRIVATE Boost::program_options)
 # Commands spend their time in the libraries, and these files take the longest to compile.
 target_compile_options(kvtrie_cli PRIVATE -O1)

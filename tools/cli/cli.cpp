@@ -15,7 +15,7 @@ struct CommandEntry {
   std::unique_ptr<Command> (*make)();
 };
 
-constexpr std::array<CommandEntry, 13> kCommands{{
+constexpr std::array<CommandEntry, 14> kCommands{{
     {"pack", "Add cache files to an archive", make_pack},
     {"unpack", "Get the files back, byte for byte", make_unpack},
     {"list", "List the sessions", make_list},
@@ -24,6 +24,7 @@ constexpr std::array<CommandEntry, 13> kCommands{{
     {"verify", "Check that sessions decode to what was packed", make_verify},
     {"capture", "Prefill a text with a model, and store its cache", make_capture},
     {"resume", "Restore a cache, and generate from it", make_resume},
+    {"serve", "Save and restore a llama-server's slots as clients use it", make_serve},
     {"train", "Fit a profile, which makes a model's caches smaller", make_train},
     {"remove", "Remove sessions", make_remove},
     {"copy", "Copy some sessions to a new archive", make_copy},

@@ -1,13 +1,12 @@
 #include <cerrno>
-#include <cstdlib>
 #include <fstream>
 #include <set>
 
 #include "format/session_reader.h"
 #include "format/verify.h"
-#include "tools/cli/engine_run.h"
 #include "tools/cli/names.h"
 #include "tools/cli/text.h"
+#include "tools/cli/unpack_flags.h"
 
 namespace kvtrie {
 namespace {
@@ -72,18 +71,20 @@ fs::path path_in(const fs::path& folder, const std::string& name,
 class Unpack final : public Command {
  public:
   Usage usage() const override {
-    return {"ARCHIVE [NAME...] -o PATH", 1, SIZE_MAX,
-            "With one name, PATH is the file to write, an existing folder, or - for standard "
-            "output. With no\n"
-            "name or several, PATH is a folder. A file appears only once it is whole and checked.\n"
-            "The codecs model and tokens need --model. Of tokens it computes a slot file again.",
-            "kvtrie unpack chats.kvt monday.bin -o slots/"};
+    return {
+        "ARCHIVE [NAME...] -o PATH", 1, SIZE_MAX,
+        "With one name, PATH is the file to write, an existing folder, or - for standard "
+        "output. With no\n"
+        "name or several, PATH is a folder. A file appears only once it is whole and checked.\n"
+        "The codecs model and tokens need --model. Of tokens it computes a slot file again.\n"
+        "--prefix, --as, --streams, --transpose-v and --for rewrite a cache for another server.",
+        "kvtrie unpack chats.kvt monday.bin -o slots/"};
   }
 
   void declare(Options& options) override {
     options.text("output,o", "PATH", output_, "where to write");
     options.flag("force,f", force_, "overwrite files");
-    run_.declare_engine(options);
+    flags_.declare(options);
   }
 
   void run(Operands operands, Context& context) override {
@@ -98,7 +99,7 @@ class Unpack final : public Command {
       fail(ErrorKind::kInvalidArgument,
            "a cache is binary, and standard output is a terminal; redirect it");
     }
-    run_.identify_model(context, false);
+    flags_.load(context);
     Archive& archive = context.read(operands[0]);
     std::error_code ignored;
     if (one && (to_stdout || fs::is_other(output, ignored)))
@@ -129,18 +130,6 @@ class Unpack final : public Command {
   }
 
  private:
-  // The session's file, into the sink that `open` gives for its size.
-  void produce(Archive& archive, SessionReader& reader, const Session& session,
-               const std::function<Sink&(uint64_t)>& open, Context& context) {
-    refuse_if_it_needs_model(context.workers(), session.info);
-    if (!session.info.is_tokens_only())
-      return reader.unpack(session, open(session.info.source_bytes));
-    run_.compute(run_.read_named(archive, session.info.name, context), false, context);
-    const ByteView file = run_.conversation().save();
-    open(file.size()).write(0, file);
-    warn_recomputed(context, session.info.name);
-  }
-
   // A session that is damaged, or of another model, does not stop the others.
   void write_files(Archive& archive, const std::vector<Output>& outputs, const fs::path& folder,
                    NewFolders& folders, Context& context) {
@@ -163,7 +152,7 @@ class Unpack final : public Command {
           file->allocate(size);
           return *file;
         };
-        produce(archive, reader, session, open, context);
+        flags_.write(archive, reader, session, open, context);
         file->set_modified(session.info.modified_ns);
         if (!file->publish(force_)) refuse_existing(output.path);
         total_bytes += file->size();
@@ -216,15 +205,13 @@ class Unpack final : public Command {
       size = wanted;
       buffer.resize(std::min(size, kLargestInMemoryBytes));
       if (size == buffer.size()) return memory.emplace(buffer);
-      const char* const folder = std::getenv("TMPDIR");
-      spill = context.files().create(
-          fs::path(folder != nullptr && *folder != '\0' ? folder : "/var/tmp") / "kvtrie-output");
+      spill = context.files().create(scratch_path());
       spill->allocate(size);
       return *spill;
     };
     context.progress().begin("unpacking", session.info.source_bytes);
     SessionReader reader(archive, context.workers());
-    naming_damage("'" + name + "'", [&] { produce(archive, reader, session, open, context); });
+    naming_damage("'" + name + "'", [&] { flags_.write(archive, reader, session, open, context); });
     context.progress().end();
     std::ofstream device;
     if (!to_stdout) device.open(output, std::ios::binary);
@@ -242,7 +229,7 @@ class Unpack final : public Command {
 
   std::optional<std::string> output_;
   bool force_ = false;
-  EngineRun run_;
+  UnpackFlags flags_;
 };
 
 }  // namespace

@@ -100,8 +100,4 @@ void Context::close() {
   }
 }
 
-int64_t now_ns() {
-  return std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
-}
-
 }  // namespace kvtrie

@@ -60,7 +60,4 @@ class Context {
   std::string archive_path_;
 };
 
-int64_t now_ns();
-inline int64_t now_s() { return now_ns() / 1'000'000'000; }
-
 }  // namespace kvtrie

@@ -12,10 +12,6 @@ namespace {
 
 constexpr auto kFirstCacheType = static_cast<size_t>(ElementType::kF32);
 
-// The model reads a context's last rows the most closely, and only a lossy session's own last rows
-// are refined. So of a shorter prefix, this many are computed again.
-constexpr uint32_t kRecomputedTokens = 64;
-
 void declare_type(Options& options, std::string_view name, std::optional<ElementType>& type) {
   std::vector<std::string> words;
   for (size_t i = kFirstCacheType; i <= static_cast<size_t>(kLastElementType); ++i) {
@@ -68,9 +64,8 @@ void EngineRun::declare_storing(Options& options) {
 
 void EngineRun::declare(Options& options) {
   declare_text(options, "the text");
-  options.choice(
-      "trust", {"computed", "imported", "lossy", "any"},
-      [this](size_t i) { trust_ = static_cast<Origin>(i); },
+  declare_trust(
+      options, trust_,
       "which sessions may supply a prefix; the default, imported, leaves out files that may be "
       "context-shifted or have no recorded model, continuations of lossy sessions, and lossy ones "
       "if the result is stored exactly");
@@ -122,11 +117,7 @@ StoredState EngineRun::read_named(Archive& archive, const std::string& name,
   const SessionEntry entry = archive.require_session(name);
   Session session = naming_damage(owner, [&] { return archive.read_session(entry); });
   const ModelIdentity recorded = session.info.identity;
-  if (recorded.is_known() && !recorded.is_same_model(identity())) {
-    fail(ErrorKind::kModelMismatch,
-         "{} was made by {}, and {} is {}; give the model, adapters and RoPE flags that made it",
-         owner, recorded.describe(), model_.model().value_or(""), identity().describe());
-  }
+  model_.check_same(session.info);
   SessionReader reader(archive, context.workers());
   const bool runs_model = session.info.codec == Codec::kCodedTokens;
   if (runs_model) context.progress().begin("decoding the tokens", session.info.source_bytes);
@@ -188,12 +179,8 @@ void EngineRun::check_length(size_t tokens, std::string_view what) const {
 
 uint32_t EngineRun::usable(const StoredState& stored, std::span<const Token> prompt,
                            size_t most) const {
-  const auto common =
-      static_cast<size_t>(std::ranges::mismatch(prompt, stored.tokens).in1 - prompt.begin());
-  auto count = static_cast<uint32_t>(std::min(common, most));
-  if (stored.session.info.is_lossy() && count + kRecomputedTokens < stored.cached_tokens)
-    count -= std::min(count, kRecomputedTokens);
-  return stored.restorable(count, engine_->window());
+  return stored.usable(common_length(prompt.first(std::min(most, prompt.size())), stored.tokens),
+                       engine_->window());
 }
 
 std::optional<StoredState> EngineRun::search(Archive& archive, const ModelIdentity& identity,

@@ -30,7 +30,7 @@ Fidelity measure_session(EngineRun& run, Archive& archive, const std::string& na
   uint32_t count = stored.cached_tokens;
   // No cache holds logits, so with no text the last token is run again, where it can be.
   if (!judging.text && count == stored.tokens.size() && count > 1 &&
-      stored.restorable(count - 1, run.engine().window()) != 0)
+      stored.restorable(count - 1, run.engine().window()) == count - 1)
     --count;
   if (count == 0) fail(ErrorKind::kUnsupported, "'{}' has no tokens to continue", name);
   if (count + kLeastRoom > run.context_tokens()) {

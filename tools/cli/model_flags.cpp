@@ -92,6 +92,7 @@ void ModelFlags::load(Context& context) {
         model.model.number(flag.model_key) == std::bit_cast<uint32_t>(*value);
     if (value && !is_models_own) settings.push_back(fmt::format("{}={}", flag.name, *value));
   }
+  settings.insert(settings.end(), other_settings_.begin(), other_settings_.end());
   if (!model_) {
     if (!settings.empty())
       fail(ErrorKind::kInvalidArgument, "--lora and the RoPE flags need --model");
@@ -109,8 +110,33 @@ void ModelFlags::load(Context& context) {
   context.workers().set_model({.identity = identity_, .open = [this] { return open_weights(); }});
 }
 
+ModelFlags ModelFlags::with_files(std::string model, std::vector<Adapter> adapters,
+                                  std::vector<std::string> settings) const {
+  ModelFlags other = *this;
+  other.model_ = std::move(model);
+  other.adapters_ = std::move(adapters);
+  other.other_settings_ = std::move(settings);
+  return other;
+}
+
+std::vector<std::string> ModelFlags::arguments() const {
+  std::vector<std::string> words;
+  std::vector<std::string> scaled(adapters_.size());
+  std::ranges::transform(adapters_, scaled.begin(), [](const Adapter& adapter) {
+    return fmt::format("{}:{}", adapter.path, adapter.scale);
+  });
+  if (!scaled.empty()) words = {"--lora-scaled", fmt::format("{}", fmt::join(scaled, ","))};
+  if (rope_.scaling) words.insert(words.end(), {"--rope-scaling", *rope_.scaling});
+  for (const RopeFlag& flag : kRopeFlags) {
+    if (const std::optional<float>& value = rope_.*flag.field)
+      words.insert(words.end(), {fmt::format("--{}", flag.name), fmt::format("{}", *value)});
+  }
+  return words;
+}
+
 std::unique_ptr<const ModelWeights> ModelFlags::open_weights() const {
   const std::string path = model_.value_or("");
+  if (!other_settings_.empty()) refuse_to_run(path, "it takes no " + other_settings_.front());
   if (std::ranges::any_of(adapters_, [](const Adapter& adapter) { return adapter.scale != 0; }))
     refuse_to_run(path, "it takes no adapters");
   if (rope_.yarn_ext_factor.value_or(0) > 0) refuse_to_run(path, "its RoPE is scaled by yarn");
@@ -121,6 +147,17 @@ std::unique_ptr<const ModelWeights> ModelFlags::open_weights() const {
 
 ModelHints ModelFlags::hints() const {
   return gguf_ ? hints_of(*gguf_, rope_) : ModelHints{.kv_heads = identity_.kv_heads};
+}
+
+uint32_t ModelFlags::window() const {
+  return gguf_ ? static_cast<uint32_t>(gguf_->number("attention.sliding_window")) : 0;
+}
+
+void ModelFlags::check_same(const SessionInfo& info) const {
+  if (!model_ || !info.identity.is_known() || info.identity.is_same_model(identity_)) return;
+  fail(ErrorKind::kModelMismatch,
+       "'{}' was made by {}, and {} is {}; give the model, adapters and RoPE flags that made it",
+       info.name, info.identity.describe(), *model_, identity_.describe());
 }
 
 void ModelFlags::apply_to(ModelIdentity& identity) const {
@@ -152,6 +189,12 @@ void ModelFlags::check_tokens(std::span<const Token> tokens, std::string_view ow
          "that made it",
          owner, model_.value_or(""), largest, gguf_->vocabulary);
   }
+}
+
+void declare_trust(Options& options, std::optional<Origin>& trust, const char* help) {
+  options.choice(
+      "trust", {"computed", "imported", "lossy", "any"},
+      [&trust](size_t i) { trust = static_cast<Origin>(i); }, help);
 }
 
 void declare_labels(Options& options, std::map<std::string, std::string>& labels) {

@@ -6,7 +6,9 @@ add_library(kvtrie_interchange
   llama_body.cpp
   llama_restore.cpp
   llama_state.cpp
+  slot_conversion.cpp
   source_cursor.cpp
+  stored_state.cpp
   text_file.cpp
   weight_types.cpp)
 target_link_libraries(kvtrie_interchange PUBLIC kvtrie_format PRIVATE nlohmann_json::nlohmann_json)

@@ -16,8 +16,7 @@ constexpr size_t kMostTrailerBodies = kMaxSections / 4;
 void expect(bool holds, std::string_view otherwise) { SourceCursor::expect(holds, otherwise); }
 
 BodyDialect dialect_of(const LlamaState& state) {
-  return {.version = state.version - (state.whole_context ? kContextVersionOffset : 0),
-          .whole_context = state.whole_context};
+  return {.version = state.sequence_version(), .whole_context = state.whole_context};
 }
 
 void read_tokens(SourceCursor& in, LlamaState& state) {
@@ -28,6 +27,7 @@ void read_tokens(SourceCursor& in, LlamaState& state) {
   const uint64_t end = in.offset();
   in.seek(state.tokens_offset);
   if (words >= 4 && in.i32() == -1 && in.u32() == 1) {
+    state.packed_tokens = true;
     state.tokens = in.u32();
     expect(state.tokens <= words - 4, "its packed token list is malformed");
     state.tokens_offset = in.offset();
@@ -90,8 +90,14 @@ void read_trailers(SourceCursor& in, LlamaState& state) {
       continue;
     }
     for (uint32_t left = in.u32(); left > 0; --left, ++state.checkpoints) {
-      in.skip(16);  // its token count and range of positions
-      for (int blob = 0; blob < 3; ++blob) read_trailer_blob(in, state);
+      const uint64_t tokens = in.u64();
+      in.skip(8);  // its range of positions
+      const size_t body = state.trailer_bodies.size();
+      read_trailer_blob(in, state);
+      if (state.trailer_bodies.size() > body && tokens <= state.tokens)
+        state.readable_checkpoints.push_back(
+            {.tokens = static_cast<uint32_t>(tokens), .body = body});
+      for (int blob = 0; blob < 2; ++blob) read_trailer_blob(in, state);
     }
   }
 }
@@ -145,6 +151,10 @@ void add_body(const LlamaBody& body, bool is_main, CacheLayout& layout) {
 }
 
 }  // namespace
+
+uint32_t LlamaState::sequence_version() const {
+  return version - (whole_context ? kContextVersionOffset : 0);
+}
 
 const CellGroup* LlamaState::first_attention() const {
   for (const LlamaSection& section : body) {

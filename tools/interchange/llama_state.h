@@ -8,21 +8,30 @@
 
 namespace kvtrie {
 
+// The window or recurrent sections as they were after fewer tokens.
+struct Checkpoint {
+  uint32_t tokens = 0;
+  size_t body = 0;  // among the trailers'
+};
+
 // A file that llama.cpp saved: a server's slot (`ggsq`) or a whole context (`ggsn`).
 struct LlamaState {
   bool whole_context = false;
   uint32_t version = 0;
   uint64_t tokens_offset = 0;
   uint32_t tokens = 0;
+  bool packed_tokens = false;
   uint32_t media = 0;        // images or sounds among the tokens
   std::string architecture;  // `ggsn` only
   LlamaBody body;
   uint32_t checkpoints = 0;
+  std::vector<Checkpoint> readable_checkpoints;
   bool has_draft = false;
   std::vector<LlamaBody> trailer_bodies;  // the states inside trailers that could be read
   uint64_t tail_bytes = 0;                // after all that is understood
 
   std::string_view format() const { return whole_context ? "ggsn" : "ggsq"; }
+  uint32_t sequence_version() const;
   // The first stream of the first attention section that has any K.
   const CellGroup* first_attention() const;
   // Only then does its rotation matter.

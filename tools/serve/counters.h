@@ -1,0 +1,59 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <vector>
+
+namespace kvtrie {
+
+enum class Counter : uint8_t {
+  kRequests,
+  kPromptTokens,
+  kReusedTokens,
+  kRestores,
+  kRestoredTokens,
+  kRestoreSeconds,
+  kSaves,
+  kSaveSeconds,
+  kArchiveBytes,
+  kSlotFileBytes,
+  kEvictions,
+  kWarnings,
+  kRestarts,
+};
+
+// What the proxy tells of its work. Any thread may use it.
+class Counters {
+ public:
+  using Line = std::function<void(std::string_view)>;
+
+  Counters(Line note, Line warn) : note_(std::move(note)), warn_(std::move(warn)) {}
+
+  template <class Number>
+  void add(Counter counter, Number amount) {
+    values_[static_cast<size_t>(counter)] += static_cast<double>(amount);
+  }
+  void note(std::string_view line) const { note_(line); }
+  void warn(std::string_view line) {
+    add(Counter::kWarnings, 1);
+    warn_(line);
+  }
+
+  // Runs `work`. If that fails, but for an interruption, this warns of `outcome` and the cause, and
+  // returns false.
+  bool attempt(std::string_view outcome, const std::function<void()>& work);
+
+  std::vector<std::pair<std::string, double>> values() const;
+  // In Prometheus's text format.
+  std::string exposition() const;
+
+ private:
+  Line note_;
+  Line warn_;
+  std::array<std::atomic<double>, static_cast<size_t>(Counter::kRestarts) + 1> values_{};
+};
+
+}  // namespace kvtrie
