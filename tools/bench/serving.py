@@ -35,6 +35,7 @@ class Reply:
     reused: int = 0
     first_seconds: float = 0
     seconds: float = 0
+    server_seconds: float = 0
 
 
 def chat(port: int, messages: Messages, tokens: int = REPLY_TOKENS) -> Reply:
@@ -49,7 +50,9 @@ def chat(port: int, messages: Messages, tokens: int = REPLY_TOKENS) -> Reply:
             reply.seconds = time.perf_counter() - start
             if reply.text and not reply.first_seconds:
                 reply.first_seconds = reply.seconds
-            reply.reused = getattr(chunk, "timings", {}).get("cache_n", reply.reused)
+            if timings := getattr(chunk, "timings", None):
+                reply.reused = timings["cache_n"]
+                reply.server_seconds = (timings["prompt_ms"] + timings["predicted_ms"]) / 1000
     return reply
 
 
@@ -170,15 +173,26 @@ def first_token(rig: Rig, turns: list[list[Messages]], rounds: int) -> dict[str,
 
 
 def warm_turns(rig: Rig, talk: list[Messages], rounds: int) -> dict[str, str]:
-    times: dict[str, list[list[float]]] = {"alone": [], "proxied": []}
-    for _, way in itertools.product(range(rounds), times):
+    """Both servers take each turn in a row, first one and then the other, as the machine drifts."""
+    runs: list[list[list[Reply]]] = [[], []]
+    for number in range(rounds):
         rig.forget()
-        with getattr(rig, way)() as port:
-            times[way].append([chat(port, m).seconds for m in talk[: WARM_TURNS + 1]][1:])
-    alone, proxied = (sum(map(min, zip(*runs, strict=True))) for runs in times.values())
+        with rig.alone() as direct, rig.proxied() as proxy:
+            for run in runs:
+                run.append([])
+            for turn, messages in enumerate(talk[: WARM_TURNS + 1]):
+                for way in (0, 1) if (turn + number) % 2 else (1, 0):
+                    runs[way][-1].append(chat((direct, proxy)[way], messages))
+    turns = [list(zip(*run, strict=True))[1:] for run in runs]
+    alone, proxied = (sum(min(r.seconds for r in turn) for turn in way) for way in turns)
+    outside = [
+        1000 * statistics.median(r.seconds - r.server_seconds for turn in way for r in turn)
+        for way in turns
+    ]
     return {
         f"{WARM_TURNS} warm turns: alone; with kvtrie, s": f"{alone:.2f}; {proxied:.2f}",
         "longer with kvtrie": f"{proxied / alone - 1:+.1%}",
+        "a turn's time outside the model: alone; with kvtrie, ms": "{:.0f}; {:.0f}".format(*outside),
     }
 
 

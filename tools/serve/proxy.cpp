@@ -25,7 +25,7 @@ class Proxy::Passage {
  public:
   Passage(Proxy& proxy, std::shared_ptr<Flight> flight, std::string_view route)
       : proxy_(proxy), flight_(std::move(flight)), route_(route) {}
-  ~Passage() { end(0); }
+  ~Passage() { end(flight_ && flight_->counts.has_ended ? kHttpOk : 0); }
   Passage(const Passage&) = delete;
   Passage& operator=(const Passage&) = delete;
 

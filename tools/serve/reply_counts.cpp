@@ -21,6 +21,9 @@ constexpr auto kFields =
         {R"("prompt_ms":)", &ReplyCounts::prefill_ms},
     });
 
+constexpr auto kLastEvents = std::to_array<std::string_view>(
+    {"data: [DONE]\n", "event: message_stop\n", "event: response.completed\n"});
+
 }  // namespace
 
 void ReplyCounts::scan(std::string_view piece) {
@@ -33,6 +36,8 @@ void ReplyCounts::scan(std::string_view piece) {
     std::from_chars(&carry_[at + key.size()], carry_.data() + carry_.size(), number);
     if (number >= 0 && number <= kLargestCount) this->*field = number;
   }
+  for (const std::string_view event : kLastEvents)
+    has_ended = has_ended || carry_.find(event) != std::string::npos;
   if (carry_.size() > kLongestField) carry_.erase(0, carry_.size() - kLongestField);
 }
 

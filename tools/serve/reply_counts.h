@@ -12,6 +12,7 @@ class ReplyCounts {
   void scan(std::string_view piece);
 
   uint64_t bytes = 0;
+  bool has_ended = false;  // by its last event, at which clients hang up
   std::optional<double> reused_tokens;
   std::optional<double> generated_tokens;
   std::optional<double> prefilled_tokens;
