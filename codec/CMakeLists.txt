@@ -1,3 +1,6 @@
+add_library(kvtrie_fmt fmt_library.cpp)
+target_include_directories(kvtrie_fmt SYSTEM PUBLIC $<TARGET_PROPERTY:fmt::fmt,INTERFACE_INCLUDE_DIRECTORIES>)
+
 add_library(kvtrie_codec
   block_decoder.cpp
   block_encoder.cpp
@@ -58,7 +61,7 @@ add_library(kvtrie_codec
   train/section_trainer.cpp
   train/sensitivity.cpp)
 target_include_directories(kvtrie_codec PUBLIC ${PROJECT_SOURCE_DIR})
-target_link_libraries(kvtrie_codec PUBLIC fmt::fmt Threads::Threads PRIVATE hwy::hwy zstd::libzstd_shared)
+target_link_libraries(kvtrie_codec PUBLIC kvtrie_fmt Threads::Threads PRIVATE hwy::hwy zstd::libzstd_shared)
 
 # Targets that would run the same instructions as another, and those of no fixed vector width.
 target_compile_definitions(kvtrie_codec PRIVATE
@@ -72,4 +75,4 @@ add_library(kvtrie_regression SHARED train/linear_algebra.cpp train/panel_fit.cp
 target_include_directories(kvtrie_regression PRIVATE ${PROJECT_SOURCE_DIR})
 # Without HAVE_CBLAS, xtensor-blas silently multiplies with loops of its own.
 target_compile_definitions(kvtrie_regression PRIVATE HAVE_CBLAS=1)
-target_link_libraries(kvtrie_regression PRIVATE xtensor xtensor-blas LAPACK::LAPACK fmt::fmt)
+target_link_libraries(kvtrie_regression PRIVATE xtensor xtensor-blas LAPACK::LAPACK kvtrie_fmt)

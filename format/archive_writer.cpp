@@ -6,8 +6,7 @@ namespace {
 constexpr size_t kIndexRecordBytes = size_t{1} << 20;
 constexpr uint64_t kWriteBehindBytes = uint64_t{2} << 20;
 
-std::unique_ptr<File> create_empty(const std::filesystem::path& path, FileSystem& system) {
-  std::unique_ptr<File> file = system.create(path);
+std::unique_ptr<File> with_header(std::unique_ptr<File> file) {
   write_empty_header(*file);
   file->lock(true);
   return file;
@@ -19,7 +18,7 @@ std::unique_ptr<ArchiveWriter> ArchiveWriter::open(const std::filesystem::path& 
                                                    const Options& options, FileSystem& system) {
   while (true) {
     if (options.create && !system.status(path)) {
-      std::unique_ptr<File> file = create_empty(path, system);
+      std::unique_ptr<File> file = with_header(system.create(path));
       file->sync();
       auto writer = std::unique_ptr<ArchiveWriter>(new ArchiveWriter(std::move(file), system));
       writer->remove_if_unused_ = writer->file_->publish(false);
@@ -45,8 +44,13 @@ std::unique_ptr<ArchiveWriter> ArchiveWriter::open(const std::filesystem::path& 
 
 std::unique_ptr<ArchiveWriter> ArchiveWriter::draft(const std::filesystem::path& path,
                                                     FileSystem& system) {
+  return draft(system.create(path), system);
+}
+
+std::unique_ptr<ArchiveWriter> ArchiveWriter::draft(std::unique_ptr<File> empty,
+                                                    FileSystem& system) {
   auto writer =
-      std::unique_ptr<ArchiveWriter>(new ArchiveWriter(create_empty(path, system), system));
+      std::unique_ptr<ArchiveWriter>(new ArchiveWriter(with_header(std::move(empty)), system));
   writer->is_draft_ = true;
   return writer;
 }

@@ -24,6 +24,8 @@ class ArchiveWriter final : public Archive {
   // An empty archive that has no name until `publish`.
   static std::unique_ptr<ArchiveWriter> draft(const std::filesystem::path& path,
                                               FileSystem& system = local_file_system());
+  static std::unique_ptr<ArchiveWriter> draft(std::unique_ptr<File> empty,
+                                              FileSystem& system = local_file_system());
   ~ArchiveWriter() override;
   ArchiveWriter(const ArchiveWriter&) = delete;
   ArchiveWriter& operator=(const ArchiveWriter&) = delete;

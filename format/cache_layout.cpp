@@ -7,6 +7,8 @@
 namespace kvtrie {
 namespace {
 
+enum class Arrangement : uint8_t { kByRow, kTransposed, kByHead };
+
 void require(bool holds, std::string_view rule) {
   if (!holds) fail(ErrorKind::kCorrupt, "a layout is malformed: {}", rule);
 }
@@ -37,6 +39,10 @@ void check_section(const Section& section) {
                 shape.row_bytes % traits(shape.type).unit_bytes == 0,
             "a row has an impossible size");
     require(!plane.transposed || !is_quantised(shape.type), "a quantised plane is transposed");
+    require(plane.heads == 0 ||
+                (!plane.transposed && plane.head_stride <= kMaxSourceBytes / plane.heads &&
+                 shape.row_bytes / traits(shape.type).unit_bytes % plane.heads == 0),
+            "a plane has impossible heads");
   }
 }
 
@@ -47,7 +53,12 @@ std::vector<Extent> extents_of(const CacheLayout& layout) {
     check_section(section);
     runs += section.order.size();
     for (const Plane& plane : section.planes) {
-      extents.push_back({plane.offset, uint64_t{section.rows} * plane.shape.row_bytes});
+      const uint64_t size_bytes = uint64_t{section.rows} * plane.shape.row_bytes;
+      const uint32_t parts =
+          plane.heads * plane.head_stride == size_bytes ? 1 : std::max(plane.heads, 1U);
+      require(extents.size() + parts <= kMaxExtents, "it has too many parts");
+      for (uint32_t part = 0; part < parts; ++part)
+        extents.push_back({plane.offset + part * plane.head_stride, size_bytes / parts});
     }
   }
   for (const Table& table : layout.tables) {
@@ -89,7 +100,13 @@ Section read_section(ByteReader& in, Budget& budget) {
     plane.shape.type = in.bounded(kLastElementType, "element type");
     plane.shape.row_bytes = in.bounded(kMaxRowBytes, "row size");
     plane.role = in.bounded(PlaneRole::kValue, "role");
-    plane.transposed = in.bounded(true, "transposed flag");
+    const Arrangement arrangement = in.bounded(Arrangement::kByHead, "arrangement");
+    plane.transposed = arrangement == Arrangement::kTransposed;
+    if (arrangement != Arrangement::kByHead) continue;
+    plane.heads = in.bounded(kMaxRowBytes, "head count");
+    require(plane.heads != 0, "a plane has impossible heads");
+    plane.head_stride = in.bounded(kMaxSourceBytes, "stride");
+    plane.layer = in.bounded(UINT32_MAX, "layer");
   }
   for (Plane& plane : section.planes) plane.offset = in.bounded(kMaxSourceBytes, "offset");
   section.order.resize(take_count(in, budget.runs, "count of runs"));
@@ -112,7 +129,12 @@ void write_section(const Section& section, ByteWriter& out) {
     out.u8(static_cast<uint8_t>(plane.shape.type));
     out.varint(plane.shape.row_bytes);
     out.u8(static_cast<uint8_t>(plane.role));
-    out.u8(plane.transposed ? 1 : 0);
+    out.u8(static_cast<uint8_t>(plane.heads != 0   ? Arrangement::kByHead
+                                : plane.transposed ? Arrangement::kTransposed
+                                                   : Arrangement::kByRow));
+    if (plane.heads == 0) continue;
+    for (const uint64_t field : {uint64_t{plane.heads}, plane.head_stride, uint64_t{plane.layer}})
+      out.varint(field);
   }
   for (const Plane& plane : section.planes) out.varint(plane.offset);
   out.varint(section.order.size());
@@ -162,6 +184,7 @@ std::vector<Extent> gaps_of(const CacheLayout& layout) {
     const Section& first = layout.sections.front();
     require(first == token_section(first.planes.front().offset, first.rows),
             "the token list has the wrong shape");
+    if (layout.has_detached_tokens()) extents.erase(extents.begin());
   }
   std::erase_if(extents, [](Extent extent) { return extent.size_bytes == 0; });
   extents.push_back({layout.size_bytes, 0});

@@ -21,6 +21,10 @@ struct Plane {
   PlaneRole role = PlaneRole::kOther;
   bool transposed = false;  // the file holds it channel by channel
   uint64_t offset = 0;
+  // If there are heads, the file holds it head by head, as tensors of heads x tokens x channels do.
+  uint32_t heads = 0;
+  uint64_t head_stride = 0;  // in bytes
+  uint32_t layer = 0;        // of the model; only such planes record it
 
   bool operator==(const Plane&) const = default;
 };
@@ -78,6 +82,10 @@ struct CacheLayout {
   std::vector<Table> tables;
   std::vector<Array> arrays;
 
+  // Such a list came with the file, and is no part of it.
+  bool has_detached_tokens() const {
+    return has_tokens && sections.front().planes.front().offset == size_bytes;
+  }
   bool operator==(const CacheLayout&) const = default;
 };
 

@@ -17,6 +17,8 @@ class Source {
   virtual ~Source() = default;
   virtual uint64_t size() const = 0;
   virtual void read(uint64_t offset, ByteSpan bytes) const = 0;
+  // For another process to read it by, or -1.
+  virtual int descriptor() const { return -1; }
 };
 
 class Sink {
@@ -87,6 +89,8 @@ class FileSystem {
 };
 
 FileSystem& local_file_system();
+// Where a file that never gets a name may be created: in $TMPDIR, or else /var/tmp.
+std::filesystem::path scratch_path();
 
 class MemorySource final : public Source {
  public:

@@ -99,6 +99,8 @@ class LocalFile final : public File {
     }
   }
 
+  int descriptor() const override { return descriptor_; }
+
   void allocate(uint64_t size_bytes) override {
     if (size_bytes == 0 || fallocate(descriptor_, 0, 0, static_cast<off_t>(size_bytes)) == 0)
       return;
@@ -264,6 +266,12 @@ class LocalFileSystem final : public FileSystem {
 };
 
 }  // namespace
+
+std::filesystem::path scratch_path() {
+  const char* const folder = std::getenv("TMPDIR");
+  return std::filesystem::path(folder != nullptr && *folder != '\0' ? folder : "/var/tmp") /
+         "kvtrie-output";
+}
 
 FileSystem& local_file_system() {
   static LocalFileSystem system;

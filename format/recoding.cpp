@@ -53,7 +53,7 @@ Conversion conversion_of(Archive& archive, Workers& workers, const Recoding& rec
   }
   const std::vector<Token> tokens = SessionReader(archive, workers).read_tokens(session);
   const bool fits = to_tokens
-                        ? can_be_tokens(session.layout, tokens)
+                        ? can_be_tokens(info, session.layout, tokens)
                         : can_be_modelled(workers.model_for(info).shape(), session.layout, tokens);
   return fits ? Conversion::kWanted : Conversion::kUnfit;
 }
@@ -123,7 +123,8 @@ void repack(Archive& from, std::span<const Repacking> plan, ArchiveWriter& to, W
       file->allocate(session.info.source_bytes);
       reader.unpack(session, *file);
       SessionWriter(to, workers, options)
-          .pack(*file, session.layout, session.info, false, session.surprisals);
+          .pack(*file, session.layout, session.info, false, session.surprisals,
+                reader.read_tokens(session));
     }
     if (const Use use = from.read_use(session.info.name); use.count != 0)
       to.put_use(session.info.name, use);

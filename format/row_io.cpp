@@ -23,8 +23,8 @@ void for_each_stretch(const Section& section, uint32_t first_row, size_t rows, c
 }
 
 struct Strides {
-  size_t outer;
-  size_t inner;
+  size_t outer = 0;
+  size_t inner = 0;
 };
 
 void copy_matrix(size_t unit_bytes, size_t outer, size_t inner, const uint8_t* from,
@@ -78,11 +78,36 @@ void for_each_strip(const Section& section, const Plane& plane, uint32_t first_r
   });
 }
 
+// Calls visit(offset in the file, the piece's bytes, their place in the rows, count) for each head
+// of each stretch.
+template <class Visit>
+void for_each_head(const Section& section, const Plane& plane, uint32_t first_row, size_t rows,
+                   const Visit& visit) {
+  const size_t head_bytes = plane.shape.row_bytes / plane.heads;
+  Bytes bytes(rows * head_bytes);
+  for_each_stretch(section, first_row, rows, [&](size_t cell, size_t done, size_t count) {
+    for (size_t head = 0; head < plane.heads; ++head) {
+      visit(plane.offset + head * plane.head_stride + cell * head_bytes,
+            ByteSpan(bytes).first(count * head_bytes),
+            done * plane.shape.row_bytes + head * head_bytes, count);
+    }
+  });
+}
+
 }  // namespace
 
 void gather_rows(const Source& file, const Section& section, const Plane& plane, uint32_t first_row,
                  ByteSpan rows) {
   const size_t row_bytes = plane.shape.row_bytes;
+  if (plane.heads > 1) {
+    const size_t size = row_bytes / plane.heads;
+    const auto gather = [&](uint64_t offset, ByteSpan bytes, size_t start, size_t count) {
+      file.read(offset, bytes);
+      copy_matrix(size, count, 1, bytes.data(), {.outer = size}, &rows[start],
+                  {.outer = row_bytes});
+    };
+    return for_each_head(section, plane, first_row, rows.size() / row_bytes, gather);
+  }
   if (!plane.transposed) {
     return for_each_stretch(section, first_row, rows.size() / row_bytes,
                             [&](size_t cell, size_t done, size_t count) {
@@ -100,6 +125,15 @@ void gather_rows(const Source& file, const Section& section, const Plane& plane,
 void scatter_rows(Sink& file, const Section& section, const Plane& plane, uint32_t first_row,
                   ByteView rows) {
   const size_t row_bytes = plane.shape.row_bytes;
+  if (plane.heads > 1) {
+    const size_t size = row_bytes / plane.heads;
+    const auto scatter = [&](uint64_t offset, ByteSpan bytes, size_t start, size_t count) {
+      copy_matrix(size, count, 1, &rows[start], {.outer = row_bytes}, bytes.data(),
+                  {.outer = size});
+      file.write(offset, bytes);
+    };
+    return for_each_head(section, plane, first_row, rows.size() / row_bytes, scatter);
+  }
   if (!plane.transposed) {
     return for_each_stretch(section, first_row, rows.size() / row_bytes,
                             [&](size_t cell, size_t done, size_t count) {
@@ -116,7 +150,7 @@ void scatter_rows(Sink& file, const Section& section, const Plane& plane, uint32
 }
 
 std::vector<Token> gather_tokens(const Source& file, const CacheLayout& layout) {
-  if (!layout.has_tokens) return {};
+  if (!layout.has_tokens || layout.has_detached_tokens()) return {};
   std::vector<Token> tokens(layout.sections.front().rows);
   file.read(layout.sections.front().planes.front().offset, writable_bytes_of(tokens));
   return tokens;

@@ -6,7 +6,7 @@
 namespace kvtrie {
 
 // The one way between a file's bytes and rows in position order, whatever the order of its cells
-// and whether or not the plane is transposed. `rows` holds whole rows, from `first_row` on.
+// and however the plane is arranged. `rows` holds whole rows, from `first_row` on.
 
 void gather_rows(const Source& file, const Section& section, const Plane& plane, uint32_t first_row,
                  ByteSpan rows);
@@ -14,7 +14,7 @@ void gather_rows(const Source& file, const Section& section, const Plane& plane,
 void scatter_rows(Sink& file, const Section& section, const Plane& plane, uint32_t first_row,
                   ByteView rows);
 
-// Empty if the layout has no token list.
+// Empty if the file has no token list.
 std::vector<Token> gather_tokens(const Source& file, const CacheLayout& layout);
 
 }  // namespace kvtrie

@@ -3,6 +3,7 @@
 #include <chrono>
 
 #include <numeric>
+#include <ranges>
 
 #include "codec/entropy/packed_bytes.h"
 #include "format/limits.h"
@@ -204,6 +205,30 @@ Session decode_session(ByteView payload) {
   const ByteView skeleton = in.rest();
   session.skeleton.assign(skeleton.begin(), skeleton.end());
   return session;
+}
+
+bool is_safe_name(std::string_view name) {
+  if (name.empty() || name.find('\0') != std::string_view::npos) return false;
+  return std::ranges::none_of(std::views::split(name, '/'), [](auto range) {
+    const std::string_view part(range.begin(), range.end());
+    return part.empty() || part == "." || part == "..";
+  });
+}
+
+void check_new_name(std::string_view name) {
+  if (!is_safe_name(name)) {
+    fail(ErrorKind::kInvalidArgument,
+         "'{}' cannot be a session's name; give a relative path with no empty, . or .. part", name);
+  }
+  SessionInfo info;
+  info.name = name;
+  check_storable(info);
+}
+
+uint32_t usable_tokens(const SessionInfo& info, uint32_t wanted) {
+  constexpr uint32_t kRecomputedTokens = 64;
+  const bool is_cut = info.is_lossy() && wanted + kRecomputedTokens < info.tokens.value_or(0);
+  return is_cut ? wanted - std::min(wanted, kRecomputedTokens) : wanted;
 }
 
 int64_t now_ns() {

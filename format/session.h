@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <map>
 #include <optional>
 #include <string>
@@ -29,6 +30,19 @@ enum class Codec : uint8_t {
   kCodedTokens,  // under the model's probabilities
 };
 
+// As users name them. Coded tokens are those of level 9.
+constexpr std::array kCodecNames{"exact", "lossy", "model", "tokens"};
+inline const char* codec_name(Codec codec) {
+  return kCodecNames[static_cast<size_t>(std::min(codec, Codec::kTokens))];
+}
+
+// The lossy codec's named settings.
+struct Quality {
+  const char* name;
+  float kl;
+};
+constexpr std::array<Quality, 3> kQualities{{{"high", 0.002F}, {"medium", 0.01F}, {"low", 0.05F}}};
+
 // All that a listing shows (spec, "Sessions").
 struct SessionInfo {
   std::string name;
@@ -46,12 +60,18 @@ struct SessionInfo {
   ModelIdentity identity;
   std::map<std::string, std::string> labels;
 
+  bool is_llama() const { return format == "ggsq" || format == "ggsn"; }
   bool is_lossy() const { return codec == Codec::kLossy; }
   bool is_tokens_only() const { return codec >= Codec::kTokens; }
   bool decodes_with_model() const { return codec == Codec::kModel || codec == Codec::kCodedTokens; }
   bool has_lossy_past() const { return is_lossy() || origin == Origin::kContinued; }
   bool operator==(const SessionInfo&) const = default;
 };
+
+// Of the session's first `wanted` tokens, those worth restoring. The model reads a context's last
+// rows the most closely, and only a lossy session's own last rows are refined. So of a shorter
+// prefix, some are better computed again.
+uint32_t usable_tokens(const SessionInfo& info, uint32_t wanted);
 
 // The `rows` rows of the trie that lead up to `end`.
 struct Span {
@@ -105,6 +125,11 @@ inline Digest session_key(std::string_view name) { return digest_of(bytes_of(nam
 
 // Throws, saying why, unless the name, labels and identity can be stored.
 void check_storable(const SessionInfo& info);
+
+// Whether the name, as a path, stays inside the folder that it is joined to.
+bool is_safe_name(std::string_view name);
+// Throws unless a new session may have this name.
+void check_new_name(std::string_view name);
 
 Bytes encode_session(const Session& session);
 Session decode_session(ByteView payload);

@@ -48,10 +48,19 @@ struct RowTask {
   std::vector<RowJob> refinements;
 };
 
-void add_jobs(RowJob job, Digest id, std::vector<RowTask>& tasks) {
+bool is_wanted(const Plane& plane) { return plane.shape.row_bytes != 0; }
+
+void add_jobs(RowJob job, Digest id, const Section& target, std::vector<RowTask>& tasks) {
   const Coding& coding = job.segment->coding;
   for (const BandRun run : job.segment->runs()) {
-    job.run = run;
+    for (job.run = run; job.run.end > run.first; --job.run.end) {
+      const BandShape& band = job.segment->bands[job.run.end - 1];
+      if (std::ranges::any_of(
+              std::span(target.planes).subspan(band.first_plane, band.shape.planes.size()),
+              is_wanted))
+        break;
+    }
+    if (job.run.end == run.first) continue;
     if (!coding.refines()) {
       tasks.push_back({.id = id, .job = job});
       continue;
@@ -66,8 +75,9 @@ void scatter_block(const RowJob& job, const BandShape& band, ByteView content,
                    const Section& target, uint32_t target_row, Sink& file) {
   for (size_t p = 0; p < band.shape.planes.size(); ++p) {
     const size_t row_bytes = band.shape.planes[p].row_bytes;
-    scatter_rows(file, target, target.planes[band.first_plane + p], target_row,
-                 content.subspan(job.first * row_bytes, job.count * row_bytes));
+    if (const Plane& plane = target.planes[band.first_plane + p]; is_wanted(plane))
+      scatter_rows(file, target, plane, target_row,
+                   content.subspan(job.first * row_bytes, job.count * row_bytes));
     content = content.subspan(band.shape.plane_bytes(p));
   }
 }
@@ -148,7 +158,7 @@ Digest SessionReader::decode_rows(const Session& session, size_t section, uint32
     if (modelled) {
       run_job(job, std::bind_front(&ModelRows::block, &model_rows_, &piece - pieces.data()));
     } else {
-      add_jobs(job, piece.id, tasks);
+      add_jobs(job, piece.id, target, tasks);
     }
     if (tasks.size() >= kBatchBlocks) run_tasks();
   }
@@ -194,7 +204,8 @@ Digest SessionReader::decode_skeleton(const Session& session, Sink* file) {
   Digest digest = decode_tokens(session, tokens, file != nullptr || tables_need_tokens);
   NullSink nowhere;
   Sink& sink = file != nullptr ? *file : nowhere;
-  if (!tokens.empty()) sink.write(session.layout.sections[0].planes[0].offset, bytes_of(tokens));
+  if (!tokens.empty() && !session.layout.has_detached_tokens())
+    sink.write(session.layout.sections[0].planes[0].offset, bytes_of(tokens));
   return digest += unpack_skeleton(session.skeleton, session.layout, tokens, sink);
 }
 

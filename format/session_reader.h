@@ -32,7 +32,8 @@ class SessionReader {
   std::vector<Token> read_indexed_tokens(const Session& session);
   // Everything but the arrays and the rows of K and V.
   void read_skeleton(const Session& session, Sink& file);
-  // Fills `target`, which has the section's plane shapes, with the rows from `first_row` on.
+  // Fills `target`, which has the section's plane shapes, with the rows from `first_row` on. A
+  // plane whose rows have no bytes there is not wanted, and blocks that only it needs are not read.
   void read_rows(const Session& session, size_t section, uint32_t first_row, const Section& target,
                  Sink& file);
   void read_array(const Session& session, size_t array, uint64_t offset, Sink& file);

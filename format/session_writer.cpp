@@ -113,9 +113,12 @@ std::vector<Piece> SessionWriter::near_pieces(const Session& session, size_t sec
 // Some session begins with `known_tokens` of the tokens, whatever its rows.
 SectionPath SessionWriter::store_section(const Source& file, Session& session, size_t section,
                                          std::span<const Token> tokens, uint32_t known_tokens) {
-  const Section& ours = session.layout.sections[section];
+  const bool is_list = section == 0 && session.layout.has_tokens;
+  const MemorySource list(bytes_of(tokens));
+  const Section ours = is_list ? token_section(0, session.layout.sections[0].rows)
+                               : session.layout.sections[section];
   SectionPlan plan{.index = section, .options = options_, .identity = session.info.identity};
-  SectionSource source(file, ours);
+  SectionSource source(is_list ? list : file, ours);
   std::optional<ModelForecaster> forecaster;
   if (session.info.codec == Codec::kModel && section == kModelledSection) {
     plan.tokens = tokens;
@@ -172,7 +175,7 @@ void SessionWriter::choose_codec(const Source& file, const CacheLayout& layout,
                                  std::span<const Token> tokens, SessionInfo& info) {
   info.codec = options_.codec.value_or(Codec::kExact);
   if ((info.is_lossy() && !can_be_lossy(layout)) ||
-      (info.is_tokens_only() && !can_be_tokens(layout, tokens)) ||
+      (info.is_tokens_only() && !can_be_tokens(info, layout, tokens)) ||
       (info.codec == Codec::kModel &&
        !can_be_modelled(workers_.model_for(info).shape(), layout, tokens))) {
     info.codec = Codec::kExact;
@@ -205,7 +208,8 @@ PackResult SessionWriter::keep(Session session, SessionInfo info, PackResult res
 }
 
 PackResult SessionWriter::pack(const Source& file, CacheLayout layout, SessionInfo info,
-                               bool replace, Surprisals surprisals) {
+                               bool replace, Surprisals surprisals,
+                               std::vector<Token> detached_tokens) {
   info.source_bytes = layout.size_bytes;
   check_storable(info);
   archive_.check_session_limit(info);
@@ -216,11 +220,21 @@ PackResult SessionWriter::pack(const Source& file, CacheLayout layout, SessionIn
   }
   if (old && !replace && old->info.source_bytes != info.source_bytes)
     refuse_other_bytes(archive_, info.name);
+  // The same file, packed again without its tokens, keeps them.
+  if (old && old->layout.has_detached_tokens() && !layout.has_tokens) {
+    survives_damage([&] {
+      if (!reader_.equals(*old, file)) return;
+      detached_tokens = reader_.read_tokens(*old);
+      layout.sections.insert(layout.sections.begin(), old->layout.sections.front());
+      layout.has_tokens = true;
+    });
+  }
   for (const Extent gap : gaps_of(layout)) {
     if (gap.size_bytes > kLongestInlineGap)
       layout.arrays.push_back({.offset = gap.offset, .size_bytes = gap.size_bytes});
   }
-  std::vector<Token> tokens = gather_tokens(file, layout);
+  std::vector<Token> tokens =
+      layout.has_detached_tokens() ? std::move(detached_tokens) : gather_tokens(file, layout);
   choose_codec(file, layout, tokens, info);
   if (old && !replace && codec_of(old->info) != codec_of(info)) {
     fail(ErrorKind::kInvalidArgument,

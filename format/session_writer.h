@@ -28,7 +28,7 @@ class SessionWriter {
   // session is there already, this heals it and merges in the labels and the identity. Other bytes
   // under that name need `replace`. A file that the codec cannot take is stored exactly.
   PackResult pack(const Source& file, CacheLayout layout, SessionInfo info, bool replace,
-                  Surprisals surprisals = {});
+                  Surprisals surprisals = {}, std::vector<Token> detached_tokens = {});
 
   // For the sessions that are packed from now on; see CodingOptions.
   void set_aim(float aim) { options_.aim = aim; }

@@ -25,13 +25,14 @@ TokenObserver observer_for(Workers& workers, const SessionInfo& info) {
 
 }  // namespace
 
-bool can_be_tokens(const CacheLayout& layout, std::span<const Token> tokens) {
+bool can_be_tokens(const SessionInfo& info, const CacheLayout& layout,
+                   std::span<const Token> tokens) {
   const auto is_cache = [&](const Section& section) {
     const Recipe recipe = recipe_of(section);
     return section.first_position + section.rows <= tokens.size() &&
            std::min(recipe.keys, recipe.values) >= ElementType::kF32;
   };
-  return !tokens.empty() && std::ranges::min(tokens) >= 0 &&
+  return info.is_llama() && !tokens.empty() && std::ranges::min(tokens) >= 0 &&
          std::ranges::all_of(std::span(layout.sections).subspan(1), is_cache);
 }
 

@@ -8,7 +8,8 @@ namespace kvtrie {
 // The `tokens` codec, whose sessions keep nothing else of their caches.
 
 // Whether an engine could compute the layout's cache from these tokens. An image is no token.
-bool can_be_tokens(const CacheLayout& layout, std::span<const Token> tokens);
+bool can_be_tokens(const SessionInfo& info, const CacheLayout& layout,
+                   std::span<const Token> tokens);
 
 inline Digest tokens_digest(std::span<const Token> tokens) { return digest_of(bytes_of(tokens)); }
 

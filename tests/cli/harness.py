@@ -66,6 +66,16 @@ def slot(tokens, seed=0, layers=2, width=64):
     return b"".join(parts)
 
 
+def kv(tokens, seed=0, layers=3, heads=2, channels=32, dtype=np.float16):
+    """K and V of heads x tokens x channels. Those of one seed are prefixes of one another."""
+
+    def plane(number):
+        rows = np.random.default_rng([seed, number]).standard_normal((tokens, heads, channels))
+        return np.ascontiguousarray(rows.transpose(1, 0, 2)).astype(dtype)
+
+    return [(plane(2 * layer), plane(2 * layer + 1)) for layer in range(layers)]
+
+
 def write(path, content):
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)

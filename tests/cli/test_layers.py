@@ -7,7 +7,8 @@ def test_includes_point_one_way():
     allowed = {"codec": {"codec"}, "format": {"codec", "format"}}
     allowed["tools"] = {"codec", "format", "tools"}
     confined = {"hwy/": "_simd.cpp", "boost/": "options.cpp", "llama.h": "llama_engine.cpp"}
-    confined |= {"ggml": "_ggml.cpp", "httplib.h": "http.cpp"}
+    confined |= {"ggml": "_ggml.cpp", "httplib.h": "http.cpp", "hdf5.h": "hdf5_main.cpp"}
+    confined["nanobind/"] = "bindings.h"
     confined["xtensor"] = ("linear_algebra.cpp", "regression.cpp", "panel_fit.cpp", "panel_fit.h")
     sources = [p for top in allowed for p in (ROOT / top).rglob("*") if p.suffix in (".h", ".cpp")]
     assert len(sources) > 100

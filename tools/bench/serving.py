@@ -192,7 +192,9 @@ def warm_turns(rig: Rig, talk: list[Messages], rounds: int) -> dict[str, str]:
     return {
         f"{WARM_TURNS} warm turns: alone; with kvtrie, s": f"{alone:.2f}; {proxied:.2f}",
         "longer with kvtrie": f"{proxied / alone - 1:+.1%}",
-        "a turn's time outside the model: alone; with kvtrie, ms": "{:.0f}; {:.0f}".format(*outside),
+        "a turn's time outside the model: alone; with kvtrie, ms": "{:.0f}; {:.0f}".format(
+            *outside
+        ),
     }
 
 

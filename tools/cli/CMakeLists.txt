@@ -17,11 +17,13 @@ add_library(kvtrie_cli
   cmd_unpack.cpp
   cmd_verify.cpp
   coding_flags.cpp
+  completion.cpp
   context.cpp
   conversions.cpp
   engine_run.cpp
+  html_page.cpp
   json.cpp
-  lossy_training.cpp
+  layer_costs.cpp
   measured_commit.cpp
   measuring.cpp
   model_flags.cpp
@@ -29,6 +31,7 @@ add_library(kvtrie_cli
   nearest.cpp
   new_archive.cpp
   options.cpp
+  pack_inputs.cpp
   pack_report.cpp
   progress.cpp
   served_model.cpp

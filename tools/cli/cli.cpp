@@ -4,6 +4,7 @@
 #include <array>
 
 #include "tools/cli/command.h"
+#include "tools/cli/completion.h"
 #include "tools/cli/json.h"
 
 namespace kvtrie {
@@ -15,7 +16,9 @@ struct CommandEntry {
   std::unique_ptr<Command> (*make)();
 };
 
-constexpr std::array<CommandEntry, 14> kCommands{{
+std::unique_ptr<Command> make_completion();
+
+constexpr std::array<CommandEntry, 15> kCommands{{
     {"pack", "Add cache files to an archive", make_pack},
     {"unpack", "Get the files back, byte for byte", make_unpack},
     {"list", "List the sessions", make_list},
@@ -31,7 +34,32 @@ constexpr std::array<CommandEntry, 14> kCommands{{
     {"compact", "Give back the space of removed sessions, evict to a size, or recode",
      make_compact},
     {"repair", "Save all that a damaged archive still holds", make_repair},
+    {"completion", "Print a script that completes these commands in a shell", make_completion},
 }};
+
+class Completion final : public Command {
+ public:
+  Usage usage() const override {
+    return {"bash|zsh|fish", 1, 1, "Load it from the shell's start-up file.",
+            "source <(kvtrie completion bash)"};
+  }
+
+  void run(Operands operands, Context& context) override {
+    std::vector<CompletedCommand> commands;
+    for (const CommandEntry& entry : kCommands) {
+      Options options;
+      entry.make()->declare(options);
+      context.declare(options);
+      commands.push_back({.name = std::string(entry.name),
+                          .summary = std::string(entry.summary),
+                          .flags = options.flags()});
+      commands.back().flags.push_back({.name = "help"});
+    }
+    context.print(completion_script(operands[0], commands));
+  }
+};
+
+std::unique_ptr<Command> make_completion() { return std::make_unique<Completion>(); }
 
 constexpr std::string_view kExitStatuses =
     "Exit status: 0 ok, 1 I/O, 2 usage, 3 corrupt or different, 4 unsupported or past a limit,\n"
@@ -60,7 +88,7 @@ std::string overview() {
       "kvtrie keeps saved KV caches in one archive: shared, compressed and checked.\n\n"
       "Usage: kvtrie COMMAND [ARGUMENTS]\n\n";
   for (const CommandEntry& entry : kCommands)
-    text += fmt::format("  {:9}{}\n", entry.name, entry.summary);
+    text += fmt::format("  {:12}{}\n", entry.name, entry.summary);
   return text + fmt::format(
                     "\nExample:\n  kvtrie pack chats.kvt slots/ --model model.gguf\n\n"
                     "`kvtrie COMMAND --help` tells more.\n{}",

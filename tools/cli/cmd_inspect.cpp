@@ -1,17 +1,18 @@
 #include <fmt/ranges.h>
 
 #include "format/profile_file.h"
+#include "tools/cli/html_page.h"
 #include "tools/cli/json.h"
 #include "tools/cli/names.h"
 #include "tools/cli/nearest.h"
 #include "tools/cli/text.h"
-#include "tools/cli/trie_drawing.h"
 #include "tools/interchange/importer.h"
 
 namespace kvtrie {
 namespace {
 
 constexpr size_t kUsualLines = 200;
+constexpr size_t kUsualCharts = 8;
 constexpr size_t kUsualNeighbours = 10;
 
 // "30 x 192 f16", with each run of equal records listed.
@@ -67,9 +68,50 @@ void add_section(const LlamaSection& section, const CellGroup& group, Json& sect
   sections.push_back(entry);
 }
 
+void inspect_tensors(const File& file, const Import& import, Context& context) {
+  const CacheLayout& layout = import.layout;
+  std::string text =
+      printable(fmt::format(
+          "{}: {}, {}, {}", file.path().string(), import.info.format, human_size(file.size()),
+          layout.has_tokens ? counted(import.tokens.size(), "token") : "no token ids")) +
+      "\n";
+  Json sections = Json::array();
+  for (const Section& section : std::span(layout.sections).subspan(layout.has_tokens ? 1 : 0)) {
+    std::array<std::vector<TensorRecord>, 3> by_role;
+    for (const Plane& plane : section.planes)
+      by_role[static_cast<size_t>(plane.role)].push_back(
+          {.type = plane.shape.type, .row_bytes = plane.shape.row_bytes});
+    const auto& [scales, keys, values] = by_role;
+    const std::string positions =
+        fmt::format("{}-{}", section.first_position, section.first_position + section.rows - 1);
+    sections.push_back({{"kind", "attention"},
+                        {"cells", section.rows},
+                        {"positions", positions},
+                        {"layers", keys.size()},
+                        {"heads", section.planes.front().heads},
+                        {"k", describe(keys)},
+                        {"v", describe(values)}});
+    text += fmt::format(
+        "  attention: {} at {}, {}, K {}, V {}{}{}\n", counted(section.rows, "cell"), positions,
+        counted(section.planes.front().heads, "head"), describe(keys), describe(values),
+        scales.empty() ? "" : ", with scales and biases", section.sliding ? ", sliding" : "");
+  }
+  if (!layout.arrays.empty())
+    text += fmt::format("  {}\n", counted(layout.arrays.size(), "other tensor"));
+  if (!import.warning.empty())
+    context.warn(fmt::format("{} {}", file.path().string(), import.warning));
+  if (!context.wants_json()) return context.print(text);
+  context.print_json({{"format", import.info.format},
+                      {"tokens", layout.has_tokens ? Json(import.tokens.size()) : Json()},
+                      {"source_bytes", file.size()},
+                      {"sections", sections}});
+}
+
 void inspect_cache(const File& file, Context& context) {
   if (file.size() == 0) fail(ErrorKind::kCorrupt, "{} is empty", file.path().string());
   const Import import = import_file(file);
+  if (!import.llama && import.info.format != "opaque")
+    return inspect_tensors(file, import, context);
   if (!import.llama) {
     if (context.wants_json()) {
       return context.print_json({{"format", "opaque"},
@@ -177,19 +219,27 @@ class Inspect final : public Command {
 
   void declare(Options& options) override {
     options.flag("all", all_, "draw the whole trie, however large, or list all near sessions");
+    options.text("html", "OUT", html_,
+                 "write one page with the trie, the bytes, and the bits a value by layer");
+    options.flag("force,f", force_, "overwrite it");
     options.text("nearest", "NAME", nearest_, "list the sessions that begin most like this one");
   }
 
   void run(Operands operands, Context& context) override {
+    if (nearest_ && html_) fail(ErrorKind::kInvalidArgument, "give --nearest or --html, not both");
     if (nearest_)
       return print_nearest(context.read(operands[0]), *nearest_, all_ ? SIZE_MAX : kUsualNeighbours,
                            context);
     if (const std::unique_ptr<File> file = context.files().open(operands[0], Access::kRead);
         !has_archive_magic(*file)) {
+      if (html_)
+        fail(ErrorKind::kInvalidArgument, "--html draws an archive, and {} is none; pack it first",
+             operands[0]);
       return has_profile_magic(*file) ? inspect_profile(*file, context)
                                       : inspect_cache(*file, context);
     }
     Archive& archive = context.read(operands[0]);
+    if (html_) check_output(context, archive, *html_, force_);
     const Footprint footprint = measure_footprint(archive, archive.sessions());
     Totals totals{.archive_bytes = archive.file().size(), .live = footprint.bytes_by_content()};
     for (const Footprint::Holder& holder : footprint.sessions) {
@@ -201,10 +251,17 @@ class Inspect final : public Command {
         totals.archive_bytes - std::min(totals.archive_bytes, footprint.size_bytes());
     const std::vector<TrieEdge> edges = trie_edges(archive, footprint);
     for (const TrieEdge& edge : edges) totals.stored_tokens += edge.tokens;
+    PageContent page = page_of(operands[0], totals, footprint);
+    page.edges = edges;
+    if (html_) {
+      page.costs = measure_layer_costs(archive, context.workers(), footprint,
+                                       all_ ? SIZE_MAX : kUsualCharts);
+      write_page(*html_, page, context);
+    }
     if (context.wants_json()) {
       print_json(totals, footprint, edges, context);
-    } else {
-      print_text(operands[0], totals, footprint, edges, context);
+    } else if (!html_) {
+      print_text(page, context);
     }
     if (!footprint.unreadable.empty())
       fail(ErrorKind::kCorrupt, "the records of {} are damaged", list_names(footprint.unreadable));
@@ -250,8 +307,8 @@ class Inspect final : public Command {
                         {"damaged", footprint.unreadable}});
   }
 
-  void print_text(const std::string& path, const Totals& totals, const Footprint& footprint,
-                  const std::vector<TrieEdge>& edges, Context& context) const {
+  PageContent page_of(const std::string& path, const Totals& totals,
+                      const Footprint& footprint) const {
     constexpr std::array kLabels{"K and V rows",
                                  "token lists",
                                  "recurrent states",
@@ -261,24 +318,40 @@ class Inspect final : public Command {
                                  "lossy K and V rows",
                                  "their recent rows' refinement",
                                  "modelled K and V rows"};
-    std::vector<std::vector<std::string>> rows;
+    PageContent page{.title = path};
     for (size_t kind = 0; kind < kContentKinds; ++kind) {
-      if (totals.live[kind] != 0)
-        rows.push_back({"", kLabels[kind], human_size(totals.live[kind])});
+      if (totals.live[kind] != 0) page.bytes.emplace_back(kLabels[kind], totals.live[kind]);
     }
-    rows.push_back({"", "for compact to free", human_size(totals.reclaimable_bytes)});
-    context.print(fmt::format(
-        "{}: format {}, {}, {} in {} ({:.2f}x); {} stored as {}\n{}\n{}", printable(path),
-        kFormatVersion,
+    page.bytes.emplace_back("for compact to free", totals.reclaimable_bytes);
+    page.summary = fmt::format(
+        "format {}, {}, {} in {} ({:.2f}x); {} stored as {}", kFormatVersion,
         counted(footprint.sessions.size(), "session") +
             (totals.lossy_sessions != 0 ? fmt::format(" ({} lossy)", totals.lossy_sessions) : ""),
         human_size(totals.source_bytes), human_size(totals.archive_bytes),
         static_cast<double>(totals.source_bytes) / static_cast<double>(totals.archive_bytes),
-        counted(totals.tokens, "token"), totals.stored_tokens, format_table(rows, {2}),
-        draw_trie(edges, all_ ? SIZE_MAX : kUsualLines)));
+        counted(totals.tokens, "token"), totals.stored_tokens);
+    page.most_lines = all_ ? SIZE_MAX : kUsualLines;
+    return page;
+  }
+
+  static void print_text(const PageContent& page, Context& context) {
+    std::vector<std::vector<std::string>> rows;
+    rows.reserve(page.bytes.size());
+    for (const auto& [label, size] : page.bytes) rows.push_back({"", label, human_size(size)});
+    context.print(fmt::format("{}: {}\n{}\n{}", printable(page.title), page.summary,
+                              format_table(rows, {2}), draw_trie(page.edges, page.most_lines)));
+  }
+
+  void write_page(const std::string& path, const PageContent& page, Context& context) const {
+    const std::unique_ptr<File> file = context.files().create(path);
+    file->write(0, bytes_of(html_page(page)));
+    if (!file->publish(force_)) refuse_existing(path);
+    context.report("Wrote " + path);
   }
 
   bool all_ = false;
+  bool force_ = false;
+  std::optional<std::string> html_;
   std::optional<std::string> nearest_;
 };
 

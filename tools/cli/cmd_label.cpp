@@ -53,7 +53,8 @@ class Label final : public Command {
   bool relabel(Session& session, SessionReader& reader) const {
     const SessionInfo before = session.info;
     const std::optional<LlamaState> state = read_stored_layout(reader, session);
-    if (state) model_.check_fit(*state, "'" + before.name + "'");
+    state ? model_.check_fit(*state, "'" + before.name + "'")
+          : model_.check_fit(session.layout, "'" + before.name + "'");
     if (state || before.codec == Codec::kTokens)
       model_.check_tokens(reader.read_tokens(session), "'" + before.name + "'");
     model_.apply_to(session.info.identity);

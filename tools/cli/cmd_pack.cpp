@@ -3,6 +3,7 @@
 
 #include "tools/cli/measured_commit.h"
 #include "tools/cli/names.h"
+#include "tools/cli/pack_inputs.h"
 #include "tools/cli/pack_report.h"
 #include "tools/interchange/importer.h"
 
@@ -11,89 +12,16 @@ namespace {
 
 namespace fs = std::filesystem;
 
-struct Input {
-  fs::path path;
-  std::string name;
-  std::string sidecar_of;
-  FileStatus status;
-};
-
 [[noreturn]] void refuse_changed(const fs::path& path, std::string_view outcome) {
   fail(ErrorKind::kIo, "{} changed while it was being packed, so {}; try again once it is written",
        path.string(), outcome);
 }
 
-// Finds and checks every input before anything is written.
-class InputList {
- public:
-  InputList(Context& context, const std::string& archive)
-      : context_(context), archive_(context.files().status(archive)) {}
-
-  void add(const fs::path& path, const std::optional<std::string>& name) {
-    std::error_code ignored;
-    if (!fs::is_directory(path, ignored))
-      return add_with_sidecars(path, name.value_or(path.filename().string()));
-    std::vector<fs::path> files = files_in(path, context_);
-    std::erase_if(files,
-                  [&](const fs::path& file) { return is_archive(context_.files().status(file)); });
-    if (files.empty()) fail(ErrorKind::kInvalidArgument, "{} has no files to pack", path.string());
-    for (const fs::path& file : files) {
-      add_with_sidecars(file, (name ? *name + "/" : "") + file.lexically_relative(path).string());
-    }
-  }
-
-  std::vector<Input> take() { return std::move(inputs_); }
-
- private:
-  bool is_archive(const std::optional<FileStatus>& status) const {
-    return archive_ && status && status->is_same_file(*archive_);
-  }
-
-  void add_with_sidecars(const fs::path& path, const std::string& name) {
-    add_file(path, name, "");
-    for (const std::string_view suffix : kSidecarSuffixes) {
-      const fs::path sidecar = path.native() + std::string(suffix);
-      std::error_code ignored;
-      if (fs::is_regular_file(sidecar, ignored) && fs::file_size(sidecar, ignored) != 0 &&
-          !is_archive(context_.files().status(sidecar))) {
-        add_file(sidecar, name + std::string(suffix), name);
-      }
-    }
-  }
-
-  void add_file(const fs::path& path, const std::string& name, const std::string& sidecar_of) {
-    const FileStatus status = context_.files().open(path, Access::kRead)->status();
-    if (is_archive(status))
-      fail(ErrorKind::kInvalidArgument, "{} is the archive itself, and cannot be packed into it",
-           path.string());
-    if (status.size_bytes == 0)
-      fail(ErrorKind::kCorrupt, "{} is empty; the save that wrote it failed, so save it again",
-           path.string());
-    check_new_name(name);
-    const auto [place, is_new] = by_name_.try_emplace(name, inputs_.size());
-    if (is_new)
-      return inputs_.push_back(
-          {.path = path, .name = name, .sidecar_of = sidecar_of, .status = status});
-    Input& other = inputs_[place->second];
-    if (!other.status.is_same_file(status)) {
-      fail(ErrorKind::kInvalidArgument,
-           "{} and {} would both be named '{}'; pack their folder, or each with a --name",
-           other.path.string(), path.string(), name);
-    }
-    if (!sidecar_of.empty()) other.sidecar_of = sidecar_of;
-  }
-
-  Context& context_;
-  std::optional<FileStatus> archive_;
-  std::vector<Input> inputs_;
-  std::map<std::string, size_t> by_name_;
-};
-
 class Pack final : public Command {
  public:
   Usage usage() const override {
     return {
-        "ARCHIVE INPUT...", 2, SIZE_MAX,
+        "ARCHIVE INPUT...", 1, SIZE_MAX,
         "Adds files, or the files in a folder, as sessions, and creates the archive if need be. A "
         "session\n"
         "is named after its file, or its path inside the folder. Either all are added or none is.\n"
@@ -102,8 +30,7 @@ class Pack final : public Command {
   }
 
   void declare(Options& options) override {
-    options.text("name", "NAME", name_,
-                 "the session's name; for a folder, what its sessions' names begin with");
+    inputs_.declare(options);
     options.flag("remove-source", remove_source_,
                  "delete each input once it is committed and verified");
     options.flag("no-measure", no_measure_,
@@ -112,14 +39,10 @@ class Pack final : public Command {
   }
 
   void run(Operands operands, Context& context) override {
-    if (name_ && operands.size() > 2)
-      fail(ErrorKind::kInvalidArgument, "--name takes one input; pack the others separately");
-    InputList list(context, operands[0]);
-    for (const std::string& path : operands.subspan(1)) list.add(path, name_);
-    const std::vector<Input> inputs = list.take();
+    const std::vector<PackInput> inputs = inputs_.find(operands[0], operands.subspan(1), context);
     run_.identify_model(context, false);
     uint64_t total_bytes = 0;
-    for (const Input& input : inputs) total_bytes += input.status.size_bytes;
+    for (const PackInput& input : inputs) total_bytes += input.status.size_bytes;
 
     ArchiveWriter& archive = context.write(operands[0], true);
     std::vector<PackResult> results;
@@ -140,7 +63,7 @@ class Pack final : public Command {
   }
 
  private:
-  PackResult pack(const Input& input, ArchiveWriter& archive, SessionWriter& writer,
+  PackResult pack(const PackInput& input, ArchiveWriter& archive, SessionWriter& writer,
                   Context& context) {
     const std::unique_ptr<File> file = context.files().open(input.path, Access::kRead);
     const auto check_unchanged = [&] {
@@ -150,17 +73,14 @@ class Pack final : public Command {
     };
     Import import = import_file(*file);
     check_unchanged();
-    if (import.llama) {
-      model_.check_fit(*import.llama, input.path.string());
-      std::vector<Token> tokens(import.llama->tokens);
-      file->read(import.llama->tokens_offset, writable_bytes_of(tokens));
-      model_.check_tokens(tokens, input.path.string());
-    }
+    if (input.tokens) import.give_tokens(*input.tokens, input.path.string());
+    model_.check_fit(import, input.path.string());
     SessionInfo& info = import.info;
     info.name = input.name;
     info.modified_ns = input.status.modified_ns;
     info.stored_s = now_s();
-    info.labels = store_.labels;
+    info.labels = input.labels;
+    info.labels.insert(store_.labels.begin(), store_.labels.end());
     model_.apply_to(info.identity);
     store_.coding.check_fit(info.identity, import.layout, input.path.string());
     if (!input.sidecar_of.empty()) {
@@ -168,8 +88,7 @@ class Pack final : public Command {
     } else if (!import.warning.empty()) {
       warnings_.push_back(fmt::format("{} {}", input.path.string(), import.warning));
     }
-    PackResult result =
-        writer.pack(*file, std::move(import.layout), std::move(info), store_.replace);
+    PackResult result = import.pack(*file, writer, store_.replace);
     check_unchanged();
     // The old save's sidecars would be wrong beside the new one. Its own are packed after it.
     for (const SessionEntry& stale : sidecars_of(archive, input.name)) {
@@ -182,11 +101,11 @@ class Pack final : public Command {
   }
 
   // Each committed session is decoded and compared with its source first.
-  static void remove_sources(const std::vector<Input>& inputs, uint64_t total_bytes,
+  static void remove_sources(const std::vector<PackInput>& inputs, uint64_t total_bytes,
                              ArchiveWriter& archive, Context& context) {
     context.progress().begin("verifying", total_bytes);
     SessionReader reader(archive, context.workers());
-    for (const Input& input : inputs) {
+    for (const PackInput& input : inputs) {
       const std::unique_ptr<File> file = context.files().open(input.path, Access::kRead);
       const FileStatus before = file->status();
       if (!reader.equals(archive.read_session(archive.require_session(input.name)), *file) ||
@@ -198,7 +117,7 @@ class Pack final : public Command {
     context.progress().end();
   }
 
-  std::optional<std::string> name_;
+  InputFlags inputs_;
   bool remove_source_ = false;
   bool no_measure_ = false;
   EngineRun run_;

@@ -4,11 +4,13 @@
 #include "format/profile_trainer.h"
 #include "format/verify.h"
 #include "tools/cli/engine_run.h"
-#include "tools/cli/lossy_training.h"
 #include "tools/cli/names.h"
 #include "tools/cli/text.h"
 #include "tools/cli/training_text.h"
+#include "tools/engine/fidelity.h"
+#include "tools/engine/lossy_training.h"
 #include "tools/engine/module.h"
+#include "tools/engine/stopwatch.h"
 #include "tools/interchange/importer.h"
 
 namespace kvtrie {
@@ -24,6 +26,44 @@ struct Inputs {
   std::vector<fs::path> caches;
   std::vector<fs::path> archives;
   std::vector<std::pair<fs::path, std::string>> texts;
+};
+
+class LlamaModel final : public TrainedModel {
+ public:
+  LlamaModel(Conversation& conversation, const LinearAlgebra& algebra, Progress& progress)
+      : conversation_(conversation), algebra_(algebra), progress_(progress) {}
+
+  void start(size_t room) override { conversation_.start(static_cast<uint32_t>(room), nullptr); }
+  void restore(Archive& archive, Workers& workers, const Session& session, size_t room) override {
+    SessionReader reader(archive, workers);
+    const StoredState stored = StoredState::read(reader, session);
+    restore_for_measuring(conversation_, archive, workers, stored, stored.cached_tokens, room);
+  }
+  void append(std::span<const Token> tokens) override {
+    seconds_ += seconds_for(
+        [&] { conversation_.append(tokens, [&](size_t count) { progress_.advance(count); }); });
+  }
+  std::vector<float> predict(std::span<const Token> tokens) override {
+    return conversation_.predict(tokens);
+  }
+  std::vector<PlaneGradient> probe(std::span<const Token> tokens, float temperature) override {
+    return conversation_.probe(tokens, temperature, algebra_);
+  }
+  ByteView save() override { return conversation_.save(); }
+  size_t batch_tokens() const override { return conversation_.batch_tokens(); }
+  bool has_digit(Token token) const override {
+    return conversation_.engine().text_of(token, false).find_first_of("0123456789") !=
+           std::string::npos;
+  }
+  Rotation rotation() const override { return conversation_.rotation(); }
+
+  double prefill_seconds() const { return seconds_; }
+
+ private:
+  Conversation& conversation_;
+  const LinearAlgebra& algebra_;
+  Progress& progress_;
+  double seconds_ = 0;
 };
 
 class Train final : public Command {
@@ -131,6 +171,11 @@ class Train final : public Command {
     if (!reading.problem.empty())
       fail(ErrorKind::kUnsupported, "{} looks like a cache, but {}", path.string(),
            reading.problem);
+    if (const Import import = import_file(*file); import.info.format != "opaque") {
+      if (import.layout.sections.empty())
+        fail(ErrorKind::kUnsupported, "{} has no K and V to train on", path.string());
+      return inputs.caches.push_back(path);
+    }
     if (!run_.model().model()) {
       fail(ErrorKind::kInvalidArgument, "{} is no cache, and training on text needs --model",
            path.string());
@@ -167,7 +212,8 @@ class Train final : public Command {
     if (session.info.identity.is_known()) return true;
     SessionReader reader(archive, context.workers());
     try {
-      run_.model().check_fit(StoredState::read(reader, session).state, {});
+      session.info.is_llama() ? run_.model().check_fit(StoredState::read(reader, session).state, {})
+                              : run_.model().check_fit(session.layout, {});
     } catch (const Error& error) {
       if (error.kind() != ErrorKind::kModelMismatch && error.kind() != ErrorKind::kUnsupported)
         throw;
@@ -201,8 +247,7 @@ class Train final : public Command {
     uint64_t total_bytes = 0;
     for (const fs::path& path : paths) {
       const std::unique_ptr<File> file = context.files().open(path, Access::kRead);
-      if (const Import import = import_file(*file); import.llama)
-        run_.model().check_fit(*import.llama, path.string());
+      run_.model().check_fit(import_file(*file), path.string());
       total_bytes += file->size();
     }
     context.progress().begin("reading caches", total_bytes);
@@ -234,31 +279,25 @@ class Train final : public Command {
       total_tokens += passage.size();
       longest = std::max(longest, passage.size());
     }
-    Conversation& conversation = run_.conversation();
+    LlamaModel& model = model_.emplace(run_.conversation(), algebra, context.progress());
     if (wants_lossy_ != false && longest < LossyTraining::kLeastPassageTokens) {
       pass_over_lossy(fmt::format("no text or chat fills a context of {} tokens",
                                   LossyTraining::kLeastPassageTokens),
                       context);
     } else if (wants_lossy_ != false) {
-      lossy_.emplace(conversation, trainer, algebra, passages_, output_.value_or(""), context);
+      Progress& progress = context.progress();
+      lossy_.emplace(model, trainer, algebra, passages_, output_.value_or(""), context.workers(),
+                     TrainingProgress{.begin =
+                                          [&](const char* stage, uint64_t steps) {
+                                            progress.begin(stage, steps, Progress::Unit::kSteps);
+                                          },
+                                      .advance = [&](uint64_t steps) { progress.advance(steps); }});
     }
     context.progress().begin("prefilling", total_tokens, Progress::Unit::kTokens);
     context.workers().set_observer([&](uint64_t) { context.progress().advance(0); });
-    std::chrono::duration<double> seconds{};
-    const auto append = [&](std::span<const Token> tokens) {
-      const auto start = std::chrono::steady_clock::now();
-      conversation.append(tokens, [&](size_t count) { context.progress().advance(count); });
-      seconds += std::chrono::steady_clock::now() - start;
-    };
-    for (size_t p = 0; p < passages_.size(); ++p) {
-      conversation.start(static_cast<uint32_t>(passages_[p].size()), nullptr);
-      lossy_ ? lossy_->prefill(p, append) : append(passages_[p]);
-      const MemorySource file(conversation.save());
-      trainer.add(file, import_file(file).layout, conversation.rotation());
-      if (lossy_) lossy_->study(p, file);
-    }
+    add_passages(model, passages_, trainer, lossy_ ? &*lossy_ : nullptr);
     context.watch_workers();
-    return seconds.count();
+    return model.prefill_seconds();
   }
 
   std::optional<std::string> output_;
@@ -268,6 +307,7 @@ class Train final : public Command {
   EngineRun run_;
   ModelIdentity identity_;
   std::vector<std::vector<Token>> passages_;
+  std::optional<LlamaModel> model_;
   std::optional<LossyTraining> lossy_;
 };
 

@@ -5,8 +5,6 @@
 namespace kvtrie {
 namespace {
 
-constexpr std::array kCodecNames{"exact", "lossy", "model", "tokens"};
-
 std::string other_model(const Profile& profile, const ModelIdentity& model) {
   return fmt::format("it was trained for {}, not {}", profile.identity.describe(),
                      model.describe());
@@ -20,10 +18,6 @@ const Section* first_rows(const CacheLayout& layout) {
 
 }  // namespace
 
-const char* codec_name(Codec codec) {
-  return kCodecNames[static_cast<size_t>(std::min(codec, Codec::kTokens))];
-}
-
 std::string describe_codec(const SessionInfo& info) {
   if (info.codec == Codec::kCodedTokens) return "tokens (level 9)";
   if (!info.is_lossy()) return codec_name(info.codec);
@@ -36,7 +30,7 @@ const char* what_fits(Codec codec) {
   if (codec == Codec::kLossy) return "only K and V of f32, f16, bf16 or q8_0 can be lossy";
   if (codec == Codec::kModel)
     return "the model predicts only a text's K and V, from its start, as f32, f16, bf16 or q8_0";
-  return "only one sequence of text can be computed again from its tokens";
+  return "only one sequence of text from llama.cpp can be computed again from its tokens";
 }
 
 void CodingFlags::declare(Options& options) {

@@ -5,14 +5,6 @@
 
 namespace kvtrie {
 
-struct Quality {
-  const char* name;
-  float kl;
-};
-constexpr std::array<Quality, 3> kQualities{{{"high", 0.002F}, {"medium", 0.01F}, {"low", 0.05F}}};
-
-// As --codec takes it.
-const char* codec_name(Codec codec);
 // With a lossy session's quality, and a level that matters to its user.
 std::string describe_codec(const SessionInfo& info);
 

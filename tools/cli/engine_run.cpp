@@ -155,6 +155,7 @@ StoredState EngineRun::read_named(Archive& archive, const std::string& name,
 
 void EngineRun::load_engine(Context& context) {
   if (conversation_) return;
+  model_.require_gguf();
   engine_options_.model = model_.model().value_or("");
   engine_options_.adapters = model_.adapters();
   engine_options_.rope = model_.rope();
@@ -307,7 +308,7 @@ PackResult EngineRun::store(const std::string& path, const std::string& name, ui
   const Surprisals surprisals = conversation_->surprisals();
   engine_->rest();
   PackJob job{.count = 1, .total_bytes = file.size(), .pack = [&](size_t, SessionWriter& writer) {
-                return writer.pack(file, import.layout, info, store_.replace, surprisals);
+                return import.pack(file, writer, store_.replace, surprisals);
               }};
   if (measures) job.open = [&](size_t) { return std::make_unique<MemorySource>(copy); };
   std::vector<PackResult> results;

@@ -61,8 +61,8 @@ uint64_t commit_measured(EngineRun& run, ArchiveWriter& archive, const PackJob& 
       Attempt& attempt = attempts[i];
       const bool is_new = !results[i].was_present || run.store_flags().replace;
       attempt.settled =
-          attempt.settled || !results[i].info.is_lossy() || !is_new ||
-          settle(run, archive, results[i].info, *job.open(i), is_last, attempt, context);
+          attempt.settled || !results[i].info.is_lossy() || !results[i].info.is_llama() ||
+          !is_new || settle(run, archive, results[i].info, *job.open(i), is_last, attempt, context);
       all_settled = all_settled && attempt.settled;
       results[i].measured_kl = attempt.kl;
     }

@@ -41,7 +41,8 @@ Adapter parse_scaled_adapter(const std::string& word) {
 }  // namespace
 
 void ModelFlags::declare(Options& options) {
-  options.text("model,m", "GGUF", model_, "the model that the cache belongs to");
+  options.text("model,m", "PATH", model_,
+               "the model that the cache belongs to: a GGUF file, or a Hugging Face folder");
   options.values(
       "lora", "GGUF", [this](const std::string& path) { adapters_.push_back({.path = path}); },
       "an adapter in use");
@@ -77,9 +78,9 @@ void ModelFlags::declare(Options& options) {
 void ModelFlags::load(Context& context) {
   std::vector<std::string> settings;
   const Fingerprinted model =
-      model_ ? fingerprint_gguf(*model_, context.workers()) : Fingerprinted();
+      model_ ? fingerprint_model(*model_, context.workers()) : Fingerprinted();
   for (const Adapter& adapter : adapters_) {
-    const Digest fingerprint = fingerprint_gguf(adapter.path, context.workers()).fingerprint;
+    const Digest fingerprint = fingerprint_model(adapter.path, context.workers()).fingerprint;
     if (adapter.scale != 0)
       settings.push_back(fmt::format("lora={}*{}", to_hex(fingerprint), adapter.scale));
   }
@@ -99,14 +100,10 @@ void ModelFlags::load(Context& context) {
     return;
   }
   gguf_ = model.model;
-  identity_.weights = model.fingerprint;
+  const ModelIdentity told = std::exchange(identity_, model.identity(*model_));
   identity_.settings = fmt::format("{}", fmt::join(settings, " "));
-  identity_.name =
-      gguf_->name.empty() ? std::filesystem::path(*model_).stem().string() : gguf_->name;
-  if (identity_.kv_heads == 0) {
-    identity_.kv_heads = static_cast<uint32_t>(
-        gguf_->number("attention.head_count_kv", gguf_->number("attention.head_count")));
-  }
+  identity_.rotation = told.rotation;
+  if (told.kv_heads != 0) identity_.kv_heads = told.kv_heads;
   context.workers().set_model({.identity = identity_, .open = [this] { return open_weights(); }});
 }
 
@@ -136,6 +133,7 @@ std::vector<std::string> ModelFlags::arguments() const {
 
 std::unique_ptr<const ModelWeights> ModelFlags::open_weights() const {
   const std::string path = model_.value_or("");
+  require_gguf();
   if (!other_settings_.empty()) refuse_to_run(path, "it takes no " + other_settings_.front());
   if (std::ranges::any_of(adapters_, [](const Adapter& adapter) { return adapter.scale != 0; }))
     refuse_to_run(path, "it takes no adapters");
@@ -168,12 +166,32 @@ void ModelFlags::apply_to(ModelIdentity& identity) const {
   identity = std::move(result);
 }
 
-void ModelFlags::check_fit(const LlamaState& state, std::string_view owner) const {
-  const std::string misfit = gguf_ && !any_shape_ ? shape_misfit(*gguf_, state) : "";
-  if (!misfit.empty()) {
-    fail(ErrorKind::kModelMismatch, "{} was not made by {}: {}; give the model that made it", owner,
-         model_.value_or(""), misfit);
+void ModelFlags::require_gguf() const {
+  if (gguf_ && gguf_->is_folder) {
+    fail(
+        ErrorKind::kUnsupported,
+        "{} is a folder, and only a GGUF file can be run here; the Python package runs such models",
+        model_.value_or(""));
   }
+}
+
+void ModelFlags::refuse_misfit(const std::string& misfit, std::string_view owner) const {
+  if (misfit.empty() || any_shape_) return;
+  fail(ErrorKind::kModelMismatch, "{} was not made by {}: {}; give the model that made it", owner,
+       model_.value_or(""), misfit);
+}
+
+void ModelFlags::check_fit(const CacheLayout& layout, std::string_view owner) const {
+  if (gguf_) refuse_misfit(shape_misfit(*gguf_, layout), owner);
+}
+
+void ModelFlags::check_fit(const Import& import, std::string_view owner) const {
+  import.llama ? check_fit(*import.llama, owner) : check_fit(import.layout, owner);
+  check_tokens(import.tokens, owner);
+}
+
+void ModelFlags::check_fit(const LlamaState& state, std::string_view owner) const {
+  if (gguf_) refuse_misfit(shape_misfit(*gguf_, state), owner);
   if (state.is_quantised() && identity_.rotation != Rotation::kUnknown &&
       state.rotation() != Rotation::kUnknown && identity_.rotation != state.rotation()) {
     fail(ErrorKind::kModelMismatch, "{} records another rotation; leave out --rotation", owner);

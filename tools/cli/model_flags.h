@@ -2,6 +2,7 @@
 
 #include "tools/cli/coding_flags.h"
 #include "tools/engine/model_hints.h"
+#include "tools/interchange/importer.h"
 
 namespace kvtrie {
 
@@ -23,6 +24,8 @@ class ModelFlags {
   const RopeOptions& rope() const { return rope_; }
   const ModelIdentity& identity() const { return identity_; }
 
+  // Throws if no engine here can run the model.
+  void require_gguf() const;
   ModelHints hints() const;
   // Of its sliding-window layers, or 0.
   uint32_t window() const;
@@ -33,10 +36,14 @@ class ModelFlags {
   void check_same(const SessionInfo& info) const;
   // Throws, naming `owner`, if the model or the flags contradict the state.
   void check_fit(const LlamaState& state, std::string_view owner) const;
+  void check_fit(const CacheLayout& layout, std::string_view owner) const;
+  // Its tokens too.
+  void check_fit(const Import& import, std::string_view owner) const;
   void check_tokens(std::span<const Token> tokens, std::string_view owner) const;
 
  private:
   std::unique_ptr<const ModelWeights> open_weights() const;
+  void refuse_misfit(const std::string& misfit, std::string_view owner) const;
 
   std::optional<std::string> model_;
   std::vector<Adapter> adapters_;

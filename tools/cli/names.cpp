@@ -52,24 +52,6 @@ std::vector<fs::path> files_in(const fs::path& folder, Context& context) try {
   fail(ErrorKind::kIo, "cannot list all of {}: {}", folder.string(), error.code().message());
 }
 
-bool is_safe_name(std::string_view name) {
-  if (name.empty() || name.find('\0') != std::string_view::npos) return false;
-  return std::ranges::none_of(std::views::split(name, '/'), [](auto range) {
-    const std::string_view part(range.begin(), range.end());
-    return part.empty() || part == "." || part == "..";
-  });
-}
-
-void check_new_name(std::string_view name) {
-  if (!is_safe_name(name)) {
-    fail(ErrorKind::kInvalidArgument,
-         "'{}' cannot be a session's name; give a relative path with no empty, . or .. part", name);
-  }
-  SessionInfo info;
-  info.name = name;
-  check_storable(info);
-}
-
 void refuse_existing(const fs::path& path) {
   fail(ErrorKind::kInvalidArgument, "{} exists; --force overwrites it", path.string());
 }

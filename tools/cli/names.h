@@ -20,11 +20,6 @@ std::vector<SessionEntry> select_sessions(Archive& archive, Operands names, bool
 // The regular files at any depth, in order. It warns of whatever else is there.
 std::vector<std::filesystem::path> files_in(const std::filesystem::path& folder, Context& context);
 
-// Whether the name, as a path, stays inside the folder that it is joined to.
-bool is_safe_name(std::string_view name);
-// Throws unless a new session may have this name.
-void check_new_name(std::string_view name);
-
 // Throws if writing `path` would destroy the archive, a folder, or a file without `force`.
 void check_output(Context& context, const Archive& archive, const std::filesystem::path& path,
                   bool force);

@@ -24,8 +24,10 @@ std::string long_name(std::string_view name) { return std::string(name.substr(0,
 struct Options::State {
   po::options_description description{100, 60};
   std::map<std::string, std::string> aliases;
+  std::vector<Flag> flags;
 
   void add(std::string_view name, const po::value_semantic* semantic, std::string help) {
+    flags.push_back({.name = long_name(name)});
     std::string spelling(name);
     if (const size_t comma = name.find(',');
         comma != std::string::npos && name.size() > comma + 2) {
@@ -70,7 +72,7 @@ void Options::choice(std::string_view name, std::vector<std::string> words,
   const std::string listed = fmt::format("{}; {}", fmt::join(words, ", "), help);
   value(
       name, "WORD",
-      [name, set, words = std::move(words)](const std::string& word) {
+      [name, set, words](const std::string& word) {
         const auto found = std::ranges::find(words, word);
         if (found == words.end()) {
           fail(ErrorKind::kInvalidArgument, "--{} takes one of {}, not '{}'", long_name(name),
@@ -79,6 +81,7 @@ void Options::choice(std::string_view name, std::vector<std::string> words,
         set(static_cast<size_t>(found - words.begin()));
       },
       listed.c_str());
+  state_->flags.back().words = std::move(words);
 }
 
 double Options::parse_number(std::string_view name, const std::string& word, double least,
@@ -124,6 +127,8 @@ std::vector<std::string> Options::parse(const std::vector<std::string>& argument
 } catch (const po::error& error) {
   fail(ErrorKind::kInvalidArgument, "{}; --help lists the options", error.what());
 }
+
+const std::vector<Options::Flag>& Options::flags() const { return state_->flags; }
 
 std::string Options::help() const {
   std::ostringstream text;

@@ -17,6 +17,11 @@ class Options {
   Options(const Options&) = delete;
   Options& operator=(const Options&) = delete;
 
+  struct Flag {
+    std::string name;
+    std::vector<std::string> words;  // if it is a choice
+  };
+
   using Setter = std::function<void(const std::string&)>;
 
   void flag(std::string_view name, bool& target, const char* help);
@@ -45,6 +50,7 @@ class Options {
   // Returns the operands. Throws on a usage error.
   std::vector<std::string> parse(const std::vector<std::string>& arguments);
   std::string help() const;
+  const std::vector<Flag>& flags() const;
 
   static double parse_number(std::string_view name, const std::string& word, double least,
                              double most, bool whole);

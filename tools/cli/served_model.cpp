@@ -50,6 +50,7 @@ void ServedModelFlags::load(Operands server_arguments, CodingFlags& coding, Cont
   given_.declare(options);
   options.parse(rope);
   if (given_.model()) given_.load(context);
+  given_.require_gguf();
   coding.load(context, given_.identity());
 }
 
@@ -63,7 +64,7 @@ std::string ServedModelFlags::file_for(const std::string& path, Counters& counte
     fail(ErrorKind::kInvalidArgument,
          "the server's model, {}, cannot be read from here; give it as --model", path);
   }
-  if (!given || fingerprint_gguf(path, context.workers()).fingerprint == given_.identity().weights)
+  if (!given || fingerprint_model(path, context.workers()).fingerprint == given_.identity().weights)
     return path;
   // A relative path may mean another file to the server.
   if (std::filesystem::path(path).is_relative())

@@ -1,25 +1,20 @@
 #include "tools/cli/unpack_flags.h"
 
-#include <cstdlib>
-
 #include "format/verify.h"
 #include "tools/cli/names.h"
 #include "tools/interchange/importer.h"
 
 namespace kvtrie {
 
-std::filesystem::path scratch_path() {
-  const char* const folder = std::getenv("TMPDIR");
-  return std::filesystem::path(folder != nullptr && *folder != '\0' ? folder : "/var/tmp") /
-         "kvtrie-output";
-}
-
 void UnpackFlags::declare(Options& options) {
   options.number("prefix", conversion_.tokens, 1U, kMaxRows, "only the first N tokens");
   options.choice(
-      "as", {"ggsq2", "ggsq3", "ggsq4"},
-      [this](size_t i) { conversion_.version = static_cast<uint32_t>(i + 2); },
-      "write a slot file of this version");
+      "as", {"safetensors", "hdf5", "ggsq2", "ggsq3", "ggsq4"},
+      [this](size_t i) {
+        if (i < 2) format_ = static_cast<TensorFormat>(i);
+        if (i >= 2) conversion_.version = static_cast<uint32_t>(i);
+      },
+      "write plain tensors of heads x tokens x channels, or a slot file of that version");
   options.number("streams", conversion_.streams, 1U, uint32_t{kMaxSections},
                  "for a server with -np N, or with 1 for a unified cache");
   options.choice(
@@ -31,6 +26,9 @@ void UnpackFlags::declare(Options& options) {
 }
 
 void UnpackFlags::load(Context& context) {
+  if (format_ && (conversion_.streams || conversion_.transposed || sample_))
+    fail(ErrorKind::kInvalidArgument,
+         "--streams, --transpose-v and --for are for slot files; leave them out, or --as");
   run_.identify_model(context, false);
   conversion_.rotation = run_.identity().rotation;
   conversion_.kv_heads = run_.identity().kv_heads;
@@ -50,7 +48,7 @@ void UnpackFlags::load(Context& context) {
 }
 
 bool UnpackFlags::converts() const {
-  return conversion_.tokens || conversion_.version || conversion_.streams ||
+  return format_ || conversion_.tokens || conversion_.version || conversion_.streams ||
          conversion_.transposed || sample_;
 }
 
@@ -58,14 +56,22 @@ void UnpackFlags::write(Archive& archive, SessionReader& reader, const Session& 
                         const OpenSink& open, Context& context) {
   refuse_if_it_needs_model(context.workers(), session.info);
   if (session.info.is_tokens_only()) return recompute(archive, session.info.name, open, context);
-  if (converts()) return convert(reader, session, open);
+  if (converts()) return convert(reader, session, open, context);
   reader.unpack(session, open(session.info.source_bytes));
 }
 
-void UnpackFlags::convert(SessionReader& reader, const Session& session,
-                          const OpenSink& open) const {
+void UnpackFlags::convert(SessionReader& reader, const Session& session, const OpenSink& open,
+                          Context& context) const {
   run_.model().check_same(session.info);
-  convert_slot(reader, StoredState::read(reader, session), conversion_, open);
+  if (!format_ && !session.info.is_llama() && session.info.format != "opaque") {
+    fail(ErrorKind::kUnsupported,
+         "'{}' is not from llama.cpp, so it can be converted only --as safetensors or hdf5",
+         session.info.name);
+  }
+  if (!format_) return convert_slot(reader, StoredState::read(reader, session), conversion_, open);
+  const CacheView view(reader, session, run_.identity());
+  if (!view.doubt().empty()) context.warn(fmt::format("'{}': {}", session.info.name, view.doubt()));
+  export_tensors(reader, view, conversion_.tokens, *format_, open);
 }
 
 void UnpackFlags::recompute(Archive& archive, const std::string& name, const OpenSink& open,
@@ -89,7 +95,7 @@ void UnpackFlags::recompute(Archive& archive, const std::string& name, const Ope
         .pack(file, import.layout, import.info, true);
   });
   SessionReader reader(*scratch, context.workers());
-  convert(reader, scratch->read_session(scratch->require_session(name)), open);
+  convert(reader, scratch->read_session(scratch->require_session(name)), open, context);
 }
 
 }  // namespace kvtrie

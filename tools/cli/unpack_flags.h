@@ -2,6 +2,7 @@
 
 #include "tools/cli/engine_run.h"
 #include "tools/interchange/slot_conversion.h"
+#include "tools/interchange/tensor_export.h"
 
 namespace kvtrie {
 
@@ -18,14 +19,13 @@ class UnpackFlags {
 
  private:
   void recompute(Archive& archive, const std::string& name, const OpenSink& open, Context& context);
-  void convert(SessionReader& reader, const Session& session, const OpenSink& open) const;
+  void convert(SessionReader& reader, const Session& session, const OpenSink& open,
+               Context& context) const;
 
   EngineRun run_;
   SlotConversion conversion_;
+  std::optional<TensorFormat> format_;
   std::optional<std::string> sample_;
 };
-
-// For a file that never gets a name.
-std::filesystem::path scratch_path();
 
 }  // namespace kvtrie

@@ -1,4 +1,4 @@
-add_library(kvtrie_engine conversation.cpp engine.cpp fidelity.cpp model_hints.cpp module.cpp
+add_library(kvtrie_engine conversation.cpp engine.cpp fidelity.cpp lossy_training.cpp model_hints.cpp module.cpp
   surprisal_record.cpp)
 target_link_libraries(kvtrie_engine PUBLIC kvtrie_interchange PRIVATE ${CMAKE_DL_LIBS})
 target_compile_definitions(kvtrie_engine PRIVATE
@@ -10,7 +10,7 @@ if(KVTRIE_WITH_LLAMA)
   target_include_directories(kvtrie_llama PRIVATE ${PROJECT_SOURCE_DIR})
   # Later builds deprecate calls that earlier ones have no other form of.
   target_compile_options(kvtrie_llama PRIVATE -Wno-deprecated-declarations -Wno-shadow)
-  target_link_libraries(kvtrie_llama PRIVATE fmt::fmt ${CMAKE_DL_LIBS})
+  target_link_libraries(kvtrie_llama PRIVATE kvtrie_fmt ${CMAKE_DL_LIBS})
   if(KVTRIE_LLAMA_DIR)
     # Everything is named by its path and put first, since the environment has a llama.cpp too.
     find_path(own_include llama.h PATHS ${KVTRIE_LLAMA_DIR}/include NO_DEFAULT_PATH NO_CACHE REQUIRED)
@@ -26,7 +26,5 @@ if(KVTRIE_WITH_LLAMA)
     find_package(llama REQUIRED)
     target_link_libraries(kvtrie_llama PRIVATE llama)
   endif()
-  target_compile_definitions(kvtrie_engine PRIVATE
-    KVTRIE_ENGINE_MODULE="$<TARGET_FILE_NAME:kvtrie_llama>")
   add_dependencies(kvtrie_engine kvtrie_llama)
 endif()

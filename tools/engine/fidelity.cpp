@@ -17,8 +17,8 @@ constexpr double kHugeDivergence = 100;
 
 }  // namespace
 
-Predictions::Predictions(Conversation& conversation, std::span<const Token> tokens)
-    : vocabulary_(conversation.engine().vocabulary()), values_(conversation.predict(tokens)) {
+Predictions::Predictions(std::vector<float> logits, std::span<const Token> tokens)
+    : vocabulary_(logits.size() / std::max<size_t>(tokens.size(), 1)), values_(std::move(logits)) {
   double loss = 0;
   for (size_t t = 0; t < tokens.size(); ++t) {
     const std::span<float> row = std::span(values_).subspan(t * vocabulary_, vocabulary_);
@@ -68,17 +68,23 @@ void restore_for_measuring(Conversation& conversation, Archive& archive, Workers
   conversation.restore(reader, stored, count);
 }
 
-StoredState pack_for_measuring(ArchiveWriter& scratch, Workers& workers, const Source& file,
-                               const std::string& name, Rotation rotation,
-                               const CodingOptions& options) {
+Session pack_scratch(ArchiveWriter& scratch, Workers& workers, const Source& file,
+                     const std::string& name, Rotation rotation, const CodingOptions& options) {
   Import import = import_file(file);
   import.info.name = name;
   if (import.info.identity.rotation == Rotation::kUnknown) import.info.identity.rotation = rotation;
   scratch.transact([&] {
-    SessionWriter(scratch, workers, options).pack(file, import.layout, import.info, true);
+    SessionWriter writer(scratch, workers, options);
+    import.pack(file, writer, true);
   });
+  return scratch.read_session(scratch.require_session(name));
+}
+
+StoredState pack_for_measuring(ArchiveWriter& scratch, Workers& workers, const Source& file,
+                               const std::string& name, Rotation rotation,
+                               const CodingOptions& options) {
   SessionReader reader(scratch, workers);
-  return StoredState::read(reader, scratch.read_session(scratch.require_session(name)));
+  return StoredState::read(reader, pack_scratch(scratch, workers, file, name, rotation, options));
 }
 
 }  // namespace kvtrie

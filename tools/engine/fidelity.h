@@ -11,8 +11,10 @@ constexpr uint32_t kFidelityTokens = 256;
 // What the model predicts after each token of a continuation.
 class Predictions {
  public:
+  Predictions(std::vector<float> logits, std::span<const Token> tokens);
   // Appends the tokens.
-  Predictions(Conversation& conversation, std::span<const Token> tokens);
+  Predictions(Conversation& conversation, std::span<const Token> tokens)
+      : Predictions(conversation.predict(tokens), tokens) {}
 
   size_t size() const { return tops_.size(); }
   std::span<const float> log_probabilities(size_t index) const {
@@ -46,7 +48,10 @@ Fidelity compare(const Predictions& reference, const Predictions& other);
 void restore_for_measuring(Conversation& conversation, Archive& archive, Workers& workers,
                            const StoredState& stored, uint32_t count, size_t continuation);
 
-// Packs a slot file into an archive that is there only to be restored from.
+// Both pack a file into an archive that is there only to be restored from.
+Session pack_scratch(ArchiveWriter& scratch, Workers& workers, const Source& file,
+                     const std::string& name, Rotation rotation,
+                     const CodingOptions& options = {.level = 1});
 StoredState pack_for_measuring(ArchiveWriter& scratch, Workers& workers, const Source& file,
                                const std::string& name, Rotation rotation,
                                const CodingOptions& options = {.level = 1});

@@ -4,10 +4,6 @@
 
 namespace kvtrie {
 
-std::filesystem::path module_path(const char* name) {
-  return std::filesystem::read_symlink("/proc/self/exe").parent_path() / "../lib" / name;
-}
-
 void* load_function(const std::filesystem::path& module, const char* function, bool shares_symbols,
                     std::string_view what) {
   void* const handle =

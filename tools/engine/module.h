@@ -4,14 +4,12 @@
 
 #include "codec/train/linear_algebra.h"
 #include "codec/train/regression.h"
+#include "tools/interchange/module_path.h"
 
 namespace kvtrie {
 
-// The parts that bring large libraries are loaded on first use, from ../lib beside the program, and
-// are never unloaded: those libraries keep threads and static state.
-std::filesystem::path module_path(const char* name);
-
-// Throws, naming `what`, if the module or its function is missing.
+// Modules are loaded on first use, and never unloaded: their libraries keep threads and static
+// state. Throws, naming `what`, if the module or its function is missing.
 void* load_function(const std::filesystem::path& module, const char* function, bool shares_symbols,
                     std::string_view what);
 

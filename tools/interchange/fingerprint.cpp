@@ -3,6 +3,8 @@
 #include <chrono>
 #include <cstdlib>
 
+#include "tools/interchange/model_folder.h"
+
 namespace kvtrie {
 namespace {
 
@@ -77,9 +79,6 @@ Digest weights_digest(const File& file, uint64_t data_offset, Workers& workers) 
 }
 
 Fingerprinted fingerprint_file(const fs::path& path, Workers& workers) {
-  if (std::error_code ignored; fs::is_directory(path, ignored)) {
-    fail(ErrorKind::kUnsupported, "{} is a folder; give the model's GGUF file", path.string());
-  }
   const std::unique_ptr<File> file = local_file_system().open(path, Access::kRead);
   Fingerprinted result;
   try {
@@ -95,7 +94,29 @@ Fingerprinted fingerprint_file(const fs::path& path, Workers& workers) {
 
 }  // namespace
 
-Fingerprinted fingerprint_gguf(const fs::path& path, Workers& workers) {
+ModelIdentity Fingerprinted::identity(const fs::path& path) const {
+  const fs::path whole = fs::weakly_canonical(path);
+  const fs::path own = whole.has_filename() ? whole : whole.parent_path();
+  // The hub's cache names a folder after its commit.
+  const bool is_snapshot = own.parent_path().filename() == "snapshots";
+  const fs::path name = !model.is_folder
+                            ? path.stem()
+                            : (is_snapshot ? own.parent_path().parent_path() : own).filename();
+  return {.weights = fingerprint,
+          .name = model.name.empty() ? name.string() : model.name,
+          .kv_heads = static_cast<uint32_t>(
+              model.number("attention.head_count_kv", model.number("attention.head_count")))};
+}
+
+Fingerprinted fingerprint_model(const fs::path& path, Workers& workers) {
+  if (std::error_code ignored; fs::is_directory(path, ignored)) {
+    Fingerprinted result{.model = read_model_config(path)};
+    result.fingerprint = result.model.header_digest;
+    for (const fs::path& file : weight_files_in(path))
+      result.fingerprint +=
+          weights_digest(*local_file_system().open(file, Access::kRead), 0, workers);
+    return result;
+  }
   Fingerprinted result = fingerprint_file(path, workers);
   const std::vector<fs::path> files = gguf_files(path, result.model.files);
   for (const fs::path& other : std::span(files).subspan(1))

@@ -206,4 +206,28 @@ std::string shape_misfit(const GgufModel& model, const LlamaState& state) {
   return {};
 }
 
+std::string shape_misfit(const GgufModel& model, const CacheLayout& layout) {
+  const uint64_t blocks = model.number("block_count");
+  uint64_t layers = 0;
+  bool has_usual_width = false;
+  std::optional<uint32_t> width;
+  for (const Section& section : layout.sections) {
+    for (const Plane& plane : section.planes) {
+      if (plane.heads == 0 || plane.role != PlaneRole::kKey) continue;
+      layers = std::max(layers, uint64_t{plane.layer} + 1);
+      if (plane.shape.type == ElementType::kBytes) continue;
+      width = plane.shape.width();
+      // A batch has more heads.
+      for (uint32_t heads = 1; heads <= plane.heads && !has_usual_width; ++heads)
+        has_usual_width =
+            plane.heads % heads == 0 && is_key_width(model, uint64_t{*width} / plane.heads * heads);
+    }
+  }
+  if (blocks != 0 && layers > blocks)
+    return fmt::format("it has {} layers, and the model {}", layers, blocks);
+  if (width && !has_usual_width)
+    return fmt::format("its K rows have {} values, which the model's have not", *width);
+  return {};
+}
+
 }  // namespace kvtrie

@@ -20,7 +20,8 @@ struct GgufTensor {
 // What kvtrie needs from a GGUF file's header. It links no llama.cpp.
 struct GgufModel {
   std::string architecture;
-  std::string name;  // may be empty
+  bool is_folder = false;  // of Hugging Face files, which no engine here runs
+  std::string name;        // may be empty
   uint64_t vocabulary = 0;
   std::string rope_scaling;  // may be empty
   // Each is a way in which the model may divide its RoPE's angles, by pair.
@@ -47,5 +48,7 @@ std::vector<std::filesystem::path> gguf_files(const std::filesystem::path& first
 
 // Why this model cannot have written that state; empty if it can have.
 std::string shape_misfit(const GgufModel& model, const LlamaState& state);
+// The same for the rows of a file of tensors.
+std::string shape_misfit(const GgufModel& model, const CacheLayout& layout);
 
 }  // namespace kvtrie

@@ -26,6 +26,7 @@ constexpr uint32_t kMostLayers = kMaxSectionPlanes / 2;
 constexpr uint64_t kLargestStateBytes = uint64_t{1} << 32;
 constexpr size_t kMostSections = 6;
 constexpr int kMostAttempts = 256;
+constexpr uint32_t kSmallestRotation = 64;
 
 void expect(bool holds, std::string_view otherwise) { SourceCursor::expect(holds, otherwise); }
 
@@ -261,6 +262,16 @@ int32_t ggml_type_of(ElementType type) {
     if (known == type) return id;
   }
   fail(ErrorKind::kInvalidArgument, "llama.cpp has no cache of type {}", traits(type).name);
+}
+
+RotationSizes usual_rotation(const CellGroup& group, uint32_t kv_heads) {
+  const auto largest = [&](const std::vector<TensorRecord>& records) -> uint32_t {
+    if (records.empty() || !is_quantised(records[0].type)) return 0;
+    const auto head =
+        static_cast<uint32_t>(values_in(records[0].type, records[0].row_bytes) / kv_heads);
+    return head % kSmallestRotation == 0 ? head & -head : 0;
+  };
+  return {largest(group.keys), std::min(largest(group.values), kSmallestRotation)};
 }
 
 BodyReading read_llama_body(SourceCursor& in, BodyDialect dialect) {

@@ -33,6 +33,9 @@ struct PositionRun {
   uint32_t count = 0;
 };
 
+// Of the Hadamard transforms of K and V; 0 for none.
+using RotationSizes = std::array<uint32_t, 2>;
+
 // The cells and tensors of one stream, or of a recurrent section.
 struct CellGroup {
   uint32_t cells = 0;
@@ -41,10 +44,13 @@ struct CellGroup {
   std::vector<PositionRun> runs;  // by sequence, then position
   bool values_transposed = false;
   uint32_t layers = 0;
-  std::optional<std::array<uint32_t, 2>> rotation;  // of K and V, where the version records it
-  std::vector<TensorRecord> keys;                   // for a recurrent section, all its records
-  std::vector<TensorRecord> values;                 // empty for MLA
+  std::optional<RotationSizes> rotation;  // where the version records it
+  std::vector<TensorRecord> keys;         // for a recurrent section, all its records
+  std::vector<TensorRecord> values;       // empty for MLA
 };
+
+// What llama.cpp rotates by, unless it is told not to.
+RotationSizes usual_rotation(const CellGroup& group, uint32_t kv_heads);
 
 struct LlamaSection {
   bool recurrent = false;

@@ -117,15 +117,6 @@ class StateWriter {
     Section target;
   };
 
-  template <class List, class Test>
-  size_t index_in(const List& list, const Test& test) const {
-    const auto found = std::ranges::find_if(list, test);
-    if (found == list.end())
-      stored_.refuse(ErrorKind::kUnsupported,
-                     "it was packed with another layout; unpack it and pack it again");
-    return static_cast<size_t>(found - list.begin());
-  }
-
   void add_attention(uint32_t tokens, const CellGroup& from, const LlamaSection& like,
                      uint32_t most_cells) {
     const CellGroup& model = like.groups.front();
@@ -149,27 +140,18 @@ class StateWriter {
     for (TensorRecord& record : to.keys) add_tensor(record, to.cells, false);
     for (TensorRecord& record : to.values) add_tensor(record, to.cells, to.values_transposed);
     for (uint32_t stream = 1; stream < like.streams; ++stream) out_.u32(0);
-    if (const Section source = section_of(from); !source.planes.empty()) {
-      rows_.push_back({.section = index_in(stored_.session.layout.sections,
-                                           [&](const Section& section) {
-                                             return section.planes == source.planes &&
-                                                    section.rows == source.rows;
-                                           }),
+    if (Section target = section_of(to); !target.planes.empty())
+      rows_.push_back({.section = stored_.section_index(from),
                        .first_row = first_row,
-                       .target = section_of(to)});
-    }
+                       .target = std::move(target)});
   }
 
   void add_recurrent(uint32_t tokens, const CellGroup& from, const CellGroup& model) {
     for (const uint32_t field : {1U, tokens - 1, 0U, 0U, model.layers}) out_.u32(field);
-    for (TensorRecord record : from.keys) {
-      const Array source{
-          .offset = record.offset, .size_bytes = record.row_bytes, .type = record.type};
+    for (const TensorRecord& source : from.keys) {
+      TensorRecord record = source;
       add_tensor(record, 1, false);
-      if (record.row_bytes == 0) continue;
-      arrays_.emplace_back(index_in(stored_.session.layout.arrays,
-                                    [&](const Array& array) { return array == source; }),
-                           record.offset);
+      if (record.row_bytes != 0) arrays_.emplace_back(stored_.array_index(source), record.offset);
     }
   }
 

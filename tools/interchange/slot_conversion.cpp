@@ -6,24 +6,10 @@ namespace kvtrie {
 namespace {
 
 constexpr uint32_t kFirstVersionWithRotation = 4;
-constexpr uint32_t kSmallestRotation = 64;
-
-using RotationSizes = std::array<uint32_t, 2>;
 
 [[noreturn]] void refuse(const StoredState& stored, std::string_view why,
                          ErrorKind kind = ErrorKind::kUnsupported) {
   fail(kind, "'{}' cannot be converted: {}", stored.session.info.name, why);
-}
-
-// What llama.cpp rotates by, unless it is told not to.
-RotationSizes usual_rotation(const CellGroup& group, uint32_t kv_heads) {
-  const auto largest = [&](const std::vector<TensorRecord>& records) -> uint32_t {
-    if (records.empty() || !is_quantised(records[0].type)) return 0;
-    const auto head =
-        static_cast<uint32_t>(values_in(records[0].type, records[0].row_bytes) / kv_heads);
-    return head % kSmallestRotation == 0 ? head & -head : 0;
-  };
-  return {largest(group.keys), std::min(largest(group.values), kSmallestRotation)};
 }
 
 // A server loads a cache of another rotation without a word, unless its files record theirs.

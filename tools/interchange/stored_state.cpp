@@ -1,78 +1,11 @@
 #include "tools/interchange/stored_state.h"
 
 #include <algorithm>
-#include <map>
+
+#include "tools/interchange/skeleton_file.h"
 
 namespace kvtrie {
 namespace {
-
-// The model reads a context's last rows the most closely, and only a lossy session's own last rows
-// are refined. So of a shorter prefix, this many are computed again.
-constexpr uint32_t kRecomputedTokens = 64;
-
-// A stored file without its rows and states, which read as 0xff, a byte that is valid in no field.
-class SkeletonFile final : public Source, private Sink {
- public:
-  SkeletonFile(SessionReader& reader, const Session& session)
-      : reader_(reader), size_bytes_(session.info.source_bytes) {
-    reader.read_skeleton(session, *this);
-    // Gaps too long for the skeleton are arrays of bytes, and may hold fields among their data.
-    for (size_t a = 0; a < session.layout.arrays.size(); ++a) {
-      if (session.layout.arrays[a].type != ElementType::kBytes) continue;
-      uint64_t offset = session.layout.arrays[a].offset;
-      for (const Chunk& chunk : session.chunks[a])
-        parts_[std::exchange(offset, offset + chunk.size_bytes)].unread = chunk;
-    }
-  }
-
-  uint64_t size() const override { return size_bytes_; }
-
-  void read(uint64_t offset, ByteSpan bytes) const override {
-    std::ranges::fill(bytes, 0xff);
-    auto at = parts_.upper_bound(offset);
-    if (at != parts_.begin()) --at;
-    for (; at != parts_.end() && at->first < offset + bytes.size(); ++at) {
-      auto& [start, part] = *at;
-      const uint64_t begin = std::max(offset, start);
-      const uint64_t end =
-          std::min(offset + bytes.size(), start + part.bytes.size() + part.unread.size_bytes);
-      if (begin >= end) continue;
-      if (part.unread.size_bytes != 0) part = {.bytes = decode(part.unread)};
-      std::copy_n(&part.bytes[begin - start], end - begin, &bytes[begin - offset]);
-    }
-  }
-
-  // An importer takes any such error for a wrong variant, so it is thrown again here.
-  void rethrow_damage() const {
-    if (damage_) std::rethrow_exception(damage_);
-  }
-
- private:
-  struct Part {
-    Bytes bytes;
-    Chunk unread;
-  };
-
-  void write(uint64_t offset, ByteView bytes) override {
-    parts_[offset].bytes.assign(bytes.begin(), bytes.end());
-  }
-
-  Bytes decode(const Chunk& chunk) const try {
-    Bytes bytes(chunk.size_bytes);
-    MemorySink sink(bytes);
-    reader_.read_array({.layout = opaque_layout(chunk.size_bytes), .chunks = {{chunk}}}, 0, 0,
-                       sink);
-    return bytes;
-  } catch (const Error&) {
-    damage_ = std::current_exception();
-    throw;
-  }
-
-  SessionReader& reader_;
-  uint64_t size_bytes_;
-  mutable std::map<uint64_t, Part> parts_;
-  mutable std::exception_ptr damage_;
-};
 
 [[noreturn]] void refuse(ErrorKind kind, const Session& session, std::string_view why) {
   fail(kind, "'{}' cannot be restored: {}", session.info.name, why);
@@ -135,7 +68,7 @@ std::pair<uint32_t, uint32_t> unbroken_start(const CellGroup& group) {
 }
 
 std::optional<LlamaState> read_stored_layout(SessionReader& reader, const Session& session) {
-  if (!session.info.tokens || session.info.is_tokens_only()) return std::nullopt;
+  if (!session.info.is_llama() || session.info.is_tokens_only()) return std::nullopt;
   const SkeletonFile file(reader, session);
   LlamaReading reading = read_llama_state(file);
   file.rethrow_damage();
@@ -204,9 +137,7 @@ uint32_t StoredState::restorable(uint32_t wanted, uint32_t window) const {
 }
 
 uint32_t StoredState::usable(uint32_t wanted, uint32_t window) const {
-  if (session.info.is_lossy() && wanted + kRecomputedTokens < cached_tokens)
-    wanted -= std::min(wanted, kRecomputedTokens);
-  return restorable(wanted, window);
+  return restorable(usable_tokens(session.info, wanted), window);
 }
 
 std::vector<const CellGroup*> StoredState::groups_for(uint32_t count) const {
@@ -218,6 +149,27 @@ std::vector<const CellGroup*> StoredState::groups_for(uint32_t count) const {
   for (size_t s = 0; s < part.size(); ++s)
     groups[groups.size() - part.size() + s] = &part[s].groups.front();
   return groups;
+}
+
+template <class List, class Test>
+size_t StoredState::index_in(const List& list, const Test& test) const {
+  const auto found = std::ranges::find_if(list, test);
+  if (found == list.end())
+    refuse(ErrorKind::kUnsupported,
+           "it was packed with another layout; unpack it and pack it again");
+  return static_cast<size_t>(found - list.begin());
+}
+
+size_t StoredState::section_index(const CellGroup& group) const {
+  const Section source = section_of(group);
+  return index_in(session.layout.sections, [&](const Section& section) {
+    return section.planes == source.planes && section.rows == source.rows;
+  });
+}
+
+size_t StoredState::array_index(const TensorRecord& record) const {
+  const Array source{.offset = record.offset, .size_bytes = record.row_bytes, .type = record.type};
+  return index_in(session.layout.arrays, [&](const Array& array) { return array == source; });
 }
 
 void StoredState::refuse(ErrorKind kind, std::string_view why) const {

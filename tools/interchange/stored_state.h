@@ -28,8 +28,15 @@ struct StoredState {
   uint32_t usable(uint32_t wanted, uint32_t window) const;
   // For each section, the cells from which so many tokens are restored.
   std::vector<const CellGroup*> groups_for(uint32_t count) const;
+  // Where the session's layout has these rows, and this record of a recurrent state.
+  size_t section_index(const CellGroup& group) const;
+  size_t array_index(const TensorRecord& record) const;
 
   [[noreturn]] void refuse(ErrorKind kind, std::string_view why) const;
+
+ private:
+  template <class List, class Test>
+  size_t index_in(const List& list, const Test& test) const;
 };
 
 // The first position from which none is missing, and its row.

@@ -6,6 +6,7 @@
 #include "codec/bytes.h"
 #include "codec/half.h"
 #include "codec/kernels/targets.h"
+#include "tools/interchange/llama_body.h"
 
 namespace kvtrie {
 namespace {
@@ -150,6 +151,19 @@ constexpr std::array<WeightType, 15> kWeightTypes{{
 const WeightType* find_weight_type(uint32_t id) {
   const auto* const found = std::ranges::find(kWeightTypes, id, &WeightType::id);
   return found != kWeightTypes.end() ? found : nullptr;
+}
+
+std::vector<float> widen(ElementType type, ByteView bytes) {
+  const WeightType& form = *find_weight_type(static_cast<uint32_t>(ggml_type_of(type)));
+  const size_t blocks = bytes.size() / form.block_bytes;
+  std::vector<float> values((blocks + 1) * form.block_values);
+  for (size_t b = 0; b < blocks; ++b)
+    form.widen(&bytes[b * form.block_bytes], &values[b * form.block_values]);
+  Bytes rest(form.block_bytes);
+  std::ranges::copy(bytes.subspan(blocks * form.block_bytes), rest.begin());
+  form.widen(rest.data(), &values[blocks * form.block_values]);
+  values.resize(values_in(type, bytes.size()));
+  return values;
 }
 
 }  // namespace kvtrie

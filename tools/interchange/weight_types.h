@@ -1,6 +1,9 @@
 #pragma once
 
-#include <cstdint>
+#include <vector>
+
+#include "codec/bytes.h"
+#include "codec/element_type.h"
 
 namespace kvtrie {
 
@@ -14,5 +17,8 @@ struct WeightType {
 
 // Null if it is not one that the portable pass reads.
 const WeightType* find_weight_type(uint32_t id);
+
+// Values of one of the types that llama.cpp keeps a cache in.
+std::vector<float> widen(ElementType type, ByteView bytes);
 
 }  // namespace kvtrie

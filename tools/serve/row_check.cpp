@@ -24,14 +24,9 @@ Section first_rows_of(const Source& file) {
 std::vector<float> values_of(const Source& file, const Section& section, size_t index,
                              uint32_t rows) {
   const Plane& plane = section.planes[index];
-  const WeightType& type = *find_weight_type(static_cast<uint32_t>(ggml_type_of(plane.shape.type)));
   Bytes bytes(size_t{rows} * plane.shape.row_bytes);
   gather_rows(file, section, plane, 0, bytes);
-  const size_t blocks = bytes.size() / type.block_bytes;
-  std::vector<float> values(blocks * type.block_values);
-  for (size_t b = 0; b < blocks; ++b)
-    type.widen(&bytes[b * type.block_bytes], &values[b * type.block_values]);
-  return values;
+  return widen(plane.shape.type, bytes);
 }
 
 double relative_error(std::span<const float> values, std::span<const float> truth) {

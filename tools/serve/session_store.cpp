@@ -4,7 +4,6 @@
 
 #include "format/eviction.h"
 #include "format/rewrite.h"
-#include "format/row_io.h"
 #include "format/verify.h"
 
 namespace kvtrie {
@@ -22,9 +21,10 @@ constexpr double kKeptShare = 0.37;
 constexpr double kLeastFreedShare = 0.02;
 
 // Sessions of the same tokens and cache types take each other's place.
-std::string name_for(const Source& file, const CacheLayout& layout, const SessionInfo& info) {
-  uint64_t hash = checksum_of(bytes_of(gather_tokens(file, layout)), info.identity.key());
-  for (const Section& section : layout.sections) {
+std::string name_for(const Import& import) {
+  const SessionInfo& info = import.info;
+  uint64_t hash = checksum_of(bytes_of(import.tokens), info.identity.key());
+  for (const Section& section : import.layout.sections) {
     if (section.sliding) continue;
     for (const Plane& plane : section.planes)
       hash = checksum_of(bytes_of(traits(plane.shape.type).name), hash);
@@ -51,7 +51,8 @@ std::optional<Match> SessionStore::find(const ServerTraits& server, std::span<co
   uint32_t supplied = least - 1;
   const auto judge = [&](const Session& session, uint32_t common) -> uint32_t {
     if (common <= supplied) return common;  // which ends the search along this branch
-    if (!trusts(session.info) || rejected_.contains(session.info.name)) return 0;
+    if (!session.info.is_llama() || !trusts(session.info) || rejected_.contains(session.info.name))
+      return 0;
     try {
       StoredState stored = StoredState::read(reader, session);
       check_convertible(stored, server.sample.body);
@@ -99,7 +100,7 @@ std::string SessionStore::add(ArchiveWriter& archive, const Source& file, Import
   SessionInfo& info = import.info;
   const Rotation recorded = std::exchange(info.identity, model).rotation;
   if (recorded != Rotation::kUnknown) info.identity.rotation = recorded;
-  info.name = name_for(file, import.layout, info);
+  info.name = name_for(import);
   info.modified_ns = now_ns();
   info.stored_s = now_s();
   info.labels = options_.labels;

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "format/row_io.h"
 #include "tools/engine/stopwatch.h"
 #include "tools/serve/row_check.h"
 #include "tools/serve/slot_file.h"
@@ -110,7 +109,7 @@ bool SlotMover::save_once(uint32_t id, ArchiveWriter& archive) {
     slot.forget();
     return true;
   }
-  std::vector<Token> tokens = gather_tokens(file.file(), import->layout);
+  std::vector<Token> tokens = import->tokens;
   const auto size = static_cast<uint32_t>(tokens.size());
   if (common_length(tokens, slot.tokens) < std::min(tokens.size(), slot.tokens.size()))
     slot.may_be_shifted = true;
@@ -249,7 +248,7 @@ void SlotMover::check(uint32_t id, const Match& match, SlotFile& file) {
   client_.prefill(id, first, false);
   SlotFile fresh(folder_);
   const std::optional<Import> import = fresh.save_from(client_, id);
-  if (!import || !std::ranges::equal(gather_tokens(fresh.file(), import->layout), first))
+  if (!import || !std::ranges::equal(import->tokens, first))
     fail(ErrorKind::kUnsupported, "the server did not run its first tokens");
   check_first_rows(file.file(), match.stored.session.info.has_lossy_past(), fresh.file());
 }

@@ -1,10 +1,10 @@
-#include "tools/cli/lossy_training.h"
+#include "tools/engine/lossy_training.h"
 
 #include <algorithm>
 #include <cmath>
 #include <random>
 
-#include "tools/cli/coding_flags.h"
+#include "tools/engine/fidelity.h"
 #include "tools/interchange/importer.h"
 
 namespace kvtrie {
@@ -35,15 +35,14 @@ std::vector<bool> spread_over(std::span<const std::vector<Token>> passages, size
 }
 
 // Of a few, the one with the most numbers, which no model could guess.
-std::span<const Token> draw_quote(const Engine& engine, std::span<const Token> text,
+std::span<const Token> draw_quote(const TrainedModel& model, std::span<const Token> text,
                                   std::mt19937& random) {
   std::array<std::span<const Token>, kQuoteCandidates> quotes;
   for (std::span<const Token>& quote : quotes)
     quote = text.subspan(random() % (text.size() - kQuoteTokens), kQuoteTokens);
   return std::ranges::max(quotes, {}, [&](std::span<const Token> quote) {
-    return std::ranges::count_if(quote.subspan(kCueTokens), [&](Token token) {
-      return engine.text_of(token, false).find_first_of("0123456789") != std::string::npos;
-    });
+    return std::ranges::count_if(quote.subspan(kCueTokens),
+                                 [&](Token token) { return model.has_digit(token); });
   });
 }
 
@@ -52,17 +51,17 @@ float stand_in_kl(int level) { return std::exp2(static_cast<float>(level) / 8); 
 
 }  // namespace
 
-LossyTraining::LossyTraining(Conversation& conversation, ProfileTrainer& exact,
-                             const LinearAlgebra& algebra,
-                             std::span<const std::vector<Token>> passages,
-                             const std::string& output, Context& context)
-    : conversation_(conversation),
-      algebra_(algebra),
+LossyTraining::LossyTraining(TrainedModel& model, ProfileTrainer& exact,
+                             const LinearAlgebra& algebra, Passages passages,
+                             const std::filesystem::path& output, Workers& workers,
+                             TrainingProgress progress)
+    : model_(model),
       passages_(passages),
       output_(output),
-      context_(context),
-      scratch_(context.draft(output)),
-      trainer_(exact, algebra, *scratch_, context.workers()),
+      workers_(workers),
+      progress_(std::move(progress)),
+      scratch_(ArchiveWriter::draft(output)),
+      trainer_(exact, algebra, *scratch_, workers),
       probed_(spread_over(passages, kLeastPassageTokens, kMostProbes)) {
   // Refinement covers most of a short session, so long ones are what is calibrated for.
   size_t least_tokens = kLeastPassageTokens;
@@ -72,55 +71,53 @@ LossyTraining::LossyTraining(Conversation& conversation, ProfileTrainer& exact,
 }
 
 size_t LossyTraining::continuation_of(size_t passage) const {
-  return std::min(
-      {size_t{kFidelityTokens}, passages_[passage].size() / 6, conversation_.batch_tokens()});
+  return std::min({size_t{kFidelityTokens}, passages_[passage].size() / 6, model_.batch_tokens()});
 }
 
-StoredState LossyTraining::keep(const Source& file) {
-  return pack_for_measuring(*scratch_, context_.workers(), file, std::to_string(kept_++),
-                            conversation_.rotation());
+Session LossyTraining::keep(const Source& file) {
+  return pack_scratch(*scratch_, workers_, file, std::to_string(kept_++), model_.rotation());
 }
 
 // A passage ends with the continuation of its trial, and then that of its probe.
-void LossyTraining::prefill(size_t passage,
-                            const std::function<void(std::span<const Token>)>& append) {
+void LossyTraining::prefill(size_t passage) {
   const std::span<const Token> tokens = passages_[passage];
+  std::span<const Token> rest = tokens;
   const size_t count = continuation_of(passage);
   if (tried_[passage]) {
     // The divergence falls along a continuation, so a short one would overstate its mean.
     const size_t tried = std::min(size_t{kFidelityTokens}, tokens.size() / 4);
-    append(tokens.first(tokens.size() - tried - count));
-    trials_.push_back({.start = keep(MemorySource(conversation_.save())),
-                       .next = tokens.last(tried + count).first(tried)});
+    const std::span<const Token> earlier = tokens.first(tokens.size() - tried - count);
+    rest = tokens.last(tried + count);
+    model_.append(earlier);
+    trials_.push_back({.start = keep(MemorySource(model_.save())),
+                       .earlier = earlier,
+                       .next = rest.first(tried)});
   }
-  const std::span<const Token> rest = tokens.subspan(conversation_.tokens().size());
-  if (!probed_[passage]) return append(rest);
-  append(rest.first(rest.size() - count));
-  gradients_ = conversation_.probe(rest.last(count), 1, algebra_);
-  context_.progress().advance(count);
+  if (!probed_[passage]) return model_.append(rest);
+  model_.append(rest.first(rest.size() - count));
+  gradients_ = model_.probe(rest.last(count), 1);
+  progress_.advance(count);
 }
 
 // Text seldom looks far back word for word, and the heads that do so would seem not to matter.
 void LossyTraining::probe_quotes(const Trial& trial) {
-  const std::vector<Token>& earlier = trial.start.tokens;
   std::mt19937 random(static_cast<uint32_t>(kept_));
   std::vector<Token> quotes;
   while (quotes.size() < trial.next.size()) {
-    const std::span<const Token> quote = draw_quote(conversation_.engine(), earlier, random);
+    const std::span<const Token> quote = draw_quote(model_, trial.earlier, random);
     quotes.insert(quotes.end(), quote.begin(), quote.end());
   }
-  quotes.resize(std::min(trial.next.size(), conversation_.batch_tokens()));
-  restore_for_measuring(conversation_, *scratch_, context_.workers(), trial.start,
-                        trial.start.cached_tokens, quotes.size());
-  gradients_ = conversation_.probe(quotes, kQuoteTemperature, algebra_);
-  const MemorySource file(conversation_.save());
+  quotes.resize(std::min(trial.next.size(), model_.batch_tokens()));
+  model_.restore(*scratch_, workers_, trial.start, quotes.size());
+  gradients_ = model_.probe(quotes, kQuoteTemperature);
+  const MemorySource file(model_.save());
   trainer_.add_probe(file, import_file(file).layout, gradients_);
 }
 
 void LossyTraining::study(size_t passage, const Source& file) {
-  Session session = keep(file).session;
+  Session session = keep(file);
   const CacheLayout layout = session.layout;
-  trainer_.add_passage(std::move(session), conversation_.rotation());
+  trainer_.add_passage(std::move(session), model_.rotation());
   if (probed_[passage]) trainer_.add_probe(file, layout, gradients_);
   if (tried_[passage]) probe_quotes(trials_.back());
   gradients_.clear();
@@ -129,25 +126,23 @@ void LossyTraining::study(size_t passage, const Source& file) {
 // The levels fall, so that no session finds finer rows of its own to share.
 std::vector<Calibration> LossyTraining::measure(const ProfileFile& profile,
                                                 std::span<const int> levels, size_t trials) {
-  Workers& workers = context_.workers();
-  const std::unique_ptr<ArchiveWriter> lossy = context_.draft(output_);
+  const std::unique_ptr<ArchiveWriter> lossy = ArchiveWriter::draft(output_);
   std::vector<double> sums(levels.size());
   for (const Trial& trial : std::span(trials_).first(trials)) {
-    const auto predictions_after = [&](Archive& archive, const StoredState& stored) {
-      restore_for_measuring(conversation_, archive, workers, stored, stored.cached_tokens,
-                            trial.next.size());
-      return Predictions(conversation_, trial.next);
+    const auto predictions_after = [&](Archive& archive, const Session& session) {
+      model_.restore(archive, workers_, session, trial.next.size());
+      return Predictions(model_.predict(trial.next), trial.next);
     };
     const Predictions reference = predictions_after(*scratch_, trial.start);
-    Bytes file(trial.start.session.info.source_bytes);
+    Bytes file(trial.start.info.source_bytes);
     MemorySink sink(file);
-    SessionReader(*scratch_, workers).unpack(trial.start.session, sink);
+    SessionReader(*scratch_, workers_).unpack(trial.start, sink);
     for (size_t i = 0; i < levels.size(); ++i) {
-      const StoredState stored = pack_for_measuring(
-          *lossy, workers, MemorySource(file), "trial", conversation_.rotation(),
+      const Session stored = pack_scratch(
+          *lossy, workers_, MemorySource(file), "trial", model_.rotation(),
           {.codec = Codec::kLossy, .profile = &profile, .max_kl = stand_in_kl(levels[i])});
       sums[i] += compare(reference, predictions_after(*lossy, stored)).mean_kl();
-      context_.progress().advance(1);
+      progress_.advance(1);
     }
   }
   std::vector<Calibration> points;
@@ -165,8 +160,7 @@ std::vector<Calibration> LossyTraining::measure(const ProfileFile& profile,
 // A first trial finds about where the qualities lie, and then all are measured there.
 void LossyTraining::calibrate(ProfileFile& profile) {
   constexpr std::array kFirstLevels{10, -10};
-  context_.progress().begin("calibrating", kFirstLevels.size() + kQualities.size() * trials_.size(),
-                            Progress::Unit::kSteps);
+  progress_.begin("calibrating", kFirstLevels.size() + kQualities.size() * trials_.size());
   profile.set_calibration({{.step_level = -kMostStepLevel, .kl = stand_in_kl(-kMostStepLevel)},
                            {.step_level = kMostStepLevel, .kl = stand_in_kl(kMostStepLevel)}});
   const std::vector<Calibration> rough = measure(profile, kFirstLevels, 1);
@@ -179,10 +173,21 @@ void LossyTraining::calibrate(ProfileFile& profile) {
 
 bool LossyTraining::finish(ProfileFile& profile) {
   if (trainer_.work() == 0) return false;
-  context_.progress().begin("fitting the bases", trainer_.work(), Progress::Unit::kSteps);
-  trainer_.fit(profile, [&] { context_.progress().advance(1); });
+  progress_.begin("fitting the bases", trainer_.work());
+  trainer_.fit(profile, [&] { progress_.advance(1); });
   calibrate(profile);
   return true;
+}
+
+void add_passages(TrainedModel& model, Passages passages, ProfileTrainer& trainer,
+                  LossyTraining* lossy) {
+  for (size_t p = 0; p < passages.size(); ++p) {
+    model.start(passages[p].size());
+    lossy != nullptr ? lossy->prefill(p) : model.append(passages[p]);
+    const MemorySource file(model.save());
+    trainer.add(file, import_file(file).layout, model.rotation());
+    if (lossy != nullptr) lossy->study(p, file);
+  }
 }
 
 }  // namespace kvtrie

@@ -40,7 +40,7 @@ def tiny(tmp_path_factory):
     @functools.cache
     def make(architecture, *flags):
         path = tmp_path_factory.mktemp(architecture) / "model.gguf"
-        script = Path(__file__).with_name("tiny_gguf.py")
+        script = Path(__file__).parent / "cli" / "tiny_gguf.py"
         subprocess.run([sys.executable, script, architecture, path, *flags], check=True)
         return path
 

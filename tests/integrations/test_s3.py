@@ -1,0 +1,79 @@
+"""One session is read from an S3 server by ranges."""
+
+import contextlib
+import subprocess
+import urllib.request
+from pathlib import Path
+
+import kvtrie
+import numpy as np
+import pytest
+import s3fs
+from harness import free_port, kv, run, wait_until
+
+
+@pytest.fixture
+def options():
+    """For fsspec, with a SeaweedFS on the loopback address."""
+    ports = {name: free_port() for name in ("master", "volume", "filer", "s3")}
+    flags = [f"-{name}.port={port}" for name, port in ports.items()]
+    flags += [f"-{name}.port.grpc={free_port()}" for name in ports]
+    flags += [
+        "-ip=127.0.0.1",
+        "-ip.bind=127.0.0.1",
+        "-master.volumeSizeLimitMB=256",
+        "-master.telemetry=false",
+        "-s3.port.iceberg=0",
+    ]
+    url = f"http://127.0.0.1:{ports['s3']}"
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def answers():
+        with contextlib.suppress(OSError), opener.open(url):
+            return True
+
+    with (
+        open("weed.log", "w") as log,
+        subprocess.Popen(
+            ["weed", "server", "-s3", "-dir=.", *flags], stdout=log, stderr=log
+        ) as server,
+    ):
+        try:
+            wait_until(answers, server)
+            yield {
+                "endpoint_url": url,
+                "anon": True,
+                "config_kwargs": {"proxies": {}},
+                "client_kwargs": {"region_name": "us-east-1"},
+            }
+        finally:
+            server.kill()
+
+
+def test_little_more_than_the_session_is_fetched(options, monkeypatch):
+    layers, fetched = kv(1500, layers=8, channels=64), []
+    with kvtrie.open("a.kvt") as archive:
+        archive.add("longer", kv(3000, layers=8, channels=64), tokens=range(3000))
+        archive.add("wanted", layers, tokens=range(1500))
+        archive.add_many(
+            kvtrie.NewSession(f"other/{seed}", kv(200, seed), [seed] * 200)
+            for seed in range(1, 200)
+        )
+    run("copy", "a.kvt", "wanted", "-o", "alone.kvt")
+    system = s3fs.S3FileSystem(**options)
+    system.mkdir("caches")
+    system.put("a.kvt", "caches/a.kvt")
+    call = s3fs.S3FileSystem._call_s3
+
+    async def counted(self, method, *more, **named):
+        reply = await call(self, method, *more, **named)
+        fetched.append(reply["ContentLength"] if method == "get_object" else 0)
+        return reply
+
+    monkeypatch.setattr(s3fs.S3FileSystem, "_call_s3", counted)
+    with kvtrie.open("s3://caches/a.kvt", storage_options=options) as remote:
+        cache = remote.read("wanted")
+    assert all(np.array_equal(cache.layers[i].values, layers[i][1]) for i in range(8))
+    needed, whole = Path("alone.kvt").stat().st_size, Path("a.kvt").stat().st_size
+    print(f"{sum(fetched)} bytes in {len(fetched)} requests, for {needed} of {whole}")
+    assert 0.9 * needed < sum(fetched) <= 1.2 * needed < whole / 4

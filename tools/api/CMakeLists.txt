@@ -1,0 +1,15 @@
+add_library(kvtrie_api OBJECT store.cpp virtual_files.cpp)
+target_link_libraries(kvtrie_api PUBLIC kvtrie_interchange)
+
+# It exports only what kvtrie.h declares.
+add_library(kvtrie_library SHARED)
+add_library(kvtrie::kvtrie ALIAS kvtrie_library)
+target_link_libraries(kvtrie_library PRIVATE kvtrie_api)
+target_link_options(kvtrie_library PRIVATE LINKER:--exclude-libs,ALL)
+target_compile_features(kvtrie_library PUBLIC cxx_std_20)
+set_target_properties(kvtrie_library PROPERTIES OUTPUT_NAME kvtrie EXPORT_NAME kvtrie SOVERSION 1)
+
+configure_file(kvtrie.h ${PROJECT_BINARY_DIR}/include/kvtrie/kvtrie.h COPYONLY)
+configure_file(${PROJECT_SOURCE_DIR}/codec/error_type.h ${PROJECT_BINARY_DIR}/include/kvtrie/codec/error_type.h COPYONLY)
+target_include_directories(kvtrie_library INTERFACE
+  $<BUILD_INTERFACE:${PROJECT_BINARY_DIR}/include> $<INSTALL_INTERFACE:include>)

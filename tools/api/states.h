@@ -1,0 +1,35 @@
+#pragma once
+
+#include "format/archive_writer.h"
+#include "format/workers.h"
+#include "tools/api/kvtrie.h"
+#include "tools/interchange/gguf_model.h"
+
+namespace kvtrie {
+
+// What the public classes hide. The Python module uses it too.
+
+struct Model::State {
+  ModelIdentity identity;
+  std::filesystem::path path;
+  std::optional<GgufModel> settings;  // if there is a path
+};
+
+struct Store::State {
+  State(std::filesystem::path where, StoreOptions options);
+
+  // As of its last commit.
+  Archive& archive();
+  std::unique_ptr<ArchiveWriter> writer(bool create);
+  // Also offers the model to the workers. Throws if the session is another's.
+  Session session(const std::string& name, const std::optional<Model>& model);
+
+  std::filesystem::path path;
+  bool is_remote = false;
+  std::mutex mutex;
+  Workers workers;
+  std::unique_ptr<Archive> reader;
+  std::optional<FileStatus> status;  // of the file when `reader` was opened
+};
+
+}  // namespace kvtrie

@@ -1,0 +1,39 @@
+"""Saved KV caches in one archive: shared, compressed and checked.
+
+`kvtrie.transformers`, `kvtrie.mlx` and `kvtrie.lmcache` serve those libraries.
+"""
+
+from . import _native
+from ._archive import Added, Archive, Cache, Coding, NewSession, Prefix, Session, open
+from ._arrays import Layer
+from ._errors import (
+    ArchiveIOError,
+    CorruptError,
+    Error,
+    InvalidArgumentError,
+    ModelMismatchError,
+    UnsupportedError,
+)
+from ._model import Model
+from ._rope import Rope
+
+__version__: str = _native.version
+__all__ = [
+    "Added",
+    "Archive",
+    "ArchiveIOError",
+    "Cache",
+    "Coding",
+    "CorruptError",
+    "Error",
+    "InvalidArgumentError",
+    "Layer",
+    "Model",
+    "ModelMismatchError",
+    "NewSession",
+    "Prefix",
+    "Rope",
+    "Session",
+    "UnsupportedError",
+    "open",
+]

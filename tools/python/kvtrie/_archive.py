@@ -1,0 +1,387 @@
+"""An archive, local or behind fsspec."""
+
+import builtins
+import dataclasses
+import os
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self, TypedDict, Unpack
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import _native
+from ._arrays import DTYPES, Array, Bytes, Layer, as_layer, as_numpy, as_tokens, file_of
+from ._errors import InvalidArgumentError, optional
+from ._model import native_or_none
+from ._rope import Rope, radians_in
+
+Path = str | os.PathLike[str]
+LAST_POSITION = 2**32 - 1
+
+
+@dataclass(frozen=True)
+class Session:
+    name: str
+    format: str  # ggsq, ggsn, safetensors, hdf5 or opaque
+    codec: str
+    tokens: int | None
+    source_bytes: int
+    model_name: str  # both are empty if no model was recorded
+    model_fingerprint: str
+    labels: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Added(Session):
+    shared_tokens: int  # whose rows were in the archive already
+
+
+@dataclass(frozen=True)
+class Prefix:
+    name: str
+    tokens: int
+    lossy: bool  # or it continues a lossy session
+
+
+@dataclass(frozen=True)
+class NewSession:
+    """`source` is a file's path, its bytes, or K and V for each layer: a list, or a dict by layer."""
+
+    name: str
+    source: Any
+    tokens: Any = None
+    labels: Mapping[str, str] = field(default_factory=dict)
+    continues_lossy: bool = False  # it was computed on from a lossy session
+
+
+@dataclass(frozen=True)
+class Cache:
+    """`tokens` are the ids at the positions that were asked for, if the session has any."""
+
+    tokens: NDArray[np.int32] | None
+    layers: dict[int, Layer]
+
+
+class Coding(TypedDict, total=False):
+    """The keywords of everything that adds sessions."""
+
+    replace: bool  # needed if a name is taken by other bytes
+    codec: Literal["exact", "lossy"]
+    quality: Literal["high", "medium", "low"]
+    level: int  # from 1, the fastest, to 9; by default 6
+    profile: Path | None  # the archive keeps it, and goes on using it for that model
+
+
+def encoded(name: str) -> bytes:
+    if not isinstance(name, str):
+        raise InvalidArgumentError(f"a session's name is a str, not a {type(name).__name__}")
+    return name.encode("utf-8", "surrogateescape")
+
+
+def layers_of(source: Any) -> dict[int, Layer]:
+    if isinstance(source, Cache):
+        source = source.layers
+    if not isinstance(source, Iterable):
+        raise InvalidArgumentError(f"a {type(source).__name__} is no path, bytes or list of layers")
+    pairs = source.items() if isinstance(source, Mapping) else enumerate(source)
+    return {int(index): as_layer(layer, index) for index, layer in pairs}
+
+
+def pieces_of(source: Any) -> list[Bytes]:
+    if isinstance(source, bytes | bytearray | memoryview):
+        return [np.frombuffer(source, np.uint8)]
+    layers = layers_of(source)
+    for layer in layers.values() if isinstance(source, Cache) else ():
+        # `read` gives every layer positions, and only those that begin late are windows.
+        layer.positions = layer.positions if layer.positions[:1].any() else None
+    return file_of(layers)
+
+
+def row_of(layer: Layer, row: int, mask: NDArray[np.bool_]) -> Layer:
+    """One sequence of a padded batch. A sliding window holds only the batch's last columns."""
+    columns = layer.keys.shape[2]
+    cells = np.flatnonzero(mask[len(mask) - columns :])
+    is_run = cells.size > 0 and cells[-1] - cells[0] + 1 == cells.size
+    taken = slice(cells[0], cells[-1] + 1) if is_run else cells
+    is_window = columns < len(mask) or layer.positions is not None
+    positions = (
+        np.arange(mask.sum() - cells.size, mask.sum(), dtype=np.int32) if is_window else None
+    )
+    values = None if layer.values is None else layer.values[row][:, taken]
+    return Layer(layer.keys[row][:, taken], values, positions)
+
+
+def range_of(tokens: slice | range | None) -> tuple[int, int]:
+    if tokens is None:
+        return 0, LAST_POSITION
+    if not isinstance(tokens, slice | range) or tokens.step not in (None, 1):
+        raise InvalidArgumentError("`tokens` is a slice or a range of positions, with no step")
+    return tokens.start or 0, LAST_POSITION if tokens.stop is None else tokens.stop
+
+
+class Archive:
+    """Made by `kvtrie.open`. Each call sees the last commit, and lets other threads run meanwhile."""
+
+    def __init__(self, store: _native.Store, name: str) -> None:
+        self._opened: _native.Store | None = store
+        self._name = name
+
+    @property
+    def _store(self) -> _native.Store:
+        if self._opened is None:
+            raise InvalidArgumentError(f"{self._name} is closed")
+        return self._opened
+
+    def close(self) -> None:
+        self._opened = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<kvtrie.Archive {self._name!r}>"
+
+    def __contains__(self, name: str) -> bool:
+        return self._store.find(encoded(name)) is not None
+
+    def __iter__(self) -> Iterator[Session]:
+        return iter(self.list())
+
+    def list(self) -> builtins.list[Session]:
+        return [Session(*fields) for fields in self._store.list()]
+
+    def add(
+        self,
+        name: str,
+        source: Any,
+        *,
+        tokens: Any = None,
+        labels: Mapping[str, str] | None = None,
+        model: Any = None,
+        **coding: Unpack[Coding],
+    ) -> Added:
+        """Adds one session; see NewSession."""
+        return self.add_many(
+            [NewSession(name, source, tokens, labels or {})], model=model, **coding
+        )[0]
+
+    def add_many(
+        self, sessions: Iterable[NewSession], *, model: Any = None, **coding: Unpack[Coding]
+    ) -> builtins.list[Added]:
+        """Adds all in one commit, or none. Arrays are read in place, and must not change meanwhile."""
+        if unknown := coding.keys() - Coding.__annotations__.keys():
+            raise TypeError(f"unexpected keyword argument {unknown.pop()!r}")
+        if "quality" in coding and coding.get("codec") != "lossy":
+            raise InvalidArgumentError('quality is for codec="lossy", which is never the default')
+        entries = []
+        for new in sessions:
+            path = new.source if isinstance(new.source, str | os.PathLike) else None
+            pieces = pieces_of(new.source) if path is None else []
+            tokens = None if new.tokens is None else as_tokens(new.tokens)
+            labels = {str(key): str(value) for key, value in new.labels.items()}
+            entries.append((encoded(new.name), path, pieces, tokens, labels, new.continues_lossy))
+        results = self._store.add(
+            entries,
+            native_or_none(model),
+            coding.get("replace", False),
+            coding.get("codec", "exact"),
+            coding.get("quality", "high"),
+            coding.get("level", 6),
+            coding.get("profile"),
+        )
+        for fields, _, warning in results:
+            if warning:
+                warnings.warn(f"{fields[0]!r} {warning}", stacklevel=2)
+            if fields[2] != coding.get("codec", "exact"):
+                warnings.warn(
+                    f"{fields[0]!r} is stored exactly: its rows cannot be lossy", stacklevel=2
+                )
+        return [Added(*fields, shared) for fields, shared, _ in results]
+
+    def add_batch(
+        self,
+        names: Sequence[str],
+        layers: Any,
+        *,
+        tokens: Any,
+        mask: Any = None,
+        labels: Sequence[Mapping[str, str]] | None = None,
+        model: Any = None,
+        **coding: Unpack[Coding],
+    ) -> builtins.list[Added]:
+        """Splits K and V of batch x heads x tokens x channels into a session for each name.
+
+        `mask` is 0 at padding, which must have taken no position in the model.
+        """
+        ids, batch = as_numpy(tokens), layers_of(layers)
+        kept = np.ones(ids.shape, bool) if mask is None else as_numpy(mask).astype(bool)
+        shapes = {layer.keys.shape for layer in batch.values()}
+        fits = (
+            ids.ndim == 2
+            and kept.shape == ids.shape
+            and len(ids) == len(names) == len(labels or names)
+        )
+        if (
+            not fits
+            or {(len(s), s[0]) for s in shapes} != {(4, len(ids))}
+            or max(s[2] for s in shapes) > ids.shape[1]
+        ):
+            raise InvalidArgumentError(
+                f"{len(names)} names, tokens of {ids.shape}, a mask of {kept.shape} and keys of {sorted(shapes)} are not of one batch"
+            )
+        short = [
+            i
+            for i, layer in batch.items()
+            if layer.keys.shape[2] < ids.shape[1] and layer.positions is None
+        ]
+        if len(short) == len(batch):
+            raise InvalidArgumentError(
+                f"the cache holds {max(s[2] for s in shapes)} tokens, and the batch has {ids.shape[1]}"
+            )
+        sessions = [
+            NewSession(
+                name,
+                {index: row_of(layer, row, kept[row]) for index, layer in batch.items()},
+                ids[row][kept[row]],
+                labels[row] if labels else {},
+            )
+            for row, name in enumerate(names)
+        ]
+        return self.add_many(sessions, model=model, **coding)
+
+    def remove(self, *names: str) -> None:
+        """In one commit. `kvtrie compact` gives their space back."""
+        self._store.remove([encoded(name) for name in names])
+
+    def longest_prefix(
+        self, tokens: Any, *, model: Any = None, exact: bool = False
+    ) -> Prefix | None:
+        """The session of that model that can be continued from the most of these tokens.
+
+        With no model, it is one of those that have none recorded. `exact` passes over lossy ones.
+        """
+        found = self._store.longest_prefix(as_tokens(tokens), native_or_none(model), exact)
+        return Prefix(*found) if found else None
+
+    def tokens(self, name: str, *, model: Any = None) -> NDArray[np.int32]:
+        """Empty if the session has none."""
+        return self._store.tokens(encoded(name), native_or_none(model))
+
+    def read(
+        self,
+        name: str,
+        *,
+        layers: int | Iterable[int] | None = None,
+        tokens: slice | range | None = None,
+        undo_rope: Rope | bool = False,
+        model: Any = None,
+    ) -> Cache:
+        """Decodes just these layers at these positions. Quantised rows come as float32.
+
+        `model` is checked against the session's, and is where `undo_rope=True` takes the RoPE from.
+        """
+        if undo_rope is True and model is None:
+            raise InvalidArgumentError("undo_rope=True needs the model; or give a kvtrie.Rope")
+        rope = Rope.of(model) if undo_rope is True else undo_rope
+        wanted = (
+            None
+            if layers is None
+            else [int(i) for i in (layers if isinstance(layers, Iterable) else [layers])]
+        )
+        if wanted and not 0 <= min(wanted) <= max(wanted) <= LAST_POSITION:
+            raise InvalidArgumentError("layers are numbered from 0")
+        identity, (first, end) = native_or_none(model), range_of(tokens)
+        ids = self._store.tokens(encoded(name), identity)
+        if min(first, end) < 0:
+            if not ids.size:
+                raise InvalidArgumentError(
+                    f"{name!r} has no tokens, so its positions cannot be counted from the end"
+                )
+            first, end, _ = slice(first, end).indices(ids.size)
+        found, warning = self._store.read(
+            encoded(name), wanted, min(first, LAST_POSITION), min(end, LAST_POSITION), identity
+        )
+        if warning:
+            warnings.warn(f"{name!r}: {warning}", stacklevel=2)
+
+        def shaped(data: Bytes, dtype: str, heads: int, channels: int, count: int) -> Array | None:
+            return data.view(DTYPES[dtype]).reshape(heads, count, channels) if channels else None
+
+        result = {}
+        for index, positions, keys, values in found:
+            layer = Layer(shaped(*keys, len(positions)), shaped(*values, len(positions)), positions)
+            result[index] = (
+                dataclasses.replace(layer, keys=rope.undo(layer.keys, positions)) if rope else layer
+            )
+        return Cache(ids[first:end] if ids.size else None, result)
+
+    def unpack(self, name: str, path: Path, *, model: Any = None) -> None:
+        """Writes the file that was added, in place of any other. Arrays come as safetensors."""
+        self._store.unpack(encoded(name), path, native_or_none(model))
+
+    def verify(self) -> builtins.list[str]:
+        """Decodes everything, and returns the names of the sessions that are damaged."""
+        return list(self._store.verify())
+
+    def train(
+        self,
+        output: Path,
+        names: Iterable[str] | None = None,
+        *,
+        model: Any = None,
+        rope: Rope | None = None,
+    ) -> None:
+        """Fits a profile for the exact codec on these sessions, or on all of the model's."""
+        identity = native_or_none(model)
+        sessions = [s for s in self.list() if s.codec == "exact" and s.format != "opaque"]
+        models = {s.model_fingerprint for s in sessions} - {""}
+        if names is None and identity is None and len(models) > 1:
+            raise InvalidArgumentError(
+                "there are sessions of several models; give one, or the names"
+            )
+        if names is None:
+            names = [
+                s.name
+                for s in sessions
+                if identity is None or s.model_fingerprint == identity.fingerprint
+            ]
+        ropes = (
+            [list(rope.radians)]
+            if rope
+            else [list(r) for r in radians_in(model)]
+            if hasattr(model, "named_buffers")
+            else []
+        )
+        _native.train_on_sessions(
+            self._store, output, list(names), identity, [(2 * len(r), 0, r) for r in ropes]
+        )
+
+
+def open(
+    path: Path, *, threads: int = 0, storage_options: Mapping[str, Any] | None = None
+) -> Archive:
+    """Opens an archive, which the first `add` creates. `threads` is by default one for each core.
+
+    A URL, such as s3://bucket/chats.kvt, is opened through fsspec with `storage_options`. It can only
+    be read, and only the ranges that a call needs are fetched.
+    """
+    name = os.fspath(path)
+    if threads < 0:
+        raise InvalidArgumentError("threads is 0 or more")
+    if "://" not in name:
+        return Archive(_native.Store(path, threads), name)
+    system, inner = optional("fsspec.core", "opening a URL").url_to_fs(
+        name, **(storage_options or {})
+    )
+
+    def fetch(start: int, end: int) -> bytes:
+        return bytes(system.cat_file(inner, start=start, end=end))
+
+    # The rest of a URL may hold a password or a signature.
+    shown = f"{name.partition('://')[0]}://.../{name.partition('?')[0].rpartition('/')[2]}"
+    return Archive(_native.Store(shown, system.size(inner), fetch, threads), shown)

@@ -1,0 +1,140 @@
+"""Arrays of any library as numpy's, and as the pieces of a safetensors file, without copies."""
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from ._errors import InvalidArgumentError
+
+Array = NDArray[Any]
+Bytes = NDArray[np.uint8]
+DTYPES: dict[str, np.dtype[Any]] = {
+    "f32": np.dtype("<f4"),
+    "f16": np.dtype("<f2"),
+    "bf16": np.dtype(ml_dtypes.bfloat16),
+    "i32": np.dtype("<i4"),
+}
+NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+@dataclass
+class Layer:
+    """K and V of one layer, as heads x tokens x channels. It unpacks as that pair.
+
+    A layer that is added has `positions` only if it is a sliding window. An MLA cache has no V.
+    """
+
+    keys: Any
+    values: Any
+    positions: Any = None
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.keys, self.values))
+
+
+def as_numpy(array: Any) -> Array:
+    """A view of a numpy, PyTorch or MLX array, unless it is on another device."""
+    library = type(array).__module__.partition(".")[0]
+    if hasattr(array, "detach"):
+        array, library = array.detach().cpu(), "torch"
+    if library in ("torch", "mlx") and str(array.dtype).endswith(".bfloat16"):
+        int16 = __import__(library if library == "torch" else "mlx.core", fromlist=["int16"]).int16
+        return np.asarray(array.view(int16)).view(DTYPES["bf16"])
+    return np.asarray(array)
+
+
+def as_tokens(tokens: Any) -> NDArray[np.int32]:
+    ids = as_numpy(tokens)
+    if ids.ndim == 2 and len(ids) == 1:
+        ids = ids[0]
+    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+        raise InvalidArgumentError(
+            f"tokens are one list of integers, not {ids.dtype} of shape {ids.shape}"
+        )
+    if ids.size and not 0 <= ids.min() <= ids.max() < 2**31:
+        raise InvalidArgumentError("a token id is below 0, or 2^31 or above")
+    return np.ascontiguousarray(ids, np.int32)
+
+
+def bytes_of(array: Array) -> Bytes:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def as_layer(layer: Any, index: int) -> Layer:
+    """With numpy arrays, of the shape that they have."""
+    if not isinstance(layer, Layer):
+        parts = [] if isinstance(layer, str) or not isinstance(layer, Iterable) else list(layer)
+        if len(parts) < 2:
+            raise InvalidArgumentError(f"layer {index} is no pair of K and V")
+        layer = Layer(parts[0], parts[1])
+    values = None if layer.values is None else as_numpy(layer.values)
+    return Layer(
+        as_numpy(layer.keys),
+        values,
+        None if layer.positions is None else as_tokens(layer.positions),
+    )
+
+
+def tensors_of(index: int, layer: Layer) -> Iterator[tuple[str, Array]]:
+    counts = set()
+    for side, array in zip(("keys", "values"), layer, strict=True):
+        if array is None:
+            continue
+        if array.ndim == 4 and len(array) == 1:
+            array = array[0]
+        if array.ndim != 3 or array.size == 0:
+            raise InvalidArgumentError(
+                f"the {side} of layer {index} have the shape {array.shape}, not heads x tokens x channels;"
+                " add_batch takes a batch"
+            )
+        if NAMES.get(array.dtype, "i32") == "i32":
+            raise InvalidArgumentError(
+                f"the {side} of layer {index} are {array.dtype}, not float32, float16 or bfloat16"
+            )
+        counts.add(array.shape[1])
+        yield f"layers.{index}.{side}", array
+    if layer.positions is not None:
+        counts.add(len(layer.positions))
+        yield f"layers.{index}.positions", layer.positions
+    if len(counts) != 1:
+        raise InvalidArgumentError(f"the parts of layer {index} differ in their number of tokens")
+
+
+def file_of(layers: dict[int, Layer]) -> list[Bytes]:
+    """The pieces of a file in the plain layout. Each head that is contiguous is used in place."""
+    if not layers:
+        raise InvalidArgumentError("the cache has no layers")
+    tensors = [pair for index, layer in layers.items() for pair in tensors_of(index, layer)]
+    entries, pieces, end = {}, [], 0
+    for name, array in sorted(tensors, key=lambda pair: -pair[1].itemsize):
+        entries[name] = {
+            "dtype": NAMES[array.dtype].upper(),
+            "shape": array.shape,
+            "data_offsets": [end, end + array.nbytes],
+        }
+        end += array.nbytes
+        pieces += [bytes_of(part) for part in ([array] if array.flags.c_contiguous else array)]
+    header = json.dumps(entries, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)
+    return [np.frombuffer(len(header).to_bytes(8, "little") + header, np.uint8), *pieces]
+
+
+def layers_in(file: bytes) -> dict[int, Layer]:
+    """The inverse of `file_of`."""
+    start = 8 + int.from_bytes(file[:8], "little")
+    layers: dict[int, Layer] = {}
+    for name, entry in json.loads(file[8:start]).items():
+        _, index, part = name.split(".")
+        begin, end = entry["data_offsets"]
+        array = np.frombuffer(file[start + begin : start + end], DTYPES[entry["dtype"].lower()])
+        setattr(
+            layers.setdefault(int(index), Layer(None, None)),
+            part,
+            array.reshape(entry["shape"]).copy(),
+        )
+    return dict(sorted(layers.items()))
