@@ -1,4 +1,4 @@
-"""Asks a transformers model, and prefills only what is new. Usage: chat.py ARCHIVE MODEL NAME TEXT"""
+"""Asks a transformers model, prefilling what is new. Usage: chat.py ARCHIVE MODEL NAME TEXT"""
 
 import sys
 

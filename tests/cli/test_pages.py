@@ -44,7 +44,8 @@ def test_the_page_loads_nothing_and_names_stay_text():
 
 def test_bash_completes_commands_flags_and_choices():
     def offered(*words):
-        script = 'source <("$0" completion bash); COMP_WORDS=(kvtrie "$@"); COMP_CWORD=$#; _kvtrie || :; echo "${COMPREPLY[@]}"'
+        script = 'source <("$0" completion bash); COMP_WORDS=(kvtrie "$@"); COMP_CWORD=$#'
+        script += '; _kvtrie || :; echo "${COMPREPLY[@]}"'
         return subprocess.run(
             ["bash", "-ec", script, PROGRAM, *words], capture_output=True, check=True, text=True
         ).stdout.split()

@@ -38,7 +38,7 @@ def same(found, expected):
 
 
 def mlx_file(layout, caches):
-    """As mlx-lm writes it. A cache is its class, its tensors by path, and its scalars in each layout."""
+    """As mlx-lm writes it. A cache is its class, its tensors, and its scalars by layout."""
     tensors, metadata = {}, {"2.0": ""} if layout == "new" else {}
     for i, (kind, arrays, scalars) in enumerate(caches):
         tensors |= {f"{i}.{path}": np.ascontiguousarray(array) for path, array in arrays.items()}

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import pytest
 import torch
 from lmcache_rig import connector, peer, valkey
 
@@ -31,11 +30,11 @@ def test_chunks_are_shared_through_valkey_and_damage_is_a_miss():
         assert peer("load", adapter, path)["found"] == 0
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float8_e4m3fn])
-def test_chunks_are_shared_through_its_own_file_adapter(dtype):
-    path, size = chunks(dtype)
-    adapter = {"type": "fs", "base_path": str(Path("l2").resolve())} | SERDE
-    peer("store", adapter, path)
-    assert sum(file.stat().st_size for file in Path("l2").rglob("*.data")) < 0.92 * size
-    loaded = peer("load", adapter, path)
+def test_a_type_that_has_no_model_is_exact_too():
+    path, size = chunks(torch.float8_e4m3fn)
+    with valkey() as server:
+        adapter = connector(server.port) | SERDE
+        peer("store", adapter, path)
+        assert sum(map(server.strlen, server.keys())) < 0.92 * size
+        loaded = peer("load", adapter, path)
     assert (loaded["found"], loaded["error"]) == (3, 0)

@@ -32,7 +32,8 @@ def generate(model, ids, cache, count=12, **more):
 def test_generation_from_a_restored_cache_is_the_originals(kind, window, options):
     model = mlx_model(kind)
     with kvtrie.open("a.kvt") as archive:
-        cache, rest = km.restore(archive, model, text(1, 100), max_kv_size=window)
+        cache, rest = km.restore(archive, model, text(1, 100))
+        cache = [caches.RotatingKVCache(window, 4) for _ in cache] if window else cache
         tokens = rest + generate(model, rest, cache, **options)[0]
         km.save(archive, "chat", model, tokens, cache)
         assert km.restore(archive, mlx_model(kind, seed=1), tokens)[1] == tokens

@@ -1,8 +1,8 @@
 """One session is read from an S3 server by ranges."""
 
 import contextlib
+import socket
 import subprocess
-import urllib.request
 from pathlib import Path
 
 import kvtrie
@@ -13,7 +13,7 @@ from harness import free_port, kv, run, wait_until
 
 
 @pytest.fixture
-def options():
+def options(monkeypatch):
     """For fsspec, with a SeaweedFS on the loopback address."""
     ports = {name: free_port() for name in ("master", "volume", "filer", "s3")}
     flags = [f"-{name}.port={port}" for name, port in ports.items()]
@@ -26,10 +26,11 @@ def options():
         "-s3.port.iceberg=0",
     ]
     url = f"http://127.0.0.1:{ports['s3']}"
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "test")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "test-secret")
 
     def answers():
-        with contextlib.suppress(OSError), opener.open(url):
+        with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", ports["s3"])):
             return True
 
     with (
@@ -42,7 +43,8 @@ def options():
             wait_until(answers, server)
             yield {
                 "endpoint_url": url,
-                "anon": True,
+                "key": "test",
+                "secret": "test-secret",
                 "config_kwargs": {"proxies": {}},
                 "client_kwargs": {"region_name": "us-east-1"},
             }

@@ -16,7 +16,7 @@ os.environ["LMCACHE_TRACK_USAGE"] = "false"
 import kvtrie.lmcache  # noqa: F401
 import torch
 from lmcache.v1.distributed import api, config
-from lmcache.v1.distributed.storage_manager import StorageManager
+from lmcache.v1.distributed.storage_manager import StorageManager, l1_owners_of
 
 PATIENCE_SECONDS = 300
 
@@ -35,7 +35,7 @@ def store(manager: Any, keys: list[Any], layout: Any, chunks: Any) -> dict[str, 
     for key, chunk in zip(keys, chunks, strict=True):
         reserved[key].tensor.copy_(chunk)
     start = time.perf_counter()
-    manager.finish_write(keys)
+    manager.finish_write(keys, l1_owners_of(reserved))
     adapter = manager.l2_adapters()[0][1]
     wait_for(lambda: adapter.get_usage().total_bytes_used)
     wait_for(lambda: not manager.report_status()["store_controller"]["in_flight_task_count"])

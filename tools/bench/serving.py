@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import openai
-from llama_tools import SERVER, call, stock_server
+from llama_tools import call, stock_server
 from setting import Setting
 from timing import KVTRIE, WORK, Word, ask
 from workloads import Model
@@ -70,6 +70,7 @@ def common_length(a: list[int], b: list[int]) -> int:
 class Rig:
     model: Model
     program: Word
+    upstream: int = 0
     totals: Counter[str] = field(default_factory=Counter)
 
     def alone(self) -> contextlib.AbstractContextManager[int]:
@@ -81,7 +82,7 @@ class Rig:
         with self.alone() as upstream, (FOLDER / "log").open("a") as log:
             words: list[Word] = [KVTRIE, "serve", ARCHIVE, "--upstream", f"127.0.0.1:{upstream}"]
             words += ["--slot-dir", SLOTS, "--port", 0, "--json"]
-            start = log.tell()
+            self.upstream, start = upstream, log.tell()
             with subprocess.Popen([*map(str, words)], stdout=subprocess.PIPE, stderr=log) as proxy:
                 try:
                     while "listening" not in (text := (FOLDER / "log").read_text()[start:]):
@@ -173,45 +174,41 @@ def first_token(rig: Rig, turns: list[list[Messages]], rounds: int) -> dict[str,
 
 
 def warm_turns(rig: Rig, talk: list[Messages], rounds: int) -> dict[str, str]:
-    """Both servers take each turn in a row, first one and then the other, as the machine drifts."""
-    runs: list[list[list[Reply]]] = [[], []]
-    for number in range(rounds):
-        rig.forget()
-        with rig.alone() as direct, rig.proxied() as proxy:
-            for run in runs:
-                run.append([])
-            for turn, messages in enumerate(talk[: WARM_TURNS + 1]):
-                for way in (0, 1) if (turn + number) % 2 else (1, 0):
-                    runs[way][-1].append(chat((direct, proxy)[way], messages))
-    turns = [list(zip(*run, strict=True))[1:] for run in runs]
-    alone, proxied = (sum(min(r.seconds for r in turn) for turn in way) for way in turns)
+    """One server takes each turn both ways, since two processes differ by more than is sought."""
+    replies: dict[tuple[int, int], list[Reply]] = {}
+    rig.forget()
+    with rig.proxied() as proxy:
+        for number, turn in itertools.product(range(rounds), range(1, WARM_TURNS + 1)):
+            for way in (1, 0) if (turn + number) % 2 else (0, 1):
+                port = (rig.upstream, proxy)[way]
+                chat(port, talk[turn - 1], 1)
+                replies.setdefault((way, turn), []).append(chat(port, talk[turn]))
+    ways = [[runs for (w, _), runs in replies.items() if w == way] for way in (0, 1)]
+    alone, proxied = (sum(min(r.seconds for r in runs) for runs in way) for way in ways)
     outside = [
-        1000 * statistics.median(r.seconds - r.server_seconds for turn in way for r in turn)
-        for way in turns
+        f"{1000 * statistics.median(r.seconds - r.server_seconds for s in way for r in s):.0f}"
+        for way in ways
     ]
+    reused = [sum(r.reused for runs in way for r in runs) for way in ways]
+    if reused[0] != reused[1]:
+        raise RuntimeError(f"the two ways did not do the same work: they reused {reused}")
     return {
         f"{WARM_TURNS} warm turns: alone; with kvtrie, s": f"{alone:.2f}; {proxied:.2f}",
         "longer with kvtrie": f"{proxied / alone - 1:+.1%}",
-        "a turn's time outside the model: alone; with kvtrie, ms": "{:.0f}; {:.0f}".format(
-            *outside
-        ),
+        "a turn's time outside the model: alone; with kvtrie, ms": "; ".join(outside),
     }
 
 
 def run(setting: Setting) -> None:
     shutil.rmtree(FOLDER, ignore_errors=True)
     SLOTS.mkdir(parents=True)
-    builds: dict[str, Word] = {"built for this CPU (ggsq 4)": os.environ["KVTRIE_CURRENT_SERVER"]}
-    builds["conda-forge's (ggsq 2)"] = SERVER
-    columns = []
-    for program in builds.values():
-        rig = Rig(setting.models[0], program)
-        turns = turns_of(setting, rig)
-        column = replay(rig, turns) | first_token(rig, turns, setting.rounds)
-        columns.append(column | warm_turns(rig, max(turns, key=len), setting.rounds))
-        print(columns[-1], flush=True)
+    rig = Rig(setting.models[0], os.environ["KVTRIE_CURRENT_SERVER"])
+    turns = turns_of(setting, rig)
+    rows = warm_turns(rig, max(turns, key=len), setting.rounds)
+    print(rows, flush=True)
+    rows = replay(rig, turns) | first_token(rig, turns, setting.rounds) | rows
     setting.report.table(
         f"{setting.conversations} interleaved conversations of {setting.models[0].name}, with the"
         f" server and the proxy restarted every {TURNS_BETWEEN_RESTARTS} requests.",
-        [["llama-server", *builds], *([key, *(c[key] for c in columns)] for key in columns[0])],
+        [["", "llama-server, built for this CPU"], *map(list, rows.items())],
     )

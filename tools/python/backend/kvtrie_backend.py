@@ -32,7 +32,7 @@ def build_wheel(
         listing = subprocess.run(
             ["sh", RUN, "wheel-environment"], check=True, stdout=subprocess.PIPE
         ).stdout
-        os.environ.update(
-            os.fsdecode(entry).split("=", 1) for entry in listing.split(b"\0") if entry
-        )
+        for entry in filter(None, os.fsdecode(listing).split("\0")):
+            name, _, value = entry.partition("=")
+            os.environ[name] = value
     return str(build.build_wheel(wheel_directory, config_settings, metadata_directory))

@@ -47,7 +47,7 @@ class Prefix:
 
 @dataclass(frozen=True)
 class NewSession:
-    """`source` is a file's path, its bytes, or K and V for each layer: a list, or a dict by layer."""
+    """`source` is a file's path, its bytes, or a list or dict of each layer's K and V."""
 
     name: str
     source: Any
@@ -122,7 +122,7 @@ def range_of(tokens: slice | range | None) -> tuple[int, int]:
 
 
 class Archive:
-    """Made by `kvtrie.open`. Each call sees the last commit, and lets other threads run meanwhile."""
+    """Made by `kvtrie.open`. Each call sees the last commit, and lets other threads run."""
 
     def __init__(self, store: _native.Store, name: str) -> None:
         self._opened: _native.Store | None = store
@@ -173,7 +173,7 @@ class Archive:
     def add_many(
         self, sessions: Iterable[NewSession], *, model: Any = None, **coding: Unpack[Coding]
     ) -> builtins.list[Added]:
-        """Adds all in one commit, or none. Arrays are read in place, and must not change meanwhile."""
+        """Adds all in one commit, or none. Arrays are read in place, and must not change."""
         if unknown := coding.keys() - Coding.__annotations__.keys():
             raise TypeError(f"unexpected keyword argument {unknown.pop()!r}")
         if "quality" in coding and coding.get("codec") != "lossy":
@@ -232,7 +232,8 @@ class Archive:
             or max(s[2] for s in shapes) > ids.shape[1]
         ):
             raise InvalidArgumentError(
-                f"{len(names)} names, tokens of {ids.shape}, a mask of {kept.shape} and keys of {sorted(shapes)} are not of one batch"
+                f"{len(names)} names, tokens of {ids.shape}, a mask of {kept.shape} and"
+                f" keys of {sorted(shapes)} are not of one batch"
             )
         short = [
             i
@@ -241,7 +242,7 @@ class Archive:
         ]
         if len(short) == len(batch):
             raise InvalidArgumentError(
-                f"the cache holds {max(s[2] for s in shapes)} tokens, and the batch has {ids.shape[1]}"
+                f"the cache holds fewer tokens than the batch's {ids.shape[1]}"
             )
         sessions = [
             NewSession(
@@ -367,8 +368,8 @@ def open(
 ) -> Archive:
     """Opens an archive, which the first `add` creates. `threads` is by default one for each core.
 
-    A URL, such as s3://bucket/chats.kvt, is opened through fsspec with `storage_options`. It can only
-    be read, and only the ranges that a call needs are fetched.
+    A URL, such as s3://bucket/chats.kvt, is opened through fsspec with `storage_options`. It can
+    only be read, and only the ranges that a call needs are fetched.
     """
     name = os.fspath(path)
     if threads < 0:

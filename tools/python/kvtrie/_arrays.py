@@ -89,8 +89,8 @@ def tensors_of(index: int, layer: Layer) -> Iterator[tuple[str, Array]]:
             array = array[0]
         if array.ndim != 3 or array.size == 0:
             raise InvalidArgumentError(
-                f"the {side} of layer {index} have the shape {array.shape}, not heads x tokens x channels;"
-                " add_batch takes a batch"
+                f"the {side} of layer {index} have the shape {array.shape},"
+                " not heads x tokens x channels; add_batch takes a batch"
             )
         if NAMES.get(array.dtype, "i32") == "i32":
             raise InvalidArgumentError(

@@ -64,7 +64,8 @@ def native_of(source: Any) -> _native.Model:
     if hasattr(source, "parameters") and hasattr(source, "args"):
         return of_mlx(source)
     raise InvalidArgumentError(
-        f"a {type(source).__name__} is no model; give a path, a transformers or mlx-lm model, or Model.named(...)"
+        f"a {type(source).__name__} is no model;"
+        " give a path, a transformers or mlx-lm model, or Model.named(...)"
     )
 
 

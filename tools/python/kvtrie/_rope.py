@@ -39,7 +39,7 @@ class Rope:
 
     @classmethod
     def of(cls, model: Any) -> "Rope":
-        """Of a GGUF file, a Hugging Face folder or a transformers model, if it is a well-known kind."""
+        """Of a GGUF file, a Hugging Face folder or a transformers model of a well-known kind."""
         if hasattr(model, "config"):
             kind, is_folder, scaling = model.config.model_type, True, ""
             ropes = radians_in(model)
@@ -49,7 +49,8 @@ class Rope:
         is_known = kind in (HALVES_IN_TRANSFORMERS if is_folder else INTERLEAVED_IN_GGUF)
         if not is_known or len(ropes) != 1 or scaling not in ("", "none", "linear", "yarn"):
             raise UnsupportedError(
-                f"the RoPE of this {kind} model is not known; give Rope.with_base(base, channels, interleaved)"
+                f"the RoPE of this {kind} model is not known;"
+                " give Rope.with_base(base, channels, interleaved)"
             )
         return cls(ropes.pop(), not is_folder and INTERLEAVED_IN_GGUF[kind])
 

@@ -76,7 +76,7 @@ class Runner(abc.ABC):
 def passages_of(
     texts: Iterable[str | Sequence[int]], tokenizer: Any, context: int, most: int
 ) -> list[list[int]]:
-    """Up to `most` tokens, from all over the texts. Each passage begins as the tokenizer begins a text."""
+    """Up to `most` tokens, from all over the texts. Each passage begins as a text does."""
     passages: list[list[int]] = []
     for text in [texts] if isinstance(texts, str) else texts:
         ids = list(tokenizer.encode(text) if isinstance(text, str) else text)

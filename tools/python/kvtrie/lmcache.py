@@ -1,9 +1,4 @@
-"""A lossless codec for LMCache's storage layer. Importing this registers the serde `kvtrie`.
-
-    python -m kvtrie.lmcache server --l2-adapter '{..., "serde": {"type": "kvtrie"}}' ...
-
-runs LMCache's own command line with it.
-"""
+"""A lossless codec for LMCache's storage layer. Importing this registers the serde `kvtrie`."""
 
 import contextlib
 import itertools
@@ -36,7 +31,7 @@ def _bytes_of(memory: Any) -> Bytes:
 
 
 class Serde:
-    """LMCache's Serializer and Deserializer. A chunk is checked as it is decoded, so damage is a miss."""
+    """LMCache's Serializer and Deserializer. Chunks are checked, so damage is a miss."""
 
     def __init__(self, level: int = 2) -> None:
         if level not in (1, 2):
@@ -160,6 +155,3 @@ def _create(options: dict[str, Any]) -> Any:
 
 if "kvtrie" not in _serde.get_registered_serde_types():
     _serde.register_serde_factory("kvtrie", _create)
-
-if __name__ == "__main__":
-    optional("lmcache.cli.main", "kvtrie.lmcache").main()

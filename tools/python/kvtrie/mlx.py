@@ -58,7 +58,7 @@ def restore(
     identity: Any = None,
     max_kv_size: int | None = None,
 ) -> tuple[list[Any], list[int]]:
-    """A prompt cache with the longest stored prefix of the tokens but the last, and the rest of them.
+    """A prompt cache with the longest stored prefix of the tokens but the last, and the rest.
 
     Only this model's sessions are searched. `exact` passes over lossy ones. If none is found, the
     cache is a new one, with `max_kv_size`.
@@ -93,7 +93,7 @@ class _Runner(_training.Runner):
         kinds = [type(layer).__name__ for layer in _caches.make_prompt_cache(model)]
         if unknown := sorted(set(kinds) - {"KVCache", "RotatingKVCache"}):
             raise UnsupportedError(
-                f"a model with a {unknown[0]} cannot be trained on text; Archive.train takes its caches"
+                f"a model with a {unknown[0]} cannot be trained on text; use Archive.train"
             )
         super().__init__(tokenizer, [kind == "RotatingKVCache" for kind in kinds])
         self.model = model

@@ -30,7 +30,7 @@ def _check(cache: Any) -> None:
     kinds = {type(layer).__name__ for layer in getattr(cache, "layers", [cache])}
     if unknown := sorted(kinds - set(_KINDS)):
         raise UnsupportedError(
-            f"a cache with a {unknown[0]} is not supported; only a DynamicCache of attention layers is"
+            f"a cache with a {unknown[0]} is not supported; only a DynamicCache of K and V is"
         )
 
 
