@@ -6,7 +6,7 @@ namespace kvtrie {
 namespace {
 
 // Names and labels are bytes, as file names are.
-nb::object text(std::string_view bytes) {
+nb::object text(const std::string& bytes) {
   return nb::steal(PyUnicode_DecodeUTF8(bytes.data(), std::ssize(bytes), "surrogateescape"));
 }
 
@@ -46,7 +46,7 @@ void raise_error(const std::exception_ptr& thrown, void* /*payload*/) {
   } catch (const Error& error) {
     const nb::object type =
         nb::module_::import_("kvtrie._errors").attr("BY_KIND")[static_cast<size_t>(error.kind())];
-    const std::string_view message = error.what();
+    const std::string message = error.what();
     const nb::object line =
         nb::steal(PyUnicode_DecodeUTF8(message.data(), std::ssize(message), "backslashreplace"));
     PyErr_SetObject(type.ptr(), line.ptr());

@@ -15,7 +15,7 @@ constexpr uint32_t kLeastCheckpointStep = 256;
 constexpr uint32_t kMostCheckpoints = 32;
 // A window's ring holds at least a small batch more than the window.
 constexpr uint32_t kRingSlackTokens = 256;
-constexpr uint64_t kLeastEventBytes = 32;  // of a streamed token
+constexpr double kLeastEventBytes = 32;  // of a streamed token
 constexpr int kFirstErrorStatus = 400;
 constexpr int kFirstServerErrorStatus = 500;
 
@@ -73,7 +73,7 @@ void Slot::record(SlotRequest done, int status, const ReplyCounts& counts,
   const double generated =
       is_whole && counts.generated_tokens ? std::max(*counts.generated_tokens, 1.0) - 1
       : counts.bytes != 0 && status == 0
-          ? static_cast<double>(counts.bytes / kLeastEventBytes + kRingSlackTokens)
+          ? static_cast<double>(counts.bytes) / kLeastEventBytes + kRingSlackTokens
           : server.props.context_tokens;
   most_tokens =
       static_cast<uint32_t>(std::min<double>(size + generated, server.props.context_tokens));
