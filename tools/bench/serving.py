@@ -182,6 +182,7 @@ def warm_turns(rig: Rig, talk: list[Messages], rounds: int) -> dict[str, str]:
             for way in (1, 0) if (turn + number) % 2 else (0, 1):
                 port = (rig.upstream, proxy)[way]
                 chat(port, talk[turn - 1], 1)
+                rig.forget()  # going back may have saved the turn that is to be timed
                 replies.setdefault((way, turn), []).append(chat(port, talk[turn]))
     ways = [[runs for (w, _), runs in replies.items() if w == way] for way in (0, 1)]
     alone, proxied = (sum(min(r.seconds for r in runs) for runs in way) for way in ways)
