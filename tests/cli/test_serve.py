@@ -198,7 +198,7 @@ def test_other_codecs(tiny, codec):
             "--codec",
             "lossy",
         )
-        flags += ["--profile", "p.kvp"]
+        flags += ["--profile", "p.kvp", "--quality", "low"]
     for turns in (1, 2):
         with served(model, flags=flags) as proxy:
             assert (proxy.chat(conversation(1, turns)).reused > 400) == (turns == 2)

@@ -1,11 +1,12 @@
 add_library(kvtrie_api OBJECT store.cpp virtual_files.cpp)
 target_link_libraries(kvtrie_api PUBLIC kvtrie_interchange)
 
-# It exports only what kvtrie.h declares.
+# It exports nothing of the libraries inside it. libstdc++ is among them, since a program that links
+# it may have an older one.
 add_library(kvtrie_library SHARED)
 add_library(kvtrie::kvtrie ALIAS kvtrie_library)
 target_link_libraries(kvtrie_library PRIVATE kvtrie_api)
-target_link_options(kvtrie_library PRIVATE LINKER:--exclude-libs,ALL)
+target_link_options(kvtrie_library PRIVATE -static-libstdc++ LINKER:--exclude-libs,ALL)
 target_compile_features(kvtrie_library PUBLIC cxx_std_20)
 set_target_properties(kvtrie_library PROPERTIES OUTPUT_NAME kvtrie EXPORT_NAME kvtrie SOVERSION 1)
 

@@ -67,6 +67,7 @@ std::string trie_table(const PageContent& content) {
       "context of up to {}. "
       "Lossy rows are orange, and modelled ones green.</p>\n<table>\n",
       counted(longest, "token"));
+  html += R"(<tr><td><td class="number">tokens<td class="number">size<td class="label">sessions)";
   std::vector<size_t> lines(edges.size());
   std::vector<size_t> stack(edges.front().children.rbegin(), edges.front().children.rend());
   size_t line = 0;

@@ -5,6 +5,10 @@ find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(kvtrie_python NB_SUPPRESS_WARNINGS chunk_codec.cpp module.cpp training.cpp)
 target_compile_options(nanobind-static PRIVATE -w)
+# Debian's pyconfig.h includes a file in /usr/include, where conda-forge's compiler does not look.
+list(GET Python_INCLUDE_DIRS 0 headers)
+cmake_path(GET headers PARENT_PATH above)
+target_compile_options(nanobind-static PUBLIC -idirafter${above})
 target_link_libraries(kvtrie_python PRIVATE kvtrie_api kvtrie_engine)
 target_link_options(kvtrie_python PRIVATE LINKER:--exclude-libs,ALL)
 target_compile_definitions(kvtrie_python PRIVATE KVTRIE_VERSION="${PROJECT_VERSION}")

@@ -1,7 +1,9 @@
 #include "tools/serve/row_check.h"
 
+#include <algorithm>
 #include <cmath>
 
+#include "format/lossy_rows.h"
 #include "format/row_io.h"
 #include "tools/interchange/weight_types.h"
 
@@ -47,10 +49,11 @@ void check_first_rows(const Source& stored, bool is_lossy, const Source& fresh) 
   if (old.plane_shapes() != now.plane_shapes())
     fail(ErrorKind::kModelMismatch, "the server's rows now have another shape");
   if (old.planes.empty() || old.first_position != 0 || now.first_position != 0) return;
-  const uint32_t rows = std::min(old.rows, now.rows);
+  // Lossy rows may be far off where the model does not care, but their first few are exact.
+  const uint32_t rows = std::min({old.rows, now.rows, is_lossy ? kSinkRows : UINT32_MAX});
   double first = 0;
   double mean = 0;
-  bool is_coarse = is_lossy;
+  bool is_coarse = false;
   for (size_t p = 0; p < now.planes.size(); ++p) {
     const double error =
         relative_error(values_of(stored, old, p, rows), values_of(fresh, now, p, rows));
