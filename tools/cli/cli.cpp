@@ -41,7 +41,7 @@ class Completion final : public Command {
  public:
   Usage usage() const override {
     return {"bash|zsh|fish", 1, 1, "Load it from the shell's start-up file.",
-            "source <(kvtrie completion bash)"};
+            "kvtrie completion bash >> ~/.bashrc"};
   }
 
   void run(Operands operands, Context& context) override {

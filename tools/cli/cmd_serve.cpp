@@ -40,9 +40,7 @@ class Serve final : public Command {
  public:
   Usage usage() const override {
     return {
-        "ARCHIVE --model GGUF [-- SERVER_ARGS...]\n"
-        "       kvtrie serve ARCHIVE --upstream URL --slot-dir DIR",
-        1, SIZE_MAX,
+        "ARCHIVE (--model GGUF [-- SERVER_ARGS...] | --upstream URL --slot-dir DIR)", 1, SIZE_MAX,
         "A proxy for llama-server: clients change only the port. It restores each prompt's longest "
         "stored\n"
         "prefix, and saves a slot when it is idle, before it is taken over, and on Ctrl-C or "
