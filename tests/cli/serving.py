@@ -55,7 +55,7 @@ class Proxy(Chats):
             start = log.tell()
             command = [PROGRAM, "serve", ARCHIVE, "--port", "0", "-t", "1", *map(str, words)]
             self.process = subprocess.Popen(command, stderr=log)
-        address = re.compile(rb"listening on http://127.0.0.1:(\d+)\n")
+        address = re.compile(rb"kvtrie: listening on http://127.0.0.1:(\d+)\n")
         found = wait_until(lambda: address.search(self.log.read_bytes(), start), self.process)
         super().__init__(int(found[1]), key)
 
