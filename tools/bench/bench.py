@@ -1,13 +1,18 @@
 """Sizes and speeds beside the rivals, on caches that trained models made."""
 
 import argparse
+import sys
 import tempfile
+import time
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 
 import agent
 import curve
 import documents
+import hot_loops
+import lmcache_part
 import lossy
 import model_codecs
 import near_copies
@@ -15,51 +20,59 @@ import plain
 import policies
 import prediction
 import restoring
+import scale
 import serving
 import training
 from report import Report
 from setting import FAST, Setting
-from timing import ROOT, WORK, machine
+from timing import ROOT, WORK, describe_run, keep_freed_memory
 from workloads import MEASURING_FILES, TRAINING_FILES, Model, Workloads
 
 PARTS: dict[str, Callable[[Setting], None]] = {
     "train": training.run,
+    "curve": curve.run,
     "documents": documents.run,
+    "agent": agent.run,
     "restore": restoring.run,
+    "serve": serving.run,
     "lossy": lossy.run,
     "lossy-rounds": lossy.run_rounds,
     "model": model_codecs.run,
-    "curve": curve.run,
     "prediction": prediction.run,
     "policies": policies.run,
-    "agent": agent.run,
-    "serve": serving.run,
     "near-copies": near_copies.run,
     "sharing": plain.sharing,
     "speed": plain.speeds,
+    "loops": hot_loops.run,
+    "lmcache": lmcache_part.run,
     "memory": plain.memory,
+    "length": scale.long_session,
+    "sessions": scale.many_sessions,
+    "appends": scale.many_appends,
+    "refusals": scale.refusals,
     "train-wide": training.run_wide,
 }
-QUICK_PARTS = ["train", "documents", "restore", "agent", "near-copies"]
+QUICK_PARTS = ["train", "documents", "restore", "agent", "near-copies", "loops"]
 
 
-def setting_of(args: argparse.Namespace, scratch: Path) -> Setting:
+def setting_of(args: argparse.Namespace, report: Report, scratch: Path) -> Setting:
     workloads = Workloads(args.corpus)
     if args.quick:
         return Setting(
             workloads,
-            Report(WORK),
+            report,
             scratch,
             models=[Model("SmolLM2", args.models / "smollm2.gguf", 2048, 8192, 1e5)],
             elements=["f16", "q8_0"],
             documents=1,
             conversations=2,
             training_tokens=8192,
+            appends=300,
             rounds=1,
         )
     return Setting(
         workloads,
-        Report(ROOT / "docs"),
+        report,
         scratch,
         models=[
             Model("SmolLM2", args.models / "smollm2.gguf", 4096, 8192, 1e5),
@@ -69,8 +82,25 @@ def setting_of(args: argparse.Namespace, scratch: Path) -> Setting:
         documents=3,
         conversations=8,
         training_tokens=49152,
+        appends=10_000,
         rounds=3,
     )
+
+
+def run_part(name: str, args: argparse.Namespace, report: Report) -> bool:
+    """A failure is shown and the run goes on, as the other parts take hours."""
+    start = time.perf_counter()
+    report.begin_part(name)
+    with tempfile.TemporaryDirectory(dir=FAST, prefix="kvtrie-bench-") as scratch:
+        try:
+            PARTS[name](setting_of(args, report, Path(scratch)))
+        except Exception:
+            traceback.print_exc()
+            return False
+    report.close_part(name)
+    seconds = time.perf_counter() - start
+    print(f"\nWritten to {report.folder / 'results.md'}, after {seconds:.0f} s", flush=True)
+    return True
 
 
 def main() -> None:
@@ -84,14 +114,13 @@ def main() -> None:
         if not (args.corpus / name).is_file():
             parser.error(f"{args.corpus} has no {name}; docs/benchmarks.md says where it is from")
     WORK.mkdir(parents=True, exist_ok=True)
-    print(machine())
-    for name in args.only or (QUICK_PARTS if args.quick else PARTS):
-        with tempfile.TemporaryDirectory(dir=FAST, prefix="kvtrie-bench-") as scratch:
-            setting = setting_of(args, Path(scratch))
-            print(f"\n## {name}", flush=True)
-            PARTS[name](setting)
-            setting.report.close_part(name)
-            print(f"\nWritten to {setting.report.folder / 'results.md'}")
+    keep_freed_memory()
+    report = Report(WORK if args.quick else ROOT / "docs", describe_run(), list(PARTS))
+    print(report.run)
+    names = args.only or (QUICK_PARTS if args.quick else PARTS)
+    failed = [name for name in names if not run_part(name, args, report)]
+    if failed:
+        sys.exit(f"These parts failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from lossy_rivals.turboquant import lloyd_max
 from matplotlib.figure import Figure
 from setting import QUALITIES, Setting, bytes_beside_profile
 from slot_files import read_planes
-from timing import Word, ask
+from timing import KVTRIE, Job, Word, ask, seconds
 
 TURBOQUANT_BITS = 3  # as the paper counts it, which is without its norms
 HEADER_BYTES = 8192
@@ -23,6 +23,7 @@ class Point:
     label: str
     size: float
     seconds: float
+    pack_seconds: float | None = None
 
 
 def ours(setting: Setting, codec: str, label: str, *flags: Word) -> Point:
@@ -30,13 +31,14 @@ def ours(setting: Setting, codec: str, label: str, *flags: Word) -> Point:
     archive.unlink(missing_ok=True)
     engine: list[Word] = ["--model", model.path, "--quiet"]
     cache = setting.workloads.document(model, 0)
-    ask("pack", archive, cache, "--name", "a", "--codec", codec, "--no-measure", *engine, *flags)
+    pack: list[Word] = [KVTRIE, "pack", archive, cache, "--name", "a", "--codec", codec]
+    pack_seconds = seconds(Job([*pack, "--no-measure", *engine, *flags]))
     size = bytes_beside_profile(archive) - HEADER_BYTES
     times: list[float] = []
     while len(times) < setting.rounds and min(times, default=0) < QUICK_SECONDS:
         result = ask("resume", archive, "a", "-n", 0, *engine)
         times.append(result["restore_seconds"] + result["prefill_seconds"])
-    return Point(codec, label, size, min(times))
+    return Point(codec, label, size, min(times), pack_seconds)
 
 
 def turboquant(setting: Setting, values: int) -> Point:
@@ -95,10 +97,12 @@ def run(setting: Setting) -> None:
     points += [ours(setting, "tokens", f"level {n}", "--level", n) for n in (6, 9)]
     points += [rival := turboquant(setting, values), cold := prefill(setting)]
     rows = [["", "bytes a token", "times smaller than TurboQuant", "s", "over the prefill's time"]]
+    rows[0].append("pack, s")
     for point in points:
         rows.append([f"{point.family}, {point.label}", f"{point.size / tokens:,.2f}"])
         rows[-1] += [f"{rival.size / point.size:,.1f}", f"{point.seconds:.2f}"]
         rows[-1].append(f"{point.seconds / cold.seconds:.3f}")
+        rows[-1].append(f"{point.pack_seconds:.1f}" if point.pack_seconds else "")
     setting.report.text("![Bytes a token against the time to a ready cache](curve.png)")
     setting.report.table(f"{model.name}: {tokens:,} tokens of {values // tokens:,} values.", rows)
     plot(points, tokens, setting.report.folder / "curve.png")

@@ -1,6 +1,5 @@
 """The codec alone: unrelated sessions, at each level and with each rival."""
 
-import ctypes
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +16,6 @@ LEVELS = [1, 2, 3, 6, 9]
 FIRST_PROFILED_LEVEL = 3
 RAW_BITS = {"f16": 16.0, "bf16": 16.0, "q8_0": 8.5}
 MIB = 1 << 20
-M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 
 
 @dataclass
@@ -139,14 +137,7 @@ def plot(results: dict[tuple[str, str], tuple[list[Result], list[Result]]], path
     figure.savefig(path, dpi=90)
 
 
-def keep_freed_memory() -> None:
-    """Else a rival pays for fresh pages at each call, which can halve its speed."""
-    ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)
-    ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
-
-
 def run(setting: Setting) -> None:
-    keep_freed_memory()
     setting.report.text("![Size against decoding speed](results.png)")
     results = {}
     for model in setting.models:

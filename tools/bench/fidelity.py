@@ -23,7 +23,11 @@ class Score:
     divergences: list[float] = field(default_factory=list)
     agreements: list[float] = field(default_factory=list)
     perplexity_ratios: list[float] = field(default_factory=list)
-    keys_found: list[bool] = field(default_factory=list)
+    key_margins: list[float] = field(default_factory=list)  # the least lead of its tokens, in nats
+
+    @property
+    def keys_found(self) -> list[bool]:
+        return [margin > 0 for margin in self.key_margins]
 
     @property
     def rate(self) -> float:
@@ -76,6 +80,6 @@ class Judge:
         score.divergences += answer["divergences"]
         score.agreements.append(answer["top_agreement"])
         score.perplexity_ratios.append(answer["perplexity"] / answer["reference_perplexity"])
-        if any(part.stop > len(answer["foreseen"]) for part in self.passage.answers):
+        if any(part.stop > len(answer["margins"]) for part in self.passage.answers):
             raise RuntimeError(f"the questions after {self.passage.cache} have too many tokens")
-        score.keys_found += ["0" not in answer["foreseen"][part] for part in self.passage.answers]
+        score.key_margins += [min(answer["margins"][part]) for part in self.passage.answers]

@@ -1,5 +1,6 @@
-"""The LMCache plug-in beside LMCache's own codecs, on the cache of the given text file."""
+"""Prints a table, as JSON: the plug-in beside LMCache's codecs, on the cache of the given text."""
 
+import json
 import sys
 import tempfile
 from pathlib import Path
@@ -8,8 +9,6 @@ from typing import Any
 import torch
 import transformers
 from lmcache_rig import connector, peer, valkey
-from report import Report
-from timing import ROOT
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHUNK_TOKENS, CHUNKS = 256, 8
@@ -48,11 +47,7 @@ def main() -> None:
             rows.append(
                 [name, f"{8 * size / chunks.numel():.2f}", f"{loaded['error']:.2g}", *speeds]
             )
-    report = Report(ROOT / "docs")
-    report.table(
-        f"{CHUNKS} bf16 chunks of SmolLM2, from one process to another through Valkey.", rows
-    )
-    report.close_part("lmcache")
+    print(json.dumps(rows))
 
 
 if __name__ == "__main__":

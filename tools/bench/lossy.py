@@ -134,6 +134,10 @@ def tabulate(bench: Bench, curves: Curves, rivals: Sequence[LossyRival]) -> None
     ]
     changes = [f"{a} ({b})" for a, b in zip(flips[:3], flips[3:], strict=True)]
     rows.append(["keys lost and gained beside the original (KVTC's)", *changes])
+    margins = np.array(retrieved[0].key_margins)
+    leads = [f"{margins[~np.array(s.keys_found)].max(initial=0):.2f}" for s in retrieved[1:]]
+    surest = [f"{a} ({b})" for a, b in zip(leads[:3], leads[3:], strict=True)]
+    rows.append(["the original's lead on the surest lost key, nats (KVTC's)", *surest])
     for kind, title in (("code", "Python source"), ("languages", "four other languages")):
         scores = bench.ours(passages(bench.setting.workloads, bench.model, kind, bench.count(4)))
         cells = [

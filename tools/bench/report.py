@@ -1,11 +1,9 @@
-"""Tables go to the terminal, and to the sections of a page that the next run replaces."""
+"""Tables go to the terminal, and to the sections of a page, each with the run that it is from."""
 
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-
-from timing import machine
 
 Table = Sequence[Sequence[str]]
 HEAD = "# Results\n\nThe benchmark writes this page, by [this method](benchmarks.md).\n"
@@ -14,6 +12,8 @@ HEAD = "# Results\n\nThe benchmark writes this page, by [this method](benchmarks
 @dataclass
 class Report:
     folder: Path
+    run: str  # when, of which code, and on what machine
+    order: Sequence[str]  # of the parts
     lines: list[str] = field(default_factory=list)
 
     def text(self, text: str) -> None:
@@ -25,10 +25,14 @@ class Report:
         ruled = (rows[0], ["---"] * len(rows[0]), *rows[1:])
         self.text("\n".join("| " + " | ".join(row) + " |" for row in ruled))
 
+    def begin_part(self, name: str) -> None:
+        print(f"\n## {name}", flush=True)
+        self.lines = [f"{self.run}."]
+
     def close_part(self, name: str) -> None:
         page = self.folder / "results.md"
         old = page.read_text() if page.exists() else ""
         parts = dict(re.findall(r"^## (.*)\n((?:(?!## ).*\n)*)", old, re.MULTILINE))
-        parts[name] = "\n\n".join([f"{machine()}.", *self.lines])
-        self.lines = []
-        page.write_text(HEAD + "".join(f"\n## {k}\n\n{v.strip()}\n" for k, v in parts.items()))
+        parts[name] = "\n\n".join(self.lines)
+        sections = (f"\n## {part}\n\n{parts[part].strip()}\n" for part in self.order if part in parts)
+        page.write_text(HEAD + "".join(sections))

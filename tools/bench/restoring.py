@@ -1,10 +1,7 @@
 """Restoring into the engine, beside a prefill by the same engine."""
 
-import json
-import subprocess
-
 from setting import QUALITIES, Setting
-from timing import ROOT, Word, ask
+from timing import Word, ask
 
 
 def run(setting: Setting) -> None:
@@ -39,9 +36,3 @@ def run(setting: Setting) -> None:
         rows.append([way, f"{best:.3f}", f"{prefill / best:.0f}"])
     tokens = prefills[0]["prefilled_tokens"]
     setting.report.table(f"{model.name}: {tokens:,} tokens, prefilled in {prefill:.2f} s.", rows)
-
-    rates = json.loads(subprocess.check_output([ROOT / "build/bin/kvtrie_peak"]))
-    rows = [["", "G multiply-adds/s", "the CPU's peak", "share"]]
-    for target, (product, peak) in rates.items():
-        rows.append([target, f"{product:.1f}", f"{peak:.1f}", f"{product / peak:.0%}"])
-    setting.report.table("The profile's matrix product, on one core.", rows)

@@ -1,17 +1,17 @@
 """How costs grow with the number of sessions, the number of appends and the length of a session."""
 
-import argparse
+import contextlib
 import itertools
 import os
 import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from report import Report
+from setting import Setting
 from slot_files import Rows, write_noise_slot, write_slot
 from timing import (
     KVTRIE,
@@ -21,7 +21,6 @@ from timing import (
     Job,
     ask,
     best_seconds,
-    machine,
     peak_mib,
     removing,
     require_equal,
@@ -29,8 +28,17 @@ from timing import (
 
 FOLDER = WORK / f"scale-{os.getpid()}"
 OUTPUT = FOLDER / "output"
-REPORT = Report(ROOT / "docs")
 PROMPT = "You are a terse assistant. "
+
+
+@contextlib.contextmanager
+def empty_folder() -> Iterator[None]:
+    """On a disk, as what is timed here includes syncing."""
+    FOLDER.mkdir(parents=True)
+    try:
+        yield
+    finally:
+        shutil.rmtree(FOLDER)
 
 
 def write_chat(path: Path, number: int) -> str:
@@ -59,7 +67,8 @@ def fill(archive: Path, model: Path, sessions: int) -> None:
             file.unlink()
 
 
-def many_sessions() -> None:
+@empty_folder()
+def many_sessions(setting: Setting) -> None:
     model, new = FOLDER / "model.gguf", FOLDER / "new"
     maker = [sys.executable, str(ROOT / "tests/cli/tiny_gguf.py"), "llama", str(model)]
     subprocess.run([*maker, "--layers", "1", "--kv-heads", "1"], check=True)
@@ -97,10 +106,12 @@ def many_sessions() -> None:
     for name in ("add one", "find a prefix and restore it", "unpack one"):
         few, many = best[f"{name} 1000"], best[f"{name} 100000"]
         rows.append([name, f"{1e3 * few:.1f}", f"{1e3 * many:.1f}", f"{many / few:.2f}"])
-    REPORT.table("Whole commands, best of 15.", rows)
+    setting.report.table("Whole commands, best of 15.", rows)
 
 
-def many_appends(appends: int) -> None:
+@empty_folder()
+def many_appends(setting: Setting) -> None:
+    appends = setting.appends
     grown, whole, file = FOLDER / "grown.kvt", FOLDER / "whole.kvt", FOLDER / "session"
     planes = np.random.default_rng(1).standard_normal((2, appends, 64)).astype(np.float16)
     tokens = np.random.default_rng(1).integers(0, 50000, appends, np.int32)
@@ -127,13 +138,14 @@ def many_appends(appends: int) -> None:
             f"{best['grown'] / best['whole']:.2f}",
         ],
     ]
-    REPORT.table(
+    setting.report.table(
         f"{appends:,} one-token appends ({before:,} bytes in all; the last added {added:,}).",
         rows,
     )
 
 
-def long_session() -> None:
+@empty_folder()
+def long_session(setting: Setting) -> None:
     lengths = (12 * 1024, 128 * 1024)
     jobs = {}
     for count in lengths:
@@ -154,40 +166,15 @@ def long_session() -> None:
         for job in (jobs[f"{name} {count}"] for count in lengths):
             job.before()
             rows[-1].append(f"{peak_mib(*job.command[1:]):.0f}")
-    REPORT.table("A long session, best of 5.", rows)
+    setting.report.table("A long session, best of 5.", rows)
 
 
-def refusals() -> None:
-    subprocess.run([ROOT / "build/bin/kvtrie_bombs", FOLDER], check=True)
+@empty_folder()
+def refusals(setting: Setting) -> None:
+    subprocess.run([KVTRIE.with_name("kvtrie_bombs"), FOLDER], check=True)
     rows = [["", "s", "peak resident MiB"]]
     for bomb in sorted(FOLDER.iterdir()):
         start = time.perf_counter()
         peak = peak_mib("unpack", bomb, "bomb", "-o", OUTPUT, refusal=True)
         rows.append([bomb.name, f"{time.perf_counter() - start - START_DELAY:.2f}", f"{peak:.0f}"])
-    REPORT.table("Refusing a hostile archive that has valid checksums.", rows)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    names = ["sessions", "length", "refusals", "appends"]
-    parser.add_argument("--only", choices=names, nargs="+", default=names)
-    parser.add_argument("--appends", type=int, default=10_000)
-    args = parser.parse_args()
-    parts: dict[str, Callable[[], None]] = {
-        "sessions": many_sessions,
-        "length": long_session,
-        "refusals": refusals,
-        "appends": lambda: many_appends(args.appends),
-    }
-    print(machine())
-    for name in args.only:
-        FOLDER.mkdir(parents=True)
-        try:
-            parts[name]()
-        finally:
-            shutil.rmtree(FOLDER)
-        REPORT.close_part(name)
-
-
-if __name__ == "__main__":
-    main()
+    setting.report.table("Refusing a hostile archive that has valid checksums.", rows)

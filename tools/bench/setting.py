@@ -24,6 +24,7 @@ class Setting:
     documents: int
     conversations: int
     training_tokens: int
+    appends: int
     rounds: int
 
     def caches(self, model: Model, element: str = "f16") -> list[Path]:

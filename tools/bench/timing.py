@@ -15,6 +15,7 @@ ROOT = Path(__file__).resolve().parents[2]
 KVTRIE = Path(os.environ.get("KVTRIE_PROGRAM", ROOT / "build" / "bin" / "kvtrie"))
 WORK = ROOT / "build" / "bench"
 PR_SET_CHILD_SUBREAPER = 36
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 START_DELAY = 0.05  # of a command under peak_mib, in seconds
 Word = str | Path | int
 
@@ -77,7 +78,14 @@ def require_equal(original: Path, copy: Path) -> None:
     subprocess.run(["cmp", original, copy], check=True)
 
 
-def machine() -> str:
+def keep_freed_memory() -> None:
+    """Else a rival pays for fresh pages at each call, which can halve its speed."""
+    ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)
+    ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def describe_run() -> str:
     info = Path("/proc/cpuinfo").read_text().splitlines()
     cpu = next(line.split(":")[1].strip() for line in info if line.startswith("model name"))
-    return f"{cpu}, {len(os.sched_getaffinity(0))} cores, {ask('--version')['simd']}"
+    machine = f"{cpu}, {len(os.sched_getaffinity(0))} cores, {ask('--version')['simd']}"
+    return f"Run of {time.strftime('%Y-%m-%d %H:%M', time.gmtime())} UTC, on {machine}"
