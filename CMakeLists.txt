@@ -1,10 +1,11 @@
 cmake_minimum_required(VERSION 3.25)
-project(kvtrie VERSION 0.1.0 LANGUAGES C CXX)
+project(kvtrie VERSION 1.0.0 LANGUAGES C CXX)
 
 option(KVTRIE_WITH_LLAMA "Build the engine behind capture and resume" ON)
 set(KVTRIE_LLAMA_DIR "" CACHE PATH "Where your own llama.cpp is installed, to link it instead")
 option(KVTRIE_PYTHON "Build the Python module" ON)
 option(KVTRIE_BUILD_TESTS "Build the tests" ON)
+option(KVTRIE_CORE_ONLY "Build only what decodes the frozen vectors, for `./run matrix`" OFF)
 set(KVTRIE_SANITIZE "" CACHE STRING "address, thread, or fuzz (with Clang; it ignores checksums)")
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -42,8 +43,19 @@ find_package(hwy REQUIRED)
 find_package(zstd REQUIRED)
 find_package(Threads REQUIRED)
 
+# Nearly every file includes these, and they take most of a small one's time.
+function(precompile_common_headers target)
+  target_precompile_headers(${target} PRIVATE <fmt/format.h> <algorithm> <array> <filesystem>
+    <functional> <map> <memory> <mutex> <optional> <span> <unordered_map> <vector>)
+endfunction()
+
 add_subdirectory(codec)
 add_subdirectory(format)
+if(KVTRIE_CORE_ONLY)
+  add_subdirectory(tools/interchange)
+  add_subdirectory(tests/conformance)
+  return()
+endif()
 add_subdirectory(tools)
 if(KVTRIE_BUILD_TESTS)
   enable_testing()

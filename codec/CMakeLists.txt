@@ -66,7 +66,11 @@ target_link_libraries(kvtrie_codec PUBLIC kvtrie_fmt Threads::Threads PRIVATE hw
 # Targets that would run the same instructions as another, and those of no fixed vector width.
 target_compile_definitions(kvtrie_codec PRIVATE
   "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_AVX3_DL|HWY_AVX3_ZEN4|HWY_AVX3_SPR|HWY_AVX10_2|HWY_ALL_SVE|HWY_RVV)")
+precompile_common_headers(kvtrie_codec)
 
+if(KVTRIE_CORE_ONLY)
+  return()
+endif()
 set(BLA_VENDOR OpenBLAS)
 find_package(LAPACK REQUIRED)
 find_package(xtensor REQUIRED)

@@ -251,15 +251,20 @@ Use Archive::read_use(std::string_view name) {
   return use;
 }
 
+ByteView Archive::hashed_payload(const std::optional<RecordHeader>& header, std::string_view what,
+                                 Scratch<uint8_t>& scratch) const {
+  if (!header) fail(ErrorKind::kCorrupt, "the record of a {} is missing or unreadable", what);
+  const ByteView payload = read_payload(*file_, *header, scratch);
+  if (!digest_matches(digest_of(payload), header->key))
+    fail(ErrorKind::kCorrupt, "the {} at byte {} does not match its id", what, header->offset);
+  return payload;
+}
+
 std::shared_ptr<const Segment> Archive::read_segment(Digest id) {
   if (const auto cached = segments_.find(id); cached != segments_.end()) return cached->second;
-  const auto header = find_record(IndexTable::kSegments, RecordKind::kSegment, id);
-  if (!header) fail(ErrorKind::kCorrupt, "the record of a segment is missing or unreadable");
   Scratch<uint8_t> scratch;
-  const ByteView payload = read_payload(*file_, *header, scratch);
-  if (!digest_matches(digest_of(payload), id)) {
-    fail(ErrorKind::kCorrupt, "the segment at byte {} does not match its id", header->offset);
-  }
+  const ByteView payload = hashed_payload(
+      find_record(IndexTable::kSegments, RecordKind::kSegment, id), "segment", scratch);
   if (segments_.size() >= kMostCachedSegments) segments_.clear();
   return segments_[id] = std::make_shared<const Segment>(decode_segment(payload));
 }
@@ -269,13 +274,8 @@ std::optional<RecordHeader> Archive::find_profile(Digest id) {
 }
 
 Profile Archive::read_profile(Digest id) {
-  const std::optional<RecordHeader> header = find_profile(id);
-  if (!header) fail(ErrorKind::kCorrupt, "the record of a profile is missing or unreadable");
   Scratch<uint8_t> scratch;
-  const ByteView payload = read_payload(*file_, *header, scratch);
-  if (!digest_matches(digest_of(payload), id))
-    fail(ErrorKind::kCorrupt, "the profile at byte {} does not match its id", header->offset);
-  return decode_profile(payload);
+  return decode_profile(hashed_payload(find_profile(id), "profile", scratch));
 }
 
 std::optional<RecordHeader> Archive::find_block(Digest id) {

@@ -101,6 +101,9 @@ class Archive {
   template <class Work>
   auto with_index(const Work& work);
   std::optional<RecordHeader> find_record(IndexTable table, RecordKind kind, Digest key);
+  // Of a record whose key is its payload's hash.
+  ByteView hashed_payload(const std::optional<RecordHeader>& header, std::string_view what,
+                          Scratch<uint8_t>& scratch) const;
   ByteView session_payload(const SessionEntry& entry, Scratch<uint8_t>& scratch);
 
   Health health_;

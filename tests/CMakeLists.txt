@@ -8,6 +8,7 @@ add_library(kvtrie_test_support
   support/test_archive.cpp)
 target_link_libraries(kvtrie_test_support PUBLIC kvtrie_interchange)
 target_compile_options(kvtrie_test_support PUBLIC -O1)
+precompile_common_headers(kvtrie_test_support)
 
 # Other builds compile it too, so that it stays in step and is linted.
 add_library(kvtrie_fuzz_entry OBJECT fuzz/fuzzer.cpp)
@@ -20,10 +21,7 @@ endif()
 add_executable(kvtrie_bombs stress/bombs.cpp)
 target_link_libraries(kvtrie_bombs PRIVATE kvtrie_format)
 
-add_executable(kvtrie_determinism stress/determinism.cpp support/bases.cpp support/echoes.cpp
-  support/models.cpp)
-target_link_libraries(kvtrie_determinism PRIVATE kvtrie_codec)
-add_test(NAME determinism COMMAND kvtrie_determinism)
+add_subdirectory(conformance)
 
 find_package(Catch2 3 REQUIRED)
 add_executable(kvtrie_tests

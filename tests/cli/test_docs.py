@@ -58,7 +58,7 @@ def lay_out_tensors():
         (keys, values), *_ = kv(40, seed)
         write(name, save({"layers.0.keys": keys, "layers.0.values": values}))
     write("ids.json", json.dumps(list(range(40))).encode())
-    write("files.jsonl", json.dumps({"path": "other.safetensors", "tokens": "ids.json"}).encode())
+    write("files.jsonl", json.dumps({"file": "other.safetensors", "tokens": "ids.json"}).encode())
     shape = {"num_hidden_layers": 1, "num_key_value_heads": 2, "head_dim": 32}
     write("models/my-model/config.json", json.dumps(shape | {"model_type": "llama"}).encode())
     write("models/my-model/model.safetensors", save({"weight": keys}))

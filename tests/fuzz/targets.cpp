@@ -402,7 +402,7 @@ void fuzz_model(ByteView input) {
   static const Bytes kFile = small_slots()[2].bytes();
   static const LlamaState kState =
       read_llama_state(MemorySource(kFile)).state.value_or(LlamaState());
-  accepted([&] { shape_misfit(read_gguf(MemorySource(input)), kState); });
+  accepted([&] { misfit(read_gguf(MemorySource(input)), kState); });
   accepted([&] {
     MemoryFiles files;
     files.put("model", {input.begin(), input.end()});

@@ -28,10 +28,11 @@ class Model {
   std::string fingerprint() const;
   std::string name() const;
 
-  struct State;
-  const State& state() const { return *state_; }
-
  private:
+  friend struct Inside;
+  struct State;
+  Model() = default;
+
   std::shared_ptr<const State> state_;
 };
 
@@ -152,10 +153,10 @@ class Store {
   // Decodes everything, and returns the names of the sessions that are damaged.
   std::vector<std::string> verify();
 
-  struct State;
-  State& state() { return *state_; }
-
  private:
+  friend struct Inside;
+  struct State;
+
   std::unique_ptr<State> state_;
 };
 

@@ -32,4 +32,9 @@ struct Store::State {
   std::optional<FileStatus> status;  // of the file when `reader` was opened
 };
 
+struct Inside {
+  static const Model::State& of(const Model& model) { return *model.state_; }
+  static Store::State& of(Store& store) { return *store.state_; }
+};
+
 }  // namespace kvtrie

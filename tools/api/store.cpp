@@ -9,6 +9,7 @@
 #include "tools/interchange/fingerprint.h"
 #include "tools/interchange/gguf_weights.h"
 #include "tools/interchange/importer.h"
+#include "tools/interchange/model_fit.h"
 
 namespace kvtrie {
 namespace {
@@ -25,7 +26,7 @@ std::unique_ptr<File> empty_archive(const fs::path& path) {
 }
 
 ModelIdentity identity_of(const std::optional<Model>& model) {
-  return model ? model->state().identity : ModelIdentity();
+  return model ? Inside::of(*model).identity : ModelIdentity();
 }
 
 Entry entry_of(const SessionInfo& info) {
@@ -63,13 +64,13 @@ Added add_one(const NewEntry& entry, const Source& file, int64_t modified_ns,
   if (entry.tokens) import.give_tokens(*entry.tokens, owner);
   SessionInfo& info = import.info;
   if (options.model) {
-    const Model::State& model = options.model->state();
-    const std::string misfit = !model.settings ? ""
-                               : import.llama  ? shape_misfit(*model.settings, *import.llama)
-                                               : shape_misfit(*model.settings, import.layout);
-    if (!misfit.empty())
-      fail(ErrorKind::kModelMismatch, "{} was not made by {}: {}", owner, model.path.string(),
-           misfit);
+    const auto& model = Inside::of(*options.model);
+    if (const std::optional<GgufModel>& settings = model.settings) {
+      refuse_misfit(
+          import.llama ? misfit(*settings, *import.llama) : misfit(*settings, import.layout), owner,
+          model.path.string());
+      refuse_misfit(misfit(*settings, import.tokens), owner, model.path.string());
+    }
     const Rotation recorded = std::exchange(info.identity, model.identity).rotation;
     info.identity.rotation = recorded;
   }
@@ -150,7 +151,7 @@ Session Store::State::session(const std::string& name, const std::optional<Model
   const SessionEntry entry = opened.require_session(name);
   Session found = naming_damage("'" + name + "'", [&] { return opened.read_session(entry); });
   if (!model) return found;
-  const Model::State& given = model->state();
+  const auto& given = Inside::of(*model);
   if (found.info.identity.is_known() && !found.info.identity.is_same_model(given.identity))
     fail(ErrorKind::kModelMismatch, "'{}' was made by {}, not {}", name,
          found.info.identity.describe(), given.identity.describe());

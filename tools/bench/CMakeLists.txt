@@ -1,10 +1,21 @@
-add_executable(kvtrie_peak peak_simd.cpp)
-target_link_libraries(kvtrie_peak PRIVATE kvtrie_codec hwy::hwy)
-target_compile_definitions(kvtrie_peak PRIVATE
+add_executable(kvtrie_loops loops.cpp peaks_simd.cpp)
+target_link_libraries(kvtrie_loops PRIVATE kvtrie_interchange hwy::hwy nlohmann_json::nlohmann_json)
+target_compile_definitions(kvtrie_loops PRIVATE
   $<TARGET_PROPERTY:kvtrie_codec,COMPILE_DEFINITIONS>)
+set_source_files_properties(loops.cpp PROPERTIES COMPILE_OPTIONS -O1)
 
 foreach(tool judge pass)
   add_executable(kvtrie_${tool} ${tool}.cpp)
   target_link_libraries(kvtrie_${tool} PRIVATE kvtrie_engine nlohmann_json::nlohmann_json)
   target_compile_options(kvtrie_${tool} PRIVATE -O1)
 endforeach()
+
+# All that `./run bench` runs.
+add_custom_target(kvtrie_bench)
+add_dependencies(kvtrie_bench kvtrie kvtrie_loops kvtrie_judge kvtrie_pass)
+if(KVTRIE_BUILD_TESTS)
+  add_dependencies(kvtrie_bench kvtrie_bombs)
+endif()
+if(KVTRIE_PYTHON)
+  add_dependencies(kvtrie_bench kvtrie_python)
+endif()

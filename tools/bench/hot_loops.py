@@ -13,6 +13,9 @@ def run(setting: Setting) -> None:
         targets = json.loads(subprocess.check_output([KVTRIE.with_name("kvtrie_loops"), cache]))
     rows = [["loop", "unit", "limit", *(f"{target}: rate (limit), share" for target in targets)]]
     for loops in zip(*targets.values(), strict=True):
-        cells = [f"{one['rate']:.2f} ({one['most']:.1f}), {one['rate'] / one['most']:.0%}" for one in loops]
+        cells = [
+            f"{one['rate']:.2f} ({one['most']:.1f}), {one['rate'] / one['most']:.0%}"
+            for one in loops
+        ]
         rows.append([loops[0]["loop"], loops[0]["unit"], loops[0]["limit"], *cells])
     setting.report.table("On one core, at SmolLM2's shapes.", rows)

@@ -40,18 +40,27 @@ class Judge {
     return {conversation_, next_};
   }
 
-  // With, for each byte of the text, whether its token was the likeliest.
+  // How far the token is ahead of the likeliest other one, in nats.
+  static float margin(std::span<const float> log_probabilities, Token token) {
+    float other = -INFINITY;
+    for (size_t i = 0; i < log_probabilities.size(); ++i) {
+      if (std::cmp_not_equal(i, token)) other = std::max(other, log_probabilities[i]);
+    }
+    return log_probabilities[token] - other;
+  }
+
+  // With, for each byte of the text, its token's margin.
   nlohmann::json describe(const Predictions& predictions) const {
     const Fidelity fidelity = compare(reference_.value(), predictions);
-    std::string foreseen;
+    std::vector<float> margins;
     for (size_t t = 0; t < next_.size(); ++t)
-      foreseen.append(engine_->text_of(next_[t], true).size(),
-                      t != 0 && predictions.top(t - 1) == next_[t] ? '1' : '0');
+      margins.insert(margins.end(), engine_->text_of(next_[t], true).size(),
+                     t == 0 ? 0 : margin(predictions.log_probabilities(t - 1), next_[t]));
     return {{"divergences", fidelity.divergences},
             {"top_agreement", fidelity.top_agreement},
             {"perplexity", fidelity.perplexity},
             {"reference_perplexity", fidelity.reference_perplexity},
-            {"foreseen", foreseen}};
+            {"margins", margins}};
   }
 
   Workers workers_{0};

@@ -34,5 +34,7 @@ class Report:
         old = page.read_text() if page.exists() else ""
         parts = dict(re.findall(r"^## (.*)\n((?:(?!## ).*\n)*)", old, re.MULTILINE))
         parts[name] = "\n\n".join(self.lines)
-        sections = (f"\n## {part}\n\n{parts[part].strip()}\n" for part in self.order if part in parts)
+        sections = (
+            f"\n## {part}\n\n{parts[part].strip()}\n" for part in self.order if part in parts
+        )
         page.write_text(HEAD + "".join(sections))

@@ -6,6 +6,7 @@
 
 #include "tools/interchange/fingerprint.h"
 #include "tools/interchange/gguf_weights.h"
+#include "tools/interchange/model_fit.h"
 
 namespace kvtrie {
 namespace {
@@ -175,14 +176,8 @@ void ModelFlags::require_gguf() const {
   }
 }
 
-void ModelFlags::refuse_misfit(const std::string& misfit, std::string_view owner) const {
-  if (misfit.empty() || any_shape_) return;
-  fail(ErrorKind::kModelMismatch, "{} was not made by {}: {}; give the model that made it", owner,
-       model_.value_or(""), misfit);
-}
-
 void ModelFlags::check_fit(const CacheLayout& layout, std::string_view owner) const {
-  if (gguf_) refuse_misfit(shape_misfit(*gguf_, layout), owner);
+  if (gguf_ && !any_shape_) refuse_misfit(misfit(*gguf_, layout), owner, model_.value_or(""));
 }
 
 void ModelFlags::check_fit(const Import& import, std::string_view owner) const {
@@ -191,7 +186,7 @@ void ModelFlags::check_fit(const Import& import, std::string_view owner) const {
 }
 
 void ModelFlags::check_fit(const LlamaState& state, std::string_view owner) const {
-  if (gguf_) refuse_misfit(shape_misfit(*gguf_, state), owner);
+  if (gguf_ && !any_shape_) refuse_misfit(misfit(*gguf_, state), owner, model_.value_or(""));
   if (state.is_quantised() && identity_.rotation != Rotation::kUnknown &&
       state.rotation() != Rotation::kUnknown && identity_.rotation != state.rotation()) {
     fail(ErrorKind::kModelMismatch, "{} records another rotation; leave out --rotation", owner);
@@ -199,14 +194,7 @@ void ModelFlags::check_fit(const LlamaState& state, std::string_view owner) cons
 }
 
 void ModelFlags::check_tokens(std::span<const Token> tokens, std::string_view owner) const {
-  const Token largest = tokens.empty() ? 0 : std::ranges::max(tokens);
-  if (gguf_ && gguf_->vocabulary != 0 && largest > 0 &&
-      static_cast<uint64_t>(largest) >= gguf_->vocabulary) {
-    fail(ErrorKind::kModelMismatch,
-         "{} was not made by {}: it has the token {}, and the model only {} tokens; give the model "
-         "that made it",
-         owner, model_.value_or(""), largest, gguf_->vocabulary);
-  }
+  if (gguf_) refuse_misfit(misfit(*gguf_, tokens), owner, model_.value_or(""));
 }
 
 void declare_trust(Options& options, std::optional<Origin>& trust, const char* help) {

@@ -43,7 +43,6 @@ class ModelFlags {
 
  private:
   std::unique_ptr<const ModelWeights> open_weights() const;
-  void refuse_misfit(const std::string& misfit, std::string_view owner) const;
 
   std::optional<std::string> model_;
   std::vector<Adapter> adapters_;

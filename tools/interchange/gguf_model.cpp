@@ -4,6 +4,7 @@
 #include <array>
 
 #include "format/limits.h"
+#include "tools/interchange/source_cursor.h"
 
 namespace kvtrie {
 namespace {
@@ -88,20 +89,6 @@ void read_setting(SourceCursor& in, GgufModel& model, uint64_t& numbers_left) {
   in.seek(end);
 }
 
-bool is_key_width(const GgufModel& model, uint64_t width) {
-  const uint64_t heads = model.number("attention.head_count");
-  const uint64_t usual = model.number("attention.key_length",
-                                      heads == 0 ? 0 : model.number("embedding_length") / heads);
-  const uint64_t latent = model.number("attention.kv_lora_rank");
-  if (latent != 0 && width == latent + model.number("rope.dimension_count")) return true;
-  const auto counts = model.numbers.find("attention.head_count_kv");
-  return std::ranges::any_of(
-      counts != model.numbers.end() ? counts->second : std::vector{heads}, [&](uint64_t count) {
-        return width == count * usual ||
-               width == count * model.number("attention.key_length_swa", usual);
-      });
-}
-
 }  // namespace
 
 uint64_t GgufModel::number(std::string_view key, uint64_t otherwise) const {
@@ -168,66 +155,6 @@ GgufModel read_gguf(const Source& file) {
         writable_bytes_of(model.rope_factors.emplace_back(extent.size_bytes / sizeof(float))));
   }
   return model;
-}
-
-std::string shape_misfit(const GgufModel& model, const LlamaState& state) {
-  if (!state.architecture.empty() && state.architecture != model.architecture) {
-    return fmt::format("it is of the architecture {}, and the model of {}", state.architecture,
-                       model.architecture);
-  }
-  const uint64_t blocks = model.number("block_count");
-  uint64_t without_cache =
-      model.number("nextn_predict_layers") + model.number("attention.shared_kv_layers");
-  if (const auto heads = model.numbers.find("attention.head_count_kv");
-      heads != model.numbers.end()) {
-    without_cache += static_cast<uint64_t>(std::ranges::count(heads->second, 0U));
-  }
-  const auto fits = [&](uint64_t layers) {
-    return layers <= blocks && layers + without_cache >= blocks;
-  };
-  // A recurrent section counts all layers. Else window sections add up, while an indexer repeats
-  // layers.
-  uint64_t layers = 0;
-  bool fitted = false;
-  for (const LlamaSection& section : state.body) {
-    if (section.groups.empty()) return {};  // an empty cache shows no shape
-    layers = section.groups.front().layers + (section.recurrent ? 0 : layers);
-    const bool may_repeat = model.number("attention.indexer.head_count") != 0;
-    fitted = fits(layers) || (fitted && may_repeat);
-  }
-  if (!fitted) return fmt::format("it has {} layers, and the model {}", layers, blocks);
-  if (const CellGroup* const group = state.first_attention()) {
-    for (const TensorRecord& record : group->keys) {
-      const uint64_t width = values_in(record.type, record.row_bytes);
-      if (!is_key_width(model, width))
-        return fmt::format("its K rows have {} values, which the model's have not", width);
-    }
-  }
-  return {};
-}
-
-std::string shape_misfit(const GgufModel& model, const CacheLayout& layout) {
-  const uint64_t blocks = model.number("block_count");
-  uint64_t layers = 0;
-  bool has_usual_width = false;
-  std::optional<uint32_t> width;
-  for (const Section& section : layout.sections) {
-    for (const Plane& plane : section.planes) {
-      if (plane.heads == 0 || plane.role != PlaneRole::kKey) continue;
-      layers = std::max(layers, uint64_t{plane.layer} + 1);
-      if (plane.shape.type == ElementType::kBytes) continue;
-      width = plane.shape.width();
-      // A batch has more heads.
-      for (uint32_t heads = 1; heads <= plane.heads && !has_usual_width; ++heads)
-        has_usual_width =
-            plane.heads % heads == 0 && is_key_width(model, uint64_t{*width} / plane.heads * heads);
-    }
-  }
-  if (blocks != 0 && layers > blocks)
-    return fmt::format("it has {} layers, and the model {}", layers, blocks);
-  if (width && !has_usual_width)
-    return fmt::format("its K rows have {} values, which the model's have not", *width);
-  return {};
 }
 
 }  // namespace kvtrie

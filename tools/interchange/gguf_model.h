@@ -6,7 +6,6 @@
 
 #include "format/digest.h"
 #include "format/file.h"
-#include "tools/interchange/llama_state.h"
 
 namespace kvtrie {
 
@@ -45,10 +44,5 @@ GgufModel read_gguf(const Source& file);
 
 // The paths of a model's files, given the first.
 std::vector<std::filesystem::path> gguf_files(const std::filesystem::path& first, uint32_t count);
-
-// Why this model cannot have written that state; empty if it can have.
-std::string shape_misfit(const GgufModel& model, const LlamaState& state);
-// The same for the rows of a file of tensors.
-std::string shape_misfit(const GgufModel& model, const CacheLayout& layout);
 
 }  // namespace kvtrie

@@ -8,18 +8,6 @@
 namespace kvtrie {
 namespace {
 
-constexpr std::array<std::pair<int32_t, ElementType>, 9> kGgmlTypes{{
-    {0, ElementType::kF32},
-    {1, ElementType::kF16},
-    {30, ElementType::kBf16},
-    {8, ElementType::kQ8},
-    {2, ElementType::kQ40},
-    {3, ElementType::kQ41},
-    {6, ElementType::kQ50},
-    {7, ElementType::kQ51},
-    {20, ElementType::kIq4},
-}};
-
 // Generous bounds, whose purpose is to stop a wrong variant early.
 constexpr uint32_t kMostSequences = 4096;
 constexpr uint32_t kMostLayers = kMaxSectionPlanes / 2;
@@ -249,20 +237,6 @@ class BodyReader {
 };
 
 }  // namespace
-
-std::optional<ElementType> element_type_of_ggml(int32_t ggml_type) {
-  for (const auto& [id, type] : kGgmlTypes) {
-    if (id == ggml_type) return type;
-  }
-  return std::nullopt;
-}
-
-int32_t ggml_type_of(ElementType type) {
-  for (const auto& [id, known] : kGgmlTypes) {
-    if (known == type) return id;
-  }
-  fail(ErrorKind::kInvalidArgument, "llama.cpp has no cache of type {}", traits(type).name);
-}
 
 RotationSizes usual_rotation(const CellGroup& group, uint32_t kv_heads) {
   const auto largest = [&](const std::vector<TensorRecord>& records) -> uint32_t {

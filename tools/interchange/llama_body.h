@@ -6,6 +6,7 @@
 
 #include "codec/element_type.h"
 #include "tools/interchange/source_cursor.h"
+#include "tools/interchange/weight_types.h"
 
 namespace kvtrie {
 
@@ -14,9 +15,6 @@ namespace kvtrie {
 constexpr uint32_t kLlamaSequenceMagic = 0x67677371;  // "ggsq"
 constexpr uint32_t kLlamaContextMagic = 0x6767736e;   // "ggsn"
 constexpr uint32_t kLlamaBlobMagic = 0xaf143cd8;      // a sequence's state in memory
-
-std::optional<ElementType> element_type_of_ggml(int32_t ggml_type);
-int32_t ggml_type_of(ElementType type);
 
 struct TensorRecord {
   ElementType type = ElementType::kF32;

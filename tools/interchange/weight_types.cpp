@@ -4,9 +4,9 @@
 #include <array>
 
 #include "codec/bytes.h"
+#include "codec/error.h"
 #include "codec/half.h"
 #include "codec/kernels/targets.h"
-#include "tools/interchange/llama_body.h"
 
 namespace kvtrie {
 namespace {
@@ -146,7 +146,33 @@ constexpr std::array<WeightType, 15> kWeightTypes{{
     {30, kSmall, 64, widen_half<Half::kBf16>},
 }};
 
+constexpr std::array<std::pair<int32_t, ElementType>, 9> kGgmlTypes{{
+    {0, ElementType::kF32},
+    {1, ElementType::kF16},
+    {30, ElementType::kBf16},
+    {8, ElementType::kQ8},
+    {2, ElementType::kQ40},
+    {3, ElementType::kQ41},
+    {6, ElementType::kQ50},
+    {7, ElementType::kQ51},
+    {20, ElementType::kIq4},
+}};
+
 }  // namespace
+
+std::optional<ElementType> element_type_of_ggml(int32_t ggml_type) {
+  for (const auto& [id, type] : kGgmlTypes) {
+    if (id == ggml_type) return type;
+  }
+  return std::nullopt;
+}
+
+int32_t ggml_type_of(ElementType type) {
+  for (const auto& [id, known] : kGgmlTypes) {
+    if (known == type) return id;
+  }
+  fail(ErrorKind::kInvalidArgument, "llama.cpp has no cache of type {}", traits(type).name);
+}
 
 const WeightType* find_weight_type(uint32_t id) {
   const auto* const found = std::ranges::find(kWeightTypes, id, &WeightType::id);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "codec/bytes.h"
@@ -18,7 +19,11 @@ struct WeightType {
 // Null if it is not one that the portable pass reads.
 const WeightType* find_weight_type(uint32_t id);
 
-// Values of one of the types that llama.cpp keeps a cache in.
+// The types that llama.cpp keeps a cache in, and their ids.
+std::optional<ElementType> element_type_of_ggml(int32_t ggml_type);
+int32_t ggml_type_of(ElementType type);
+
+// Values of one of those types.
 std::vector<float> widen(ElementType type, ByteView bytes);
 
 }  // namespace kvtrie

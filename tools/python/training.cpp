@@ -79,7 +79,7 @@ class PythonModel final : public TrainedModel {
 ModelHints hints_for(const std::optional<Model>& model, const std::vector<RopeFields>& ropes) {
   ModelHints hints;
   if (model) {
-    if (const std::optional<GgufModel>& settings = model->state().settings)
+    if (const std::optional<GgufModel>& settings = Inside::of(*model).settings)
       hints = hints_of(*settings, {});
   }
   for (const auto& [head, first, radians] : ropes)
@@ -95,12 +95,12 @@ void write_profile(const ProfileFile& profile, File& file) {
 
 void train_on_sessions(Store& store, const fs::path& output, const std::vector<std::string>& names,
                        const std::optional<Model>& model, const std::vector<RopeFields>& ropes) {
-  Store::State& state = store.state();
+  auto& state = Inside::of(store);
   const std::scoped_lock lock(state.mutex);
   const std::unique_ptr<File> file = local_file_system().create(output);
   ModelHints hints = hints_for(model, ropes);
   std::vector<Session> sessions;
-  ModelIdentity identity = model ? model->state().identity : ModelIdentity();
+  ModelIdentity identity = model ? Inside::of(*model).identity : ModelIdentity();
   for (const std::string& name : names) {
     const Session& session = sessions.emplace_back(state.session(name, model));
     if (!identity.is_known()) identity = session.info.identity;
@@ -130,7 +130,7 @@ void train_on_text(const fs::path& output, const Model& model, const std::vector
                                    .advance = [](uint64_t) { check_signals(); }});
   }
   add_passages(trained, passages, trainer, lossy ? &*lossy : nullptr);
-  ProfileFile profile = trainer.fit(model.state().identity);
+  ProfileFile profile = trainer.fit(Inside::of(model).identity);
   if (lossy && !lossy->finish(profile))
     fail(ErrorKind::kUnsupported,
          "the lossy codec cannot be trained for this model's rows; give lossy=False");
@@ -145,7 +145,7 @@ void bind_training(nb::module_& module) {
              nb::arg().none(), nb::arg(), Unlocked());
   module.def("train_on_text", train_on_text, Unlocked());
   module.def("ropes_of", [](const Model& model) {
-    const std::optional<GgufModel>& settings = model.state().settings;
+    const std::optional<GgufModel>& settings = Inside::of(model).settings;
     std::vector<RopeFields> ropes;
     for (const Rope& rope : hints_for(model, {}).ropes)
       ropes.emplace_back(rope.head, rope.first, rope.radians);

@@ -1,4 +1,4 @@
-// `./run stress` builds this with each compiler and setting, against the codec alone. Every build
+// `./run matrix` builds this with each compiler and setting, against the codec alone. Every build
 // and target must write the very same blocks and read them back, so each can read what any other
 // wrote.
 
