@@ -2,6 +2,7 @@ add_library(kvtrie_fmt fmt_library.cpp)
 target_include_directories(kvtrie_fmt SYSTEM PUBLIC $<TARGET_PROPERTY:fmt::fmt,INTERFACE_INCLUDE_DIRECTORIES>)
 
 add_library(kvtrie_codec
+  aligned.cpp
   block_decoder.cpp
   block_encoder.cpp
   entropy/frequency_table.cpp
@@ -18,6 +19,8 @@ add_library(kvtrie_codec
   kernels/predictor_simd.cpp
   kernels/range_coder_scalar.cpp
   kernels/range_coder_simd.cpp
+  kernels/strip_scalar.cpp
+  kernels/strip_simd.cpp
   kernels/targets_simd.cpp
   kernels/transform_scalar.cpp
   kernels/transform_simd.cpp

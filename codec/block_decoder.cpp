@@ -47,7 +47,7 @@ void BlockDecoder::decode(const BlockShape& shape, ByteView coded, ByteSpan cont
   for (size_t p = 0, at = 0; p < shape.planes.size(); at += shape.plane_bytes(p++)) {
     const ByteSpan plane = content.subspan(at, shape.plane_bytes(p));
     if (method == BlockMethod::kPaired) {
-      read_paired(streams_, plane);
+      read_paired(streams_, *kernels_, plane);
     } else if (plain || !shape.planes[p].predictable()) {
       streams_.unspread(plane, plain_spread(shape.planes[p].type));
     } else {

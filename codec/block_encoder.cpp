@@ -29,7 +29,7 @@ ByteView BlockEncoder::encode(const BlockShape& shape, ByteView content, const B
   if (predictable && effort == Effort::kFastest && aids.history == nullptr && aids.base.empty()) {
     encode_plain(
         std::ranges::all_of(shape.planes, can_pair) ? BlockMethod::kPaired : BlockMethod::kPlain,
-        Packing::kCounts);
+        Packing::kQuick);
     return best_;
   }
   if (predictable) {
@@ -61,7 +61,7 @@ void BlockEncoder::encode_plain(BlockMethod method, Packing packing) {
   streams_.clear();
   for (size_t p = 0, at = 0; p < shape_.planes.size(); at += shape_.plane_bytes(p++)) {
     const ByteView plane = content_.subspan(at, shape_.plane_bytes(p));
-    if (method == BlockMethod::kPaired) write_paired(plane, streams_);
+    if (method == BlockMethod::kPaired) write_paired(plane, *kernels_, streams_);
     if (method == BlockMethod::kPlain) streams_.spread(plane, plain_spread(shape_.planes[p].type));
   }
   finish(method, nullptr, packing);

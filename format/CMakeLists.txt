@@ -48,7 +48,7 @@ foreach(variant baseline avx2)
   target_include_directories(kvtrie_xxh3_${variant} PRIVATE ${PROJECT_SOURCE_DIR})
   target_include_directories(kvtrie_xxh3_${variant} SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
   target_compile_definitions(kvtrie_xxh3_${variant} PRIVATE
-    KVTRIE_XXH64=xxh64_${variant} KVTRIE_XXH128=xxh128_${variant})
+    KVTRIE_XXH64=xxh64_${variant} KVTRIE_XXH128=xxh128_${variant} KVTRIE_XXH_ROWS=xxh_rows_${variant})
   target_sources(kvtrie_format PRIVATE $<TARGET_OBJECTS:kvtrie_xxh3_${variant}>)
 endforeach()
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")

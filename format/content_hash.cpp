@@ -8,14 +8,8 @@ namespace kvtrie {
 
 RowSums row_sums_of(const BlockShape& shape, uint32_t first_plane, ByteView content) {
   RowSums sums(shape.rows);
-  uint64_t seed = first_plane;
-  for (const PlaneShape plane : shape.planes) {
-    for (Digest& sum : sums) {
-      sum += digest_of(content.first(plane.row_bytes), seed);
-      content = content.subspan(plane.row_bytes);
-    }
-    ++seed;
-  }
+  for (size_t p = 0, at = 0; p < shape.planes.size(); at += shape.plane_bytes(p++))
+    add_digests(content.subspan(at, shape.plane_bytes(p)), first_plane + p, sums);
   return sums;
 }
 

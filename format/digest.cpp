@@ -1,5 +1,8 @@
 #include "format/digest.h"
 
+#include <algorithm>
+#include <array>
+
 #include "format/xxh3.h"
 
 namespace kvtrie {
@@ -16,6 +19,18 @@ constexpr bool kHasAvx2 = false;
 Digest digest_of(ByteView bytes, uint64_t seed) {
   const Xxh128 hash = (kHasAvx2 ? xxh128_avx2 : xxh128_baseline)(bytes.data(), bytes.size(), seed);
   return {.low = hash.low, .high = hash.high};
+}
+
+void add_digests(ByteView rows, uint64_t seed, std::span<Digest> sums) {
+  std::array<Xxh128, 128> hashes;  // NOLINT(*-member-init)
+  for (size_t first = 0; first < sums.size(); first += hashes.size()) {
+    const size_t size = rows.size() / sums.size();
+    const size_t count = std::min(hashes.size(), sums.size() - first);
+    (kHasAvx2 ? xxh_rows_avx2 : xxh_rows_baseline)(rows.data() + first * size, count, size, seed,
+                                                   hashes.data());
+    for (size_t r = 0; r < count; ++r)
+      sums[first + r] += {.low = hashes[r].low, .high = hashes[r].high};
+  }
 }
 
 uint64_t checksum_of(ByteView bytes, uint64_t seed) {

@@ -35,6 +35,8 @@ struct DigestHash {
 };
 
 Digest digest_of(ByteView bytes, uint64_t seed = 0);
+// Adds to each sum the digest of its row. The rows are equally long.
+void add_digests(ByteView rows, uint64_t seed, std::span<Digest> sums);
 uint64_t checksum_of(ByteView bytes, uint64_t seed = 0);
 
 // Whether `bytes` have this checksum, of which `mask` selects the stored bits.

@@ -1,9 +1,11 @@
 // FileSystem on Linux.
 
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 #include <array>
@@ -102,6 +104,11 @@ class LocalFile final : public File {
   int descriptor() const override { return descriptor_; }
 
   void allocate(uint64_t size_bytes) override {
+    // In memory nothing can fragment, and allocating first would visit each page twice.
+    if (struct statfs system{};
+        fstatfs(descriptor_, &system) == 0 && system.f_type == TMPFS_MAGIC &&
+        size_bytes / static_cast<uint64_t>(system.f_bsize) < system.f_bavail)
+      return truncate(size_bytes);
     if (size_bytes == 0 || fallocate(descriptor_, 0, 0, static_cast<off_t>(size_bytes)) == 0)
       return;
     if (errno == ENOSPC || errno == EDQUOT) fail_io("write", path_);

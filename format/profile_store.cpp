@@ -39,12 +39,16 @@ ByteView join_chunks(Archive& archive, Workers& workers, std::span<const Chunk> 
 }
 
 template <class Read>
-auto read_part(Archive& archive, Workers& workers, const Coding& coding, const Read& read) {
+auto read_part(Archive& archive, size_t threads, const Coding& coding, const Read& read) {
+  Workers workers(threads);
   return naming_damage("its profile", [&] {
     const Profile profile = archive.read_profile(coding.profile);
     Scratch<uint8_t> store;
     const ByteView bytes = join_chunks(archive, workers, predictor_chunks(profile, coding), store);
-    return read(bytes, profile.predictors[coding.predictor].kind.widths);
+    return read(bytes, profile.predictors[coding.predictor].kind.widths,
+                [&](size_t count, const auto& job) {
+                  workers.run(count, [&](size_t i, Workspace&) { job(i); });
+                });
   });
 }
 
@@ -143,25 +147,18 @@ const std::vector<Chunk>& predictor_chunks(const Profile& profile, const Coding&
   return profile.predictors[coding.predictor].chunks;
 }
 
-std::shared_ptr<const Predictor> load_predictor(Archive& archive, const Coding& coding) {
+std::shared_ptr<const Predictor> load_predictor(Archive& archive, const Coding& coding,
+                                                size_t threads) {
   return archive.predictors().get(coding.profile, coding.predictor, [&] {
-    Workers alone;
-    return read_part(archive, alone, coding, read_predictor);
+    return read_part(archive, threads, coding, read_predictor);
   });
 }
 
 std::shared_ptr<const LoadedBasis> load_basis(Archive& archive, const Coding& coding,
                                               std::span<const PlaneShape> planes, size_t threads) {
   std::shared_ptr<const LoadedBasis> basis =
-      archive.bases().get(coding.profile, coding.predictor, [&] {
-        Workers workers(threads);
-        return read_part(archive, workers, coding,
-                         [&](ByteView bytes, std::span<const uint32_t> widths) {
-                           return read_basis(bytes, widths, [&](size_t count, const auto& job) {
-                             workers.run(count, [&](size_t i, Workspace&) { job(i); });
-                           });
-                         });
-      });
+      archive.bases().get(coding.profile, coding.predictor,
+                          [&] { return read_part(archive, threads, coding, read_basis); });
   const auto fits = [&](const BasisPlane& plane) {
     return plane.width() == planes[plane.index].width();
   };

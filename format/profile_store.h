@@ -53,8 +53,9 @@ bool has_lossy_choice(Archive& archive, const CodingOptions& options, const Mode
 
 // These throw if the predictor is damaged. Any thread may call them.
 const std::vector<Chunk>& predictor_chunks(const Profile& profile, const Coding& coding);
-std::shared_ptr<const Predictor> load_predictor(Archive& archive, const Coding& coding);
-// It must be for these planes. If it is not loaded yet, so many threads do that.
+// What is not loaded yet is loaded by so many threads. A basis must be for these planes.
+std::shared_ptr<const Predictor> load_predictor(Archive& archive, const Coding& coding,
+                                                size_t threads = 1);
 std::shared_ptr<const LoadedBasis> load_basis(Archive& archive, const Coding& coding,
                                               std::span<const PlaneShape> planes,
                                               size_t threads = 1);

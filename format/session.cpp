@@ -216,6 +216,8 @@ bool is_safe_name(std::string_view name) {
 }
 
 void check_new_name(std::string_view name) {
+  if (const size_t zero = name.find('\0'); zero != std::string_view::npos)
+    fail(ErrorKind::kInvalidArgument, "a name has a zero byte, after '{}'", name.substr(0, zero));
   if (!is_safe_name(name)) {
     fail(ErrorKind::kInvalidArgument,
          "'{}' cannot be a session's name; give a relative path with no empty, . or .. part", name);

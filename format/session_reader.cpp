@@ -148,8 +148,10 @@ Digest SessionReader::decode_rows(const Session& session, size_t section, uint32
     const uint32_t end = std::min(piece.row + piece.count, first_row + target.rows);
     if (begin >= end) continue;
     // Every thread would wait for the one that loads it.
-    if (const Coding& coding = piece.segment->coding; coding.lossy && !coding.has_base())
-      load_basis(archive_, coding, shapes, workers_.threads());
+    if (const Coding& coding = piece.segment->coding; coding.profile && !coding.has_base()) {
+      if (coding.lossy) load_basis(archive_, coding, shapes, workers_.threads());
+      if (!coding.lossy && file != nullptr) load_predictor(archive_, coding, workers_.threads());
+    }
     const RowJob job{.segment = open_segment(archive_, *piece.segment, shapes),
                      .run = {.first = 0, .end = piece.segment->bands.size()},
                      .first = piece.first + begin - piece.row,

@@ -11,6 +11,8 @@ namespace {
 
 constexpr int kZstdLevel = 3;
 constexpr size_t kSmallestFrameBytes = 16;
+// Huffman's code saves 3% of q8_0, and takes a third of the time to unpack it.
+constexpr size_t kQuickGainShare = 16;
 
 template <auto create, auto destroy>
 auto* thread_context() {
@@ -41,7 +43,8 @@ void write_packed(ByteView bytes, ByteWriter& out, Packing packing) {
   if (bytes.size() > kSmallestFrameBytes && !kFuzzing) {
     const ByteSpan frame = scratch.take(ZSTD_compressBound(bytes.size()));
     const size_t size = compress(bytes, frame, packing);
-    if (ZSTD_isError(size) == 0 && size < bytes.size()) stored = frame.first(size);
+    const size_t least_gain = packing == Packing::kQuick ? bytes.size() / kQuickGainShare : 0;
+    if (ZSTD_isError(size) == 0 && size < bytes.size() - least_gain) stored = frame.first(size);
   }
   out.varint(bytes.size());
   out.varint(stored.size());

@@ -8,6 +8,7 @@ namespace kvtrie {
 enum class Packing : uint8_t {
   kMatches,  // zstd as usual
   kCounts,   // its Huffman code alone: for bytes that do not repeat, smaller and twice as fast
+  kQuick,    // the same, where that saves enough to be worth decoding
 };
 
 // Spec, "Conventions": bytes stored as a zstd frame, or as they are where that is no smaller.

@@ -2,6 +2,7 @@
 
 #include "codec/block_shape.h"
 #include "codec/entropy/side_streams.h"
+#include "codec/kernels/targets.h"
 
 namespace kvtrie {
 
@@ -12,7 +13,7 @@ inline bool can_pair(PlaneShape shape) {
   return shape.type == ElementType::kF16 && shape.predictable();
 }
 
-void write_paired(ByteView plane, StreamWriter& out);
-void read_paired(StreamReader& in, ByteSpan plane);
+void write_paired(ByteView plane, const Kernels& kernels, StreamWriter& out);
+void read_paired(StreamReader& in, const Kernels& kernels, ByteSpan plane);
 
 }  // namespace kvtrie

@@ -15,7 +15,6 @@ void for_each_byte(size_t units, Spread spread, uint32_t way, const Visit& visit
     for (size_t unit = 0; unit < units; ++unit) visit(unit, unit * stride + way);
   };
   if (spread.taken == spread.ways) {
-    if (spread.stride == 1) return strided(std::integral_constant<size_t, 1>());
     if (spread.stride == 2) return strided(std::integral_constant<size_t, 2>());
     if (spread.stride == 4) return strided(std::integral_constant<size_t, 4>());
   }
@@ -50,6 +49,7 @@ void StreamWriter::put_wide(Stream low, std::span<const uint16_t> values) {
 }
 
 void StreamWriter::spread(ByteView rows, Spread spread) {
+  if (spread.stride == 1) return put(Stream::kByte0, rows);
   const size_t units = rows.size() / spread.stride;
   for (uint32_t way = 0; way < spread.ways; ++way) {
     uint8_t* const to = extend(static_cast<Stream>(way), units * spread.taken / spread.ways).data();
@@ -97,6 +97,10 @@ void StreamReader::take_wide(Stream low, std::span<uint16_t> values) {
 
 void StreamReader::unspread(ByteSpan rows, Spread spread) {
   const size_t units = rows.size() / spread.stride;
+  if (spread.stride == 1) {
+    std::ranges::copy(take(Stream::kByte0, units), rows.begin());
+    return;
+  }
   if (spread.stride == 2 && spread.taken == 2) {
     // Both bytes at once, since stores of every other byte cannot be vectorised.
     const uint8_t* const lows = streams_[0].bytes(units).data();

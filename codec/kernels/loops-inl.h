@@ -141,6 +141,39 @@ inline void dequantise(const GroupScale* groups, size_t width, const uint16_t* _
   }
 }
 
+inline void split_pairs(const uint8_t* __restrict plane, size_t pairs, uint8_t* __restrict lows,
+                        uint8_t* __restrict middles, uint8_t* __restrict tops) noexcept {
+  const auto rotated = [plane](size_t i) {
+    uint16_t value = 0;
+    __builtin_memcpy(&value, plane + 2 * i, 2);
+    return static_cast<uint16_t>(value << 1 | value >> 15);
+  };
+  for (size_t i = 0; i < pairs; ++i) {
+    const uint16_t a = rotated(i);
+    const uint16_t b = rotated(pairs + i);
+    lows[i] = static_cast<uint8_t>(a);
+    lows[pairs + i] = static_cast<uint8_t>(b);
+    middles[i] = static_cast<uint8_t>((a >> 8 & 15) | (b >> 4 & 0xf0));
+    tops[i] = static_cast<uint8_t>(a >> 12 | (b >> 8 & 0xf0));
+  }
+}
+
+inline void join_pairs(const uint8_t* __restrict lows, const uint8_t* __restrict middles,
+                       const uint8_t* __restrict tops, size_t pairs, uint8_t* __restrict first,
+                       uint8_t* __restrict second) noexcept {
+  const auto put = [](uint16_t rotated, uint8_t* to) {
+    const auto value = static_cast<uint16_t>(rotated >> 1 | rotated << 15);
+    __builtin_memcpy(to, &value, 2);
+  };
+  for (size_t i = 0; i < pairs; ++i) {
+    const auto high = static_cast<uint16_t>(tops[i] << 8 | middles[i]);
+    put(static_cast<uint16_t>(lows[i] | (high << 8 & 0x0f00) | (high << 4 & 0xf000)),
+        first + 2 * i);
+    put(static_cast<uint16_t>(lows[pairs + i] | (high << 4 & 0x0f00) | (high & 0xf000)),
+        second + 2 * i);
+  }
+}
+
 inline LoopKernels loop_kernels() {
   return {.sum_channels = sum_channels,
           .centre = centre,
@@ -152,5 +185,7 @@ inline LoopKernels loop_kernels() {
           .nearest_sketch = nearest_sketch,
           .forecast_codes = forecast_codes,
           .allow_for_rounding = allow_for_rounding,
-          .dequantise = dequantise};
+          .dequantise = dequantise,
+          .split_pairs = split_pairs,
+          .join_pairs = join_pairs};
 }

@@ -111,6 +111,12 @@ struct LoopKernels {
   // Code patterns to bf16 values.
   void (*dequantise)(const GroupScale* groups, size_t width, const uint16_t* patterns,
                      uint16_t* values) noexcept;
+
+  // Spec, "Paired blocks". A plane of so many pairs, to its three streams and back.
+  void (*split_pairs)(const uint8_t* plane, size_t pairs, uint8_t* lows, uint8_t* middles,
+                      uint8_t* tops) noexcept;
+  void (*join_pairs)(const uint8_t* lows, const uint8_t* middles, const uint8_t* tops, size_t pairs,
+                     uint8_t* first, uint8_t* second) noexcept;
 };
 
 LoopKernels scalar_loop_kernels();

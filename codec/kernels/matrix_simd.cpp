@@ -31,7 +31,11 @@ HWY_INLINE Sums add_products(Sums sums, Pairs a, Pairs b) {
     return sums;
   }
 #endif
-  return hn::Add(sums, hn::WidenMulPairwiseAdd(kSums, a, b));
+  sums = hn::Add(sums, hn::WidenMulPairwiseAdd(kSums, a, b));
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_SSE2
+  asm("" : "+v"(sums.raw));  // else the compiler would reorder the sums, and run out of registers
+#endif
+  return sums;
 }
 
 // For four rows, and so many vectors of outputs, whose weights and sums lie those strides apart.
@@ -44,16 +48,22 @@ HWY_INLINE void multiply_batch(const int16_t* features, const int16_t* weights, 
   };
   HWY_UNROLL(16)
   for (size_t i = 0; i < kBatchRows * kVectors; ++i) totals[i] = hn::LoadU(kSums, place(i));
+  // Sixteen sums make a step long enough as it is.
+  constexpr size_t kInputsAtOnce = kVectors > 2 ? 2 : kTile;
   for (size_t tile = 0; tile < tiles; ++tile, features += kTileFeatures - kTile) {
     HWY_UNROLL(1)
-    for (const int16_t* const end = features + kTile; features != end;
-         features += 2, weights += 2 * kTile) {
-      HWY_UNROLL(16)
-      for (size_t i = 0; i < kBatchRows * kVectors; ++i) {
-        const auto pair =
-            load<int32_t>(reinterpret_cast<const uint8_t*>(features + i / kVectors * kTile));
-        totals[i] = add_products<kVnni>(totals[i], hn::BitCast(kPairs, hn::Set(kSums, pair)),
-                                        hn::LoadU(kPairs, weights + i % kVectors * weight_stride));
+    for (size_t first = 0; first < kTile; first += kInputsAtOnce) {
+      HWY_UNROLL(8)
+      for (size_t input = 0; input < kInputsAtOnce;
+           input += 2, features += 2, weights += 2 * kTile) {
+        HWY_UNROLL(16)
+        for (size_t i = 0; i < kBatchRows * kVectors; ++i) {
+          const auto pair =
+              load<int32_t>(reinterpret_cast<const uint8_t*>(features + i / kVectors * kTile));
+          totals[i] =
+              add_products<kVnni>(totals[i], hn::BitCast(kPairs, hn::Set(kSums, pair)),
+                                  hn::LoadU(kPairs, weights + i % kVectors * weight_stride));
+        }
       }
     }
   }

@@ -8,6 +8,7 @@
 #include "codec/kernels/matrix.h"
 #include "codec/kernels/predictor.h"
 #include "codec/kernels/range_coder.h"
+#include "codec/kernels/strip.h"
 #include "codec/kernels/transform.h"
 
 namespace kvtrie {
@@ -19,6 +20,7 @@ struct Kernels {
   PredictorKernels predictor;
   LoopKernels loops;
   MatrixKernels matrix;
+  StripKernels strip;
   TransformKernels transform;
   ForwardKernels forward;
 };

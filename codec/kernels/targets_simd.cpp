@@ -18,6 +18,7 @@ std::vector<Kernels> find_kernels() {
                      .predictor = simd_predictor_kernels(),
                      .loops = simd_loop_kernels(),
                      .matrix = simd_matrix_kernels(),
+                     .strip = simd_strip_kernels(),
                      .transform = simd_transform_kernels(),
                      .forward = simd_forward_kernels()});
   }
@@ -27,6 +28,7 @@ std::vector<Kernels> find_kernels() {
                    .predictor = scalar_predictor_kernels(),
                    .loops = scalar_loop_kernels(),
                    .matrix = scalar_matrix_kernels(),
+                   .strip = scalar_strip_kernels(),
                    .transform = scalar_transform_kernels(),
                    .forward = scalar_forward_kernels()});
   return found;

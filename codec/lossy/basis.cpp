@@ -48,11 +48,10 @@ BasisPlane read_plane(ByteReader& in, std::span<const uint32_t> widths) {
 std::vector<ByteView> read_groups(ByteReader& in, size_t tiles, Basis& basis) {
   std::vector<ByteView> stored(1);
   size_t weights = 0;
-  const auto skip_weights = [&](const TileMatrix& matrix) {
+  const auto skip_matrix = [&](const TileMatrix& matrix) {
     weights += kTileWeights * matrix.tiles * matrix.tiles;
     if (weights > kMaxPredictorWeights) in.corrupt("it has too many weights");
-    const ByteView lows = skip_packed(in);
-    return ByteView(lows.data(), lows.size() + skip_packed(in).size());
+    return skip_weights(in);
   };
   while (tiles > 0) {
     BasisGroup& group = basis.groups.emplace_back();
@@ -63,9 +62,9 @@ std::vector<ByteView> read_groups(ByteReader& in, size_t tiles, Basis& basis) {
     group.joined =
         in.bounded(std::min(group.matrix.tiles, kMaxGroupTiles - basis.joint.tiles), "joined part");
     basis.joint.tiles += group.joined;
-    stored.push_back(skip_weights(group.matrix));
+    stored.push_back(skip_matrix(group.matrix));
   }
-  stored.front() = skip_weights(basis.joint);
+  stored.front() = skip_matrix(basis.joint);
   return stored;
 }
 
@@ -122,10 +121,6 @@ Bytes encode_basis(const Basis& basis) {
   return bytes;
 }
 
-void in_turn(size_t count, const std::function<void(size_t)>& job) {
-  for (size_t i = 0; i < count; ++i) job(i);
-}
-
 Basis read_basis(ByteView bytes, std::span<const uint32_t> widths, const RunJobs& run) {
   ByteReader in(bytes, "a profile");
   Basis basis;
@@ -148,8 +143,7 @@ Basis read_basis(ByteView bytes, std::span<const uint32_t> widths, const RunJobs
   in.finish();
   run(weights.size(), [&](size_t m) {
     TileMatrix& matrix = m == 0 ? basis.joint : basis.groups[m - 1].matrix;
-    ByteReader stored(weights[m], "a profile");
-    read_weights(stored, kTileWeights * matrix.tiles * matrix.tiles, matrix.weights);
+    read_weights(weights[m], kTileWeights * matrix.tiles * matrix.tiles, matrix.weights);
   });
   return basis;
 }

@@ -72,10 +72,6 @@ struct Basis {
   size_t tiles() const { return chains.size(); }
 };
 
-// Runs so many jobs, on whatever threads it has.
-using RunJobs = std::function<void(size_t, const std::function<void(size_t)>&)>;
-void in_turn(size_t count, const std::function<void(size_t)>& job);
-
 Bytes encode_basis(const Basis& basis);
 // `bytes` are untrusted.
 Basis read_basis(ByteView bytes, std::span<const uint32_t> widths, const RunJobs& run = in_turn);

@@ -62,7 +62,7 @@ void NaturalRows::read(ByteView content, size_t index, RowRange rows) {
       floats_.widen(stored_, &base_[offset], base_row_.data());
       std::transform(stored, stored + plane.width(), base_row_.begin(), stored, std::minus());
     }
-    if (transformed_) hadamard_transform({stored, plane.width()}, plane.frame.hadamard);
+    if (transformed_) kernels_.strip.hadamard(stored, plane.width(), plane.frame.hadamard);
     for (size_t first = 0; !in_order_ && first < plane.width(); first += order.size()) {
       for (size_t i = 0; i < order.size(); ++i) natural[first + i] = stored[first + order[i]];
     }
@@ -83,7 +83,7 @@ void NaturalRows::write(size_t index, RowRange rows, const float* means, ByteSpa
     for (size_t first = 0; !in_order_ && first < plane.width(); first += order.size()) {
       for (size_t i = 0; i < order.size(); ++i) stored[first + order[i]] = natural[first + i];
     }
-    if (transformed_) hadamard_transform({stored, plane.width()}, plane.frame.hadamard);
+    if (transformed_) kernels_.strip.hadamard(stored, plane.width(), plane.frame.hadamard);
     if (!base_.empty()) {
       floats_.widen(stored_, &base_[offset], base_row_.data());
       kernels_.transform.add(stored, base_row_.data(), plane.width());

@@ -36,7 +36,9 @@ void ModelForecaster::forget_from(uint32_t position) {
 void ModelForecaster::transform(size_t plane, std::span<float> values) {
   const uint32_t head = shape().head;
   if (origin_.rotated && is_quantised(planes_[plane].type) && head % kLeastHadamard == 0)
-    hadamard_transform(values, is_key(plane) ? 1U << std::countr_zero(head) : kLeastHadamard);
+    pass_.model().kernels().strip.hadamard(
+        values.data(), values.size(),
+        is_key(plane) ? 1U << std::countr_zero(head) : kLeastHadamard);
 }
 
 void ModelForecaster::put(size_t plane, uint32_t position, ByteView rows) {

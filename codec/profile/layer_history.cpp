@@ -8,22 +8,6 @@ namespace {
 // So many tiles' weights take half of a 32 KiB cache, where they stay while all batches pass.
 constexpr size_t kTilesAtOnce = 32;
 
-void make_features(const float* __restrict values, const float* __restrict means,
-                   const float* __restrict scales, int16_t* __restrict features) {
-  for (size_t i = 0; i < kTile; ++i) {
-    const float scaled = (values[i] - means[i]) * scales[i];
-    const float kept = std::min(std::max(scaled, -32767.0F), 32767.0F);
-    // The sum has the nearest integer in its low bits.
-    features[i] = static_cast<int16_t>(std::bit_cast<uint32_t>(kept + 0x1.8p23F));
-  }
-}
-
-void scale_sums(const int32_t* __restrict sums, const float* __restrict means,
-                const float* __restrict scales, float* __restrict predictions) {
-  for (size_t i = 0; i < kTile; ++i)
-    predictions[i] = static_cast<float>(sums[i]) * scales[i] + means[i];
-}
-
 }  // namespace
 
 void LayerHistory::begin_segment(const Predictor& predictor, size_t rows, RowOrigin origin,
@@ -66,19 +50,15 @@ void LayerHistory::predict_tile(size_t tile, float* predictions) {
     next_weights_ += tiles * kTileWeights;
     input += tiles;
   }
-  for (size_t slot = 0; slot < frame_.slots(); ++slot) {
-    scale_sums(&sums_[slot * kTile], &plane_->means[tile * kTile],
-               &plane_->sum_scales[tile * kTile], predictions + slot * frame_.strip_width());
-  }
+  kernels_->strip.guess(sums_.data(),
+                        {&plane_->means[tile * kTile], &plane_->sum_scales[tile * kTile]},
+                        frame_.shape(), predictions);
 }
 
 void LayerHistory::remember_tile(size_t tile, const float* values) {
-  int16_t* const features = &features_[(first_tile_ + tile) % ring_tiles_ * kTileFeatures];
-  for (size_t slot = 0; slot < frame_.slots(); ++slot) {
-    make_features(values + slot * frame_.strip_width(), &plane_->means[tile * kTile],
-                  &plane_->feature_scales[tile * kTile],
-                  features + slot / kBatchRows * batch_stride() + slot % kBatchRows * kTile);
-  }
+  kernels_->strip.make_features(
+      values, {&plane_->means[tile * kTile], &plane_->feature_scales[tile * kTile]}, frame_.shape(),
+      &features_[(first_tile_ + tile) % ring_tiles_ * kTileFeatures], batch_stride());
 }
 
 void LayerHistory::predict(size_t strip, float* predictions) {

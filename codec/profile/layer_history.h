@@ -38,8 +38,8 @@ class LayerHistory {
   const int16_t* next_weights_ = nullptr;
   size_t batches_ = 0;
   size_t ring_tiles_ = 0;
-  std::vector<int16_t> features_;  // a ring of tiles for each batch
-  std::vector<int32_t> sums_;
+  AlignedVector<int16_t> features_;  // a ring of tiles for each batch
+  AlignedVector<int32_t> sums_;
   Scratch<uint16_t> patterns_;
   Scratch<float> values_;
 };

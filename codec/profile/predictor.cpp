@@ -16,11 +16,16 @@ void write_plane_predictor(const PlanePredictor& plane, ByteWriter& out) {
   write_weights(plane.weights, Packing::kMatches, out);
 }
 
-Predictor read_predictor(ByteView bytes, std::span<const uint32_t> widths) {
+void in_turn(size_t count, const std::function<void(size_t)>& job) {
+  for (size_t i = 0; i < count; ++i) job(i);
+}
+
+Predictor read_predictor(ByteView bytes, std::span<const uint32_t> widths, const RunJobs& run) {
   ByteReader in(bytes, "a profile");
   Predictor predictor;
   uint32_t tiles_before = 0;
   size_t weights = 0;
+  std::vector<std::pair<ByteView, size_t>> stored;
   for (const uint32_t width : widths) {
     if (width == 0 || width > kMaxPredictedWidth) in.corrupt("a width is out of range");
     PlanePredictor& plane = predictor.emplace_back();
@@ -34,9 +39,11 @@ Predictor read_predictor(ByteView bytes, std::span<const uint32_t> widths) {
     const size_t count = kTileWeights * std::reduce(plane.depths.begin(), plane.depths.end());
     weights += count;
     if (weights > kMaxPredictorWeights) in.corrupt("it has too many weights");
-    read_weights(in, count, plane.weights);
+    stored.emplace_back(skip_weights(in), count);
   }
   in.finish();
+  run(stored.size(),
+      [&](size_t p) { read_weights(stored[p].first, stored[p].second, predictor[p].weights); });
   return predictor;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include "codec/byte_reader.h"
@@ -44,9 +45,14 @@ struct PlanePredictor {
 // One for each plane of a section (spec, "Predictors").
 using Predictor = std::vector<PlanePredictor>;
 
+// Runs so many jobs, on whatever threads it has.
+using RunJobs = std::function<void(size_t, const std::function<void(size_t)>&)>;
+void in_turn(size_t count, const std::function<void(size_t)>& job);
+
 // A predictor is stored as its planes, one after another.
 void write_plane_predictor(const PlanePredictor& plane, ByteWriter& out);
 // `bytes` are untrusted.
-Predictor read_predictor(ByteView bytes, std::span<const uint32_t> widths);
+Predictor read_predictor(ByteView bytes, std::span<const uint32_t> widths,
+                         const RunJobs& run = in_turn);
 
 }  // namespace kvtrie

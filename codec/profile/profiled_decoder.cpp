@@ -16,6 +16,7 @@ void ProfiledDecoder::decode_plane(StreamReader& streams, RangeDecoder& coder,
   float* const surprises = first + frame.strip_values();
   float* const values = surprises + frame.strip_values();  // each batch's predictions come first
   uint16_t* const patterns = patterns_.take(frame.strip_values()).data();
+  const StripMix mix = model_.mix_of(references_, first, surprises);
   for (size_t strip = 0; strip < frame.strips(); ++strip) {
     history.predict(strip, first);
     model_.add_means(predictor, frame, strip, first);
@@ -23,14 +24,14 @@ void ProfiledDecoder::decode_plane(StreamReader& streams, RangeDecoder& coder,
       const Patch batch{
           .strip = strip, .first_slot = slot, .slots = std::min(kBatchRows, frame.slots() - slot)};
       const size_t at = slot * width;
-      model_.mix(references_, batch, width, first, surprises, values + at);
+      kernels.strip.mix(mix, slot, {.slots = batch.slots, .width = width}, values + at);
       frame.to_stored(batch, values + at);
       kernels.range.decode_row(
           frame.forecast(batch, values + at, &levels_[strip * width], model_.row_levels.data()),
           coder, reinterpret_cast<uint8_t*>(patterns + at));
       frame.widen(batch, patterns + at, values + at);
       frame.to_natural(batch, values + at);
-      for (size_t i = at; i < at + batch.slots * width; ++i) surprises[i] = values[i] - first[i];
+      kernels.strip.subtract(values + at, first + at, batch.slots * width, surprises + at);
     }
     history.remember(strip, values);
     frame.scatter(strip, patterns, plane);

@@ -64,8 +64,8 @@ void ProfiledEncoder::code(StripFrame& frame, const Kernels& kernels, PlaneWork&
   float* const predictions = predictions_.take(work.patterns.size()).data();
   float* const sizes = values_.take(work.patterns.size()).data();
   for (size_t strip = 0, at = 0; strip < frame.strips(); ++strip, at += count) {
-    model.mix(references_, frame.whole(strip), width, &work.first_predictions[at],
-              &work.surprises[at], predictions + at);
+    kernels.strip.mix(model.mix_of(references_, &work.first_predictions[at], &work.surprises[at]),
+                      0, frame.shape(), predictions + at);
     frame.to_stored(frame.whole(strip), predictions + at);
     frame.widen(frame.whole(strip), &work.patterns[at], sizes + at);
     for (size_t i = at; i < at + count; ++i) sizes[i] = std::fabs(sizes[i] - predictions[i]);
@@ -105,11 +105,11 @@ void ProfiledEncoder::encode(std::span<const PlaneValues> planes, LayerHistory& 
                              const Kernels& kernels, StreamWriter& streams, RangeEncoder& coder) {
   std::vector<size_t> widths;
   for (const PlaneValues& plane : planes) widths.push_back(plane.width());
-  search_.reset(planes.front().rows(), widths);
+  search_.reset(planes.front().rows(), widths, kernels);
   work_.resize(std::max(work_.size(), planes.size()));
   for (size_t p = 0, first_place = 0; p < planes.size(); first_place += widths[p++])
     predict(planes[p], first_place, history, work_[p]);
-  references_ = search_.choose(kernels);
+  references_ = search_.choose();
   write_references(references_, streams);
   for (size_t p = planes.size(); p-- > 0;) {
     search_.fit_weights(references_, p, work_[p].model);

@@ -18,9 +18,9 @@ class ProfiledEncoder {
   struct PlaneWork {
     const PlanePredictor* predictor = nullptr;
     SurpriseModel model;
-    std::vector<uint16_t> patterns;
-    std::vector<float> first_predictions;
-    std::vector<float> surprises;
+    AlignedVector<uint16_t> patterns;
+    AlignedVector<float> first_predictions;
+    AlignedVector<float> surprises;
   };
 
   void predict(const PlaneValues& plane, size_t first_place, LayerHistory& history,

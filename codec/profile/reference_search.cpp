@@ -16,7 +16,8 @@ constexpr size_t kCandidates = 8;
 
 }  // namespace
 
-void ReferenceSearch::reset(size_t slots, std::span<const size_t> widths) {
+void ReferenceSearch::reset(size_t slots, std::span<const size_t> widths, const Kernels& kernels) {
+  kernels_ = &kernels;
   slots_ = slots;
   starts_.assign(1, 0);
   for (const size_t width : widths) starts_.push_back(starts_.back() + width);
@@ -43,11 +44,9 @@ void ReferenceSearch::add_strip(size_t first_place, size_t width, const float* s
 }
 
 float ReferenceSearch::product(size_t a, size_t b, size_t plane) const {
-  const int16_t* const x = &rows_[a * starts_.back()];
-  const int16_t* const y = &rows_[b * starts_.back()];
-  int32_t sum = 0;
-  for (size_t i = starts_[plane]; i < starts_[plane + 1]; ++i) sum += x[i] * y[i];
-  return static_cast<float>(sum);
+  const int16_t* const first = &rows_[starts_[plane]];
+  return static_cast<float>(kernels_->strip.dot(
+      first + a * starts_.back(), first + b * starts_.back(), starts_[plane + 1] - starts_[plane]));
 }
 
 float ReferenceSearch::product(size_t a, size_t b) const {
@@ -69,7 +68,7 @@ std::vector<Sketch> ReferenceSearch::sketches() const {
   return result;
 }
 
-References ReferenceSearch::choose(const Kernels& kernels) const {
+References ReferenceSearch::choose() const {
   References references(slots_);
   if (slots_ <= kBatchRows) return references;
   const std::vector<Sketch> signs = sketches();
@@ -93,7 +92,7 @@ References ReferenceSearch::choose(const Kernels& kernels) const {
     const size_t earlier = slot - slot % kBatchRows;
     const size_t stretch = (earlier + kCandidates - 1) / kCandidates;
     for (size_t first = 0; first < earlier; first += stretch) {
-      propose(first + kernels.loops.nearest_sketch(
+      propose(first + kernels_->loops.nearest_sketch(
                           &signs[first], std::min(stretch, earlier - first), signs[slot]));
     }
     // The second is the best for what the first leaves.

@@ -9,11 +9,11 @@ namespace kvtrie {
 class ReferenceSearch {
  public:
   // `widths` are those of the block's planes.
-  void reset(size_t slots, std::span<const size_t> widths);
+  void reset(size_t slots, std::span<const size_t> widths, const Kernels& kernels);
   // `first_place` counts through all the planes.
   void add_strip(size_t first_place, size_t width, const float* surprises);
 
-  References choose(const Kernels& kernels) const;
+  References choose() const;
   void fit_weights(const References& references, size_t plane, SurpriseModel& model) const;
 
  private:
@@ -21,9 +21,10 @@ class ReferenceSearch {
   float product(size_t a, size_t b) const;
   std::vector<Sketch> sketches() const;
 
+  const Kernels* kernels_ = nullptr;
   size_t slots_ = 0;
-  std::vector<size_t> starts_;  // of each plane, and then the end
-  std::vector<int16_t> rows_;   // by slot and place
+  std::vector<size_t> starts_;   // of each plane, and then the end
+  AlignedVector<int16_t> rows_;  // by slot and place
 };
 
 }  // namespace kvtrie

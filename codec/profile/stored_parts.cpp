@@ -47,7 +47,13 @@ void write_weights(std::span<const int16_t> weights, Packing high_bytes, ByteWri
   write_packed(part, out, high_bytes);
 }
 
-void read_weights(ByteReader& in, size_t count, AlignedVector<int16_t>& weights) {
+ByteView skip_weights(ByteReader& in) {
+  const ByteView lows = skip_packed(in);
+  return {lows.data(), lows.size() + skip_packed(in).size()};
+}
+
+void read_weights(ByteView stored, size_t count, AlignedVector<int16_t>& weights) {
+  ByteReader in(stored, "a profile");
   thread_local std::array<Scratch<uint8_t>, 2> scratch;
   const ByteView lows = read_packed(in, count, scratch[0]);
   const ByteView highs = read_packed(in, count, scratch[1]);

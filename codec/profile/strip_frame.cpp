@@ -3,31 +3,6 @@
 #include <algorithm>
 
 namespace kvtrie {
-namespace {
-
-void turn_tile(float* __restrict values, const float* __restrict cosines,
-               const float* __restrict sines, float direction) {
-  std::array<float, kTile> partners;  // NOLINT(*-member-init)
-  for (size_t i = 0; i < kTile; i += 2) {
-    partners[i] = values[i + 1];
-    partners[i + 1] = values[i];
-  }
-  for (size_t i = 0; i < kTile; ++i)
-    values[i] = values[i] * cosines[i] + partners[i] * (sines[i] * direction);
-}
-
-template <class Half>
-void butterflies(std::span<float> values, Half half) {
-  for (float* low = values.data(); low != values.data() + values.size(); low += 2 * half) {
-    for (size_t i = 0; i < half; ++i) {
-      const float high = low[i + half];
-      low[i + half] = low[i] - high;
-      low[i] += high;
-    }
-  }
-}
-
-}  // namespace
 
 // Taylor series within an eighth of a circle, where they are good to 3e-7. A libm would give other
 // last bits on other machines.
@@ -50,17 +25,6 @@ std::vector<uint16_t> slot_rows(size_t rows) {
     for (size_t row = first; row < rows; row += part) order.push_back(static_cast<uint16_t>(row));
   }
   return order;
-}
-
-void hadamard_transform(std::span<float> values, size_t size) {
-  // Short strides are vectorised only if they are constants.
-  if (size > 1) butterflies(values, std::integral_constant<size_t, 1>());
-  if (size > 2) butterflies(values, std::integral_constant<size_t, 2>());
-  if (size > 4) butterflies(values, std::integral_constant<size_t, 4>());
-  for (size_t half = 8; half < size; half *= 2) butterflies(values, half);
-  const int stages = std::countr_zero(size);
-  const float factor = power_of_two(-(stages / 2)) * (stages % 2 != 0 ? 0x1.6a09e6p-1F : 1);
-  for (float& value : values) value *= factor;
 }
 
 void StripFrame::begin_segment(size_t rows, RowOrigin origin, const Kernels& kernels) {
@@ -111,7 +75,12 @@ void StripFrame::gather(size_t strip, uint16_t* patterns) const {
   const std::span channels = std::span(channels_).subspan(strip * strip_width_, strip_width_);
   for (const uint16_t row : rows_) {
     const uint8_t* const from = plane_->patterns(row);
-    for (const size_t channel : channels) *patterns++ = load<uint16_t>(from + 2 * channel);
+    if (in_order_) {
+      for (size_t i = 0; i < channels.size(); i += kTile, patterns += kTile)
+        std::memcpy(patterns, from + 2 * (channels[0] + i), 2 * kTile);
+    } else {
+      for (const size_t channel : channels) *patterns++ = load<uint16_t>(from + 2 * channel);
+    }
   }
 }
 
@@ -119,9 +88,9 @@ void StripFrame::scatter(size_t strip, const uint16_t* patterns, PlaneValues& pl
   const std::span channels = std::span(channels_).subspan(strip * strip_width_, strip_width_);
   for (const uint16_t row : rows_) {
     uint8_t* const to = plane.output_patterns(row);
-    if (in_order_ && channels.size() == kTile) {
-      std::memcpy(to + 2 * size_t{channels[0]}, patterns, 2 * kTile);
-      patterns += kTile;
+    if (in_order_) {
+      for (size_t i = 0; i < channels.size(); i += kTile, patterns += kTile)
+        std::memcpy(to + 2 * (channels[0] + i), patterns, 2 * kTile);
     } else {
       for (const size_t channel : channels) store(*patterns++, to + 2 * channel);
     }
@@ -160,19 +129,19 @@ void StripFrame::widen(Patch patch, const uint16_t* patterns, float* values) con
 
 void StripFrame::turn(Patch patch, float* values, float direction) const {
   const size_t period = frame_->period();
-  size_t at = patch.first_slot * period + patch.strip * strip_width_ % period;
-  for (size_t slot = 0; slot < patch.slots; ++slot, at += period) {
-    for (size_t i = 0; i < strip_width_; i += kTile, values += kTile)
-      turn_tile(values, &cosines_[at + i], &sines_[at + i], direction);
-  }
+  const size_t at = patch.first_slot * period + patch.strip * strip_width_ % period;
+  kernels_->strip.turn(
+      {.cosines = &cosines_[at], .sines = &sines_[at], .period = period, .direction = direction},
+      {.slots = patch.slots, .width = strip_width_}, values);
 }
 
 void StripFrame::transform(Patch patch, float* values) {
-  if (in_order_) return hadamard_transform({values, patch.slots * strip_width_}, frame_->hadamard);
+  if (in_order_)
+    return kernels_->strip.hadamard(values, patch.slots * strip_width_, frame_->hadamard);
   head_.resize(strip_width_);
   for (size_t slot = 0; slot < patch.slots; ++slot, values += strip_width_) {
     for (size_t i = 0; i < strip_width_; ++i) head_[frame_->order[i]] = values[i];
-    hadamard_transform(head_, frame_->hadamard);
+    kernels_->strip.hadamard(head_.data(), strip_width_, frame_->hadamard);
     for (size_t i = 0; i < strip_width_; ++i) values[i] = head_[frame_->order[i]];
   }
 }
@@ -192,10 +161,11 @@ RowForecast StripFrame::forecast(Patch patch, float* predictions, const int32_t*
   const size_t width = strip_width_;
   levels_.resize(patch.slots * width);
   int32_t* const sums = levels_.data();
-  for (size_t slot = 0; slot < patch.slots; ++slot) {
-    const int32_t row_level = row_levels[patch.first_slot + slot];  // NOLINT(*-signed-char-misuse)
-    for (size_t i = 0; i < width; ++i) sums[slot * width + i] = levels[i] + row_level;
-  }
+  // The range coder rounds a prediction's size down, and the engine rounded to the nearest.
+  const bool is_half = code_scales_.empty() && plane_->shape().type != ElementType::kF32;
+  const uint32_t half_step = is_half ? 1U << (22 - mantissa_bits(plane_->value_half())) : 0;
+  kernels_->strip.forecast(levels, row_levels + patch.first_slot, half_step,
+                           {.slots = patch.slots, .width = width}, predictions, sums);
   RowForecast result{.half = plane_->value_half(),
                      .width = levels_.size(),
                      .predictions = predictions,
@@ -205,11 +175,6 @@ RowForecast StripFrame::forecast(Patch patch, float* predictions, const int32_t*
     for_each_code(
         patch, [=](size_t i, const CodeScale& scale) { scale.restate(predictions[i], sums[i]); });
     result.half = Half::kF16;
-  } else if (plane_->shape().type != ElementType::kF32) {
-    // The range coder rounds a prediction's size down, and the engine rounded to the nearest.
-    const uint32_t half_step = 1U << (22 - mantissa_bits(result.half));
-    for (size_t i = 0; i < result.width; ++i)
-      predictions[i] = std::bit_cast<float>(std::bit_cast<uint32_t>(predictions[i]) + half_step);
   }
   return result;
 }

@@ -27,8 +27,6 @@ struct Angle {
 // `phase` counts 2^-32 of a circle.
 Angle angle_of(uint32_t phase);
 
-void hadamard_transform(std::span<float> values, size_t size);
-
 // The way between a plane as it is stored and as a predictor sees it: in strips of places, in the
 // order of the slots, and **natural**, which is without RoPE and the Hadamard transform (spec,
 // "Profiled blocks").
@@ -42,6 +40,7 @@ class StripFrame {
   size_t strip_width() const { return strip_width_; }
   size_t strips() const { return channels_.size() / strip_width_; }
   size_t strip_values() const { return slots() * strip_width_; }
+  StripShape shape() const { return {.slots = slots(), .width = strip_width_}; }
   bool is_transformed() const { return transformed_; }
   Patch whole(size_t strip) const { return {.strip = strip, .first_slot = 0, .slots = slots()}; }
 
@@ -76,11 +75,11 @@ class StripFrame {
   bool in_order_ = false;
   std::vector<uint32_t> channels_;      // by place
   std::vector<uint32_t> angle_turns_;   // those for which the next two were made
-  std::vector<float> cosines_;          // by slot and place in the period
-  std::vector<float> sines_;            // negated in the first place of a pair
+  AlignedVector<float> cosines_;        // by slot and place in the period
+  AlignedVector<float> sines_;          // negated in the first place of a pair
   std::vector<CodeScale> code_scales_;  // by slot and group
   std::vector<float> head_;
-  std::vector<int32_t> levels_;
+  AlignedVector<int32_t> levels_;
 };
 
 }  // namespace kvtrie

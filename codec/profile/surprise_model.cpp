@@ -6,15 +6,6 @@
 #include "codec/predict/plane_model.h"
 
 namespace kvtrie {
-namespace {
-
-void mix_tile(const float* __restrict first, const float* __restrict a, float a_weight,
-              const float* __restrict b, float b_weight, float* __restrict predictions) {
-  for (size_t i = 0; i < kTile; ++i)
-    predictions[i] = (first[i] + a_weight * a[i]) + b_weight * b[i];
-}
-
-}  // namespace
 
 void SurpriseModel::levels(const PlanePredictor& plane, const StripFrame& frame,
                            std::vector<int32_t>& levels) const {
@@ -38,22 +29,13 @@ void SurpriseModel::add_means(const PlanePredictor& plane, const StripFrame& fra
   }
 }
 
-void SurpriseModel::mix(const References& references, Patch patch, size_t width, const float* first,
-                        const float* surprises, float* predictions) const {
-  for (size_t slot = patch.first_slot; slot < patch.first_slot + patch.slots;
-       ++slot, predictions += width) {
-    if (slot < kBatchRows) {
-      std::copy_n(first + slot * width, width, predictions);
-      continue;
-    }
-    const auto weight = [&](size_t i) {
-      return static_cast<float>(weights[i][slot]) / kUnitSurpriseWeight;
-    };
-    for (size_t i = 0; i < width; i += kTile) {
-      mix_tile(first + slot * width + i, surprises + references[slot][0] * width + i, weight(0),
-               surprises + references[slot][1] * width + i, weight(1), predictions + i);
-    }
-  }
+StripMix SurpriseModel::mix_of(const References& references, const float* first,
+                               const float* surprises) const {
+  return {.first = first,
+          .surprises = surprises,
+          .references = reinterpret_cast<const uint16_t*>(references.data()),
+          .first_weights = weights[0].data(),
+          .second_weights = weights[1].data()};
 }
 
 void SurpriseModel::write(StreamWriter& out) const {

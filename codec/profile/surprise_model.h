@@ -11,8 +11,6 @@ namespace kvtrie {
 // much the same way, so each slot after the first batch has two references in earlier batches.
 using References = std::vector<std::array<uint16_t, 2>>;
 
-constexpr float kUnitSurpriseWeight = 16;
-
 // What a profiled block adds to the predictor, for one plane (spec, "Profiled blocks").
 struct SurpriseModel {
   // By place.
@@ -27,9 +25,8 @@ struct SurpriseModel {
               std::vector<int32_t>& levels) const;
   void add_means(const PlanePredictor& plane, const StripFrame& frame, size_t strip,
                  float* predictions) const;
-  // Natural predictions for the patch, from the whole strip's first predictions and surprises.
-  void mix(const References& references, Patch patch, size_t width, const float* first,
-           const float* surprises, float* predictions) const;
+  // From a whole strip's first predictions and surprises.
+  StripMix mix_of(const References& references, const float* first, const float* surprises) const;
 
   void write(StreamWriter& out) const;
   void read(StreamReader& in, size_t slots, size_t width);

@@ -124,7 +124,7 @@ void make_natural(const Frame& frame, const PlaneSample& sample) {
   std::vector<float> stored(period);
   for (size_t r = 0; r < sample.positions.size(); ++r) {
     float* const row = sample.values + r * sample.stride;
-    if (sample.transformed) hadamard_transform({row, sample.width}, frame.hadamard);
+    if (sample.transformed) default_kernels().strip.hadamard(row, sample.width, frame.hadamard);
     if (!turned) continue;
     for (size_t pair = 0; pair < angles.size(); ++pair)
       angles[pair] = angle_of(sample.positions[r] * frame.turns[pair]);

@@ -137,7 +137,8 @@ def test_tokens_as_people_save_them():
         ("objects.npy", "no .npy array"),
         (write("short", b"1 2 3"), "holds 4 tokens, and the list has 3"),
         (write("word", b"1 2\nthree 4"), "'three' in line 2"),
-        (write("half", b"[1, 2, 3.5, 4]"), "no list of token ids"),
+        (write("half", b"[1, 2, 3.5, 4]"), "3.5 in its list"),
+        (write("batch", b"[[1, 2], [3, 4]]"), "no list of token ids"),
         (write("negative", b"[1, 2, -3, 4]"), "-3"),
     ):
         assert why in refused("pack", "b.kvt", "c", "--tokens", name, status=2)
@@ -168,6 +169,8 @@ def test_a_manifest_gives_names_tokens_and_labels():
     assert "'token'" in refused(
         "pack", "b.kvt", "--manifest", write("m", b'{"token": []}'), status=2
     )
+    write("m", json.dumps({"file": "in/2.safetensors", "name": "a\0b"}).encode())
+    assert "zero byte, after 'a'" in refused("pack", "b.kvt", "--manifest", "m", status=2)
 
 
 def framed(header, size=64):

@@ -1,6 +1,6 @@
-// kvtrie_decode MODEL ARCHIVE FOLDER: decodes every session with every SIMD target, into the files
-// FOLDER/TARGET/N, where N counts the sessions by name. It needs so little that `./run matrix` can
-// build it with each compiler, and for another CPU.
+// kvtrie_decode ARCHIVE FOLDER [--model GGUF] [RoPE flags]: decodes every session with every SIMD
+// target, into the files FOLDER/TARGET/N, where N counts the sessions by name. It needs so little
+// that `./run matrix` can build it with each compiler, and for another CPU.
 
 #include <fstream>
 
@@ -12,11 +12,22 @@ namespace {
 
 namespace fs = std::filesystem;
 
-Bytes decoded(Archive& archive, const Session& session, const fs::path& model,
+using Flags = std::map<std::string, std::string>;
+
+std::unique_ptr<const ModelWeights> open_model(const Flags& flags) {
+  RopeOverrides rope;
+  for (const auto& [flag, value] : flags) {
+    if (flag == "--rope-scaling") rope.scaling = value;
+    if (flag == "--rope-freq-base") rope.freq_base = std::stof(value);
+    if (flag == "--rope-scale") rope.freq_scale = 1 / std::stof(value);
+  }
+  return open_gguf_weights(flags.at("--model"), rope);
+}
+
+Bytes decoded(Archive& archive, const Session& session, const Flags& flags,
               const Kernels& kernels) {
   Workers workers(2, kernels);
-  workers.set_model(
-      {.identity = session.info.identity, .open = [&] { return open_gguf_weights(model); }});
+  workers.set_model({.identity = session.info.identity, .open = [&] { return open_model(flags); }});
   SessionReader reader(archive, workers);
   if (session.info.is_tokens_only()) {
     const std::vector<Token> tokens = reader.read_tokens(session);
@@ -28,14 +39,14 @@ Bytes decoded(Archive& archive, const Session& session, const fs::path& model,
   return file;
 }
 
-void decode_all(const fs::path& model, const fs::path& path, const fs::path& folder) {
+void decode_all(const fs::path& path, const fs::path& folder, const Flags& flags) {
   for (const Kernels& kernels : all_kernels()) {
     Archive archive(local_file_system().open(path, Access::kRead));
     fs::create_directories(folder / kernels.target);
     size_t number = 0;
     for (const SessionEntry& entry : archive.sessions()) {
       std::ofstream(folder / kernels.target / std::to_string(number++), std::ios::binary)
-          << text_of(decoded(archive, archive.read_session(entry), model, kernels));
+          << text_of(decoded(archive, archive.read_session(entry), flags, kernels));
     }
   }
 }
@@ -44,8 +55,10 @@ void decode_all(const fs::path& model, const fs::path& path, const fs::path& fol
 }  // namespace kvtrie
 
 int main(int count, char** words) try {
-  if (count != 4) throw std::runtime_error("usage: kvtrie_decode MODEL ARCHIVE FOLDER");
-  kvtrie::decode_all(words[1], words[2], words[3]);
+  if (count < 3) throw std::runtime_error("usage: kvtrie_decode ARCHIVE FOLDER [FLAG VALUE]...");
+  kvtrie::Flags flags;
+  for (int i = 3; i + 1 < count; i += 2) flags[words[i]] = words[i + 1];
+  kvtrie::decode_all(words[1], words[2], flags);
   return 0;
 } catch (const std::exception& error) {
   fmt::print(stderr, "{}\n", error.what());

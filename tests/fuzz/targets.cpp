@@ -12,9 +12,11 @@
 #include "tests/support/models.h"
 #include "tests/support/slots.h"
 #include "tests/support/test_archive.h"
-#include "tools/interchange/gguf_model.h"
+#include "tools/interchange/cache_view.h"
 #include "tools/interchange/gguf_weights.h"
+#include "tools/interchange/importer.h"
 #include "tools/interchange/llama_restore.h"
+#include "tools/interchange/model_fit.h"
 #include "tools/interchange/text_file.h"
 
 namespace kvtrie::test {
@@ -197,8 +199,30 @@ void check_block(const BlockShape& shape, ByteView input, const Against& against
   promise(decode(shape, encode(shape, content, against), against, all_kernels().back()) == content);
 }
 
+// K and V of 2 heads, 3 tokens and 16 channels, and a third tensor of 12 bytes.
+Bytes safetensors_of(std::array<const char*, 3> names, const char* third_shape,
+                     const char* metadata) {
+  const std::string header = fmt::format(
+      R"({{"__metadata__":{{{}}},"{}":{{"dtype":"F16","shape":[1,2,3,16],"data_offsets":[0,192]}},)"
+      R"("{}":{{"dtype":"F16","shape":[1,2,3,16],"data_offsets":[192,384]}},)"
+      R"("{}":{{"dtype":"I32","shape":{},"data_offsets":[384,396]}}}})",
+      metadata, names[0], names[1], names[2], third_shape);
+  Bytes file;
+  ByteWriter out(file);
+  out.u64(header.size());
+  out.bytes(bytes_of(header));
+  out.bytes(cache_like_rows(plane_of(ElementType::kF16, 32), 6, 1));
+  for (const uint32_t number : {3U, 1U, 2U}) out.u32(number);
+  promise(import_file(MemorySource(file)).layout.sections.back().planes.size() == 2);
+  return file;
+}
+
 std::vector<Bytes> importer_seeds() {
-  std::vector<Bytes> seeds;
+  std::vector<Bytes> seeds{
+      safetensors_of({"layers.0.keys", "layers.0.values", "tokens"}, "[3]", ""),
+      safetensors_of({"0.0", "0.1", "other"}, "[1,3]", R"("0.0":"","2.0":"KVCache")"),
+      safetensors_of({"0.0", "0.1", "other"}, "[1,3]",
+                     R"("0.0.0":"0","0.0.1":"3","0.0.2":"5","0.0.3":"2","2.0":"RotatingKVCache")")};
   for (const Slot& slot : small_slots()) {
     seeds.push_back(slot.bytes());
     // The same body as a whole context's, after the name of an architecture.
@@ -396,6 +420,11 @@ void fuzz_importer(ByteView input) {
   SessionReader reader(stored, workers);
   for (const uint32_t tokens : {7U, UINT32_MAX})
     accepted([&] { restore(reader, stored.read_session(stored.require_session("a")), tokens); });
+  accepted([&] {
+    const CacheView view(reader, stored.read_session(stored.require_session("a")), {});
+    NullSink nowhere;
+    view.read(view.layers(0, UINT32_MAX), nowhere);
+  });
 }
 
 void fuzz_model(ByteView input) {

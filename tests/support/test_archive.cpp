@@ -30,7 +30,7 @@ uint64_t TestArchive::pack(const std::string& name, ByteView file, PackResult* r
   import.info.name = name;
   import.info.identity.weights.low = model;
   change([&](ArchiveWriter&, SessionWriter& writer) {
-    PackResult packed = writer.pack(source, import.layout, import.info, true);
+    PackResult packed = import.pack(source, writer, true);
     if (result != nullptr) *result = std::move(packed);
   });
   return bytes().size() - before;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "format/cache_layout.h"
 #include "format/limits.h"
 #include "tools/interchange/source_cursor.h"
 

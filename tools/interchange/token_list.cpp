@@ -57,8 +57,11 @@ std::vector<Token> tokens_in(const Json& json, std::string_view source) {
     if (list == &json && json.contains(key)) list = &json[key];
   }
   if (list->is_array() && list->size() == 1 && list->front().is_array()) list = &list->front();
-  if (!list->is_array() || !std::ranges::all_of(*list, &Json::is_number_integer))
+  if (!list->is_array() || std::ranges::any_of(*list, &Json::is_structured))
     refuse(source, R"(has no list of token ids; give [1, 2, 3] or {"tokens": [1, 2, 3]})");
+  if (const auto odd = std::ranges::find_if_not(*list, &Json::is_number_integer);
+      odd != list->end())
+    refuse(source, fmt::format("has {:.40} in its list, which is no token id", odd->dump()));
   std::vector<Token> tokens(list->size());
   std::ranges::transform(*list, tokens.begin(), [&](int64_t id) { return token_of(id, source); });
   return tokens;

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "codec/kernels/matrix.h"
+
+namespace kvtrie {
+
+// What lies between a profile's matrix product and the range coder (spec, "Profiled blocks").
+// strip-inl.h holds their one text, as loops-inl.h does for its own.
+
+// So many rows, each of whole tiles, that lie one after another.
+struct StripShape {
+  size_t slots;
+  size_t width;
+};
+
+// A mean and a scale for each place of a tile.
+struct TileScales {
+  const float* means;
+  const float* scales;
+};
+
+constexpr float kUnitSurpriseWeight = 16;
+
+// The arrays are a whole strip's, by slot.
+struct StripMix {
+  const float* first;
+  const float* surprises;
+  const uint16_t* references;  // two for each
+  const int8_t* first_weights;
+  const int8_t* second_weights;
+};
+
+// The sines are negated in the first place of each pair. A slot's angles lie `period` after the
+// last.
+struct StripAngles {
+  const float* cosines;
+  const float* sines;
+  size_t period;
+  float direction;
+};
+
+struct StripKernels {
+  // Both take the first tile of each row.
+  void (*guess)(const int32_t* sums, TileScales, StripShape, float* guesses) noexcept;
+  void (*make_features)(const float* values, TileScales, StripShape, int16_t* features,
+                        size_t batch_stride) noexcept;
+  void (*mix)(const StripMix&, size_t first_slot, StripShape, float* predictions) noexcept;
+  void (*turn)(const StripAngles&, StripShape, float* values) noexcept;
+  // On each run of `size` values, which is a power of two.
+  void (*hadamard)(float* values, size_t count, size_t size) noexcept;
+  // Gives each value its place's level plus its row's, and adds `nudge` to its prediction's bits.
+  void (*forecast)(const int32_t* levels, const int8_t* row_levels, uint32_t nudge, StripShape,
+                   float* predictions, int32_t* sums) noexcept;
+  void (*subtract)(const float* a, const float* b, size_t count, float* differences) noexcept;
+  int32_t (*dot)(const int16_t* a, const int16_t* b, size_t count) noexcept;
+};
+
+StripKernels scalar_strip_kernels();
+StripKernels simd_strip_kernels();
+
+}  // namespace kvtrie
