@@ -2,7 +2,6 @@ add_library(kvtrie_fmt fmt_library.cpp)
 target_include_directories(kvtrie_fmt SYSTEM PUBLIC $<TARGET_PROPERTY:fmt::fmt,INTERFACE_INCLUDE_DIRECTORIES>)
 
 add_library(kvtrie_codec
-  aligned.cpp
   block_decoder.cpp
   block_encoder.cpp
   entropy/frequency_table.cpp

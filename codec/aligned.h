@@ -1,25 +1,25 @@
 #pragma once
 
 #include <cstddef>
+#include <new>
 #include <vector>
 
 namespace kvtrie {
 
-// Memory that begins on a cache line, so that no vector that is loaded from it spans two. Large
-// pieces ask for huge pages, as faulting in small ones takes longer than filling them.
-void* allocate_aligned(size_t size_bytes);
-void free_aligned(void* memory, size_t size_bytes);
-
+// Memory that begins on a cache line, so that no vector that is loaded from it spans two.
 template <class T>
 struct AlignedAllocator {
   using value_type = T;
+  static constexpr std::align_val_t kAlignment{64};
 
   AlignedAllocator() = default;
   template <class Other>
   explicit AlignedAllocator(const AlignedAllocator<Other>& /*other*/) {}
 
-  T* allocate(size_t count) { return static_cast<T*>(allocate_aligned(count * sizeof(T))); }
-  void deallocate(T* memory, size_t count) { free_aligned(memory, count * sizeof(T)); }
+  T* allocate(size_t count) {
+    return static_cast<T*>(::operator new(count * sizeof(T), kAlignment));
+  }
+  void deallocate(T* memory, size_t /*count*/) { ::operator delete(memory, kAlignment); }
   bool operator==(const AlignedAllocator&) const = default;
 };
 

@@ -13,6 +13,7 @@ constexpr int kZstdLevel = 3;
 constexpr size_t kSmallestFrameBytes = 16;
 // Huffman's code saves 3% of q8_0, and takes a third of the time to unpack it.
 constexpr size_t kQuickGainShare = 16;
+constexpr size_t kSampleBytes = 16384;
 
 template <auto create, auto destroy>
 auto* thread_context() {
@@ -35,17 +36,24 @@ size_t compress(ByteView bytes, ByteSpan frame, Packing packing) {
   return ZSTD_compress2(context, frame.data(), frame.size(), bytes.data(), bytes.size());
 }
 
+// A frame, which is valid until the next call, or else the bytes themselves.
+ByteView stored_form(ByteView bytes, Packing packing) {
+  if (bytes.size() <= kSmallestFrameBytes || kFuzzing) return bytes;
+  thread_local Scratch<uint8_t> scratch;
+  const ByteSpan frame = scratch.take(ZSTD_compressBound(bytes.size()));
+  const size_t size = compress(bytes, frame, packing);
+  const size_t least_gain = packing == Packing::kQuick ? bytes.size() / kQuickGainShare : 0;
+  return ZSTD_isError(size) == 0 && size < bytes.size() - least_gain ? frame.first(size) : bytes;
+}
+
 }  // namespace
 
 void write_packed(ByteView bytes, ByteWriter& out, Packing packing) {
-  thread_local Scratch<uint8_t> scratch;
-  ByteView stored = bytes;
-  if (bytes.size() > kSmallestFrameBytes && !kFuzzing) {
-    const ByteSpan frame = scratch.take(ZSTD_compressBound(bytes.size()));
-    const size_t size = compress(bytes, frame, packing);
-    const size_t least_gain = packing == Packing::kQuick ? bytes.size() / kQuickGainShare : 0;
-    if (ZSTD_isError(size) == 0 && size < bytes.size() - least_gain) stored = frame.first(size);
-  }
+  // A long stream is first judged by its start, as one of mantissas would be counted in vain.
+  const ByteView start = bytes.first(std::min(bytes.size(), kSampleBytes));
+  const bool is_noise = packing == Packing::kQuick && bytes.size() > 8 * kSampleBytes &&
+                        stored_form(start, packing).size() == start.size();
+  const ByteView stored = is_noise ? bytes : stored_form(bytes, packing);
   out.varint(bytes.size());
   out.varint(stored.size());
   out.bytes(stored);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 
@@ -20,8 +21,10 @@ struct RowPredictor {
   float reference_weight;
 };
 
-// For fitting only: a value at least this large, or not finite, counts as 0.
 constexpr float kLargestFitted = 0x1p30F;
+
+// What is predicted from takes a value that is huge, or not finite, as 0.
+inline float tamed(float value) { return std::fabs(value) < kLargestFitted ? value : 0; }
 
 struct PredictorKernels {
   void (*predict_row)(const RowPredictor&, float* predictions) noexcept;

@@ -1,5 +1,3 @@
-#include <cmath>
-
 #include "codec/bytes.h"
 #include "codec/kernels/predictor.h"
 
@@ -16,10 +14,8 @@ void predict_row(const RowPredictor& row, float* predictions) noexcept {
 }
 
 void widen_for_fit(Half half, const uint8_t* patterns, size_t count, float* values) noexcept {
-  for (size_t i = 0; i < count; ++i) {
-    const float value = widen(half, load<uint16_t>(patterns + 2 * i));
-    values[i] = std::fabs(value) < kLargestFitted ? value : 0;
-  }
+  for (size_t i = 0; i < count; ++i)
+    values[i] = tamed(widen(half, load<uint16_t>(patterns + 2 * i)));
 }
 
 }  // namespace

@@ -50,17 +50,14 @@ inline void mix(const StripMix& strip_mix, size_t first_slot, StripShape shape,
   }
 }
 
-inline void turn(const StripAngles& strip_angles, StripShape shape, float* values) noexcept {
-  const StripAngles angles = strip_angles;
-  for (size_t slot = 0; slot < shape.slots; ++slot) {
-    const auto* cosines = reinterpret_cast<const Eight*>(angles.cosines + slot * angles.period);
-    const auto* sines = reinterpret_cast<const Eight*>(angles.sines + slot * angles.period);
-    for (size_t at = 0; at < shape.width; at += 8, values += 8) {
-      const Eight own = *reinterpret_cast<Eight*>(values);
-      const Eight partners = __builtin_shufflevector(own, own, 1, 0, 3, 2, 5, 4, 7, 6);
-      *reinterpret_cast<Eight*>(values) =
-          own * *cosines++ + partners * (*sines++ * angles.direction);
-    }
+inline void turn(const float* cosines, const float* sines, float direction, size_t count,
+                 float* values) noexcept {
+  for (size_t at = 0; at < count; at += 8) {
+    const Eight own = *reinterpret_cast<Eight*>(values + at);
+    const Eight partners = __builtin_shufflevector(own, own, 1, 0, 3, 2, 5, 4, 7, 6);
+    *reinterpret_cast<Eight*>(values + at) =
+        own * *reinterpret_cast<const Eight*>(cosines + at) +
+        partners * (*reinterpret_cast<const Eight*>(sines + at) * direction);
   }
 }
 

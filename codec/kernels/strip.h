@@ -33,22 +33,15 @@ struct StripMix {
   const int8_t* second_weights;
 };
 
-// The sines are negated in the first place of each pair. A slot's angles lie `period` after the
-// last.
-struct StripAngles {
-  const float* cosines;
-  const float* sines;
-  size_t period;
-  float direction;
-};
-
 struct StripKernels {
   // Both take the first tile of each row.
   void (*guess)(const int32_t* sums, TileScales, StripShape, float* guesses) noexcept;
   void (*make_features)(const float* values, TileScales, StripShape, int16_t* features,
                         size_t batch_stride) noexcept;
   void (*mix)(const StripMix&, size_t first_slot, StripShape, float* predictions) noexcept;
-  void (*turn)(const StripAngles&, StripShape, float* values) noexcept;
+  // The sines are negated in the first place of each pair.
+  void (*turn)(const float* cosines, const float* sines, float direction, size_t count,
+               float* values) noexcept;
   // On each run of `size` values, which is a power of two.
   void (*hadamard)(float* values, size_t count, size_t size) noexcept;
   // Gives each value its place's level plus its row's, and adds `nudge` to its prediction's bits.

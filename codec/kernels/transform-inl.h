@@ -36,18 +36,6 @@ inline void add(float* __restrict values, const float* __restrict others, size_t
   for (size_t i = 0; i < count; ++i) values[i] += others[i];
 }
 
-inline void turn(float* __restrict values, size_t width, size_t period,
-                 const float* __restrict cosines, const float* __restrict sines) noexcept {
-  for (const float* const end = values + width; values != end; values += period) {
-    for (size_t i = 0; i < period; i += 2) {
-      const float u = values[i];
-      const float v = values[i + 1];
-      values[i] = u * cosines[i] + v * sines[i];
-      values[i + 1] = v * cosines[i + 1] + u * sines[i + 1];
-    }
-  }
-}
-
 inline void narrow(Half half, const float* __restrict values, size_t count,
                    uint8_t* __restrict patterns) noexcept {
   const auto put = [patterns](size_t i, uint32_t bits) {
@@ -79,6 +67,5 @@ inline TransformKernels transform_kernels() {
           .sums_to_features = sums_to_features,
           .sums_to_values = sums_to_values,
           .add = add,
-          .turn = turn,
           .narrow = narrow};
 }

@@ -24,9 +24,6 @@ struct TransformKernels {
   void (*sums_to_values)(const int32_t* sums, size_t rows, const float* scales, float* values,
                          const size_t* offsets) noexcept;
   void (*add)(float* values, const float* others, size_t count) noexcept;
-  // The sines are negated in the first place of each pair.
-  void (*turn)(float* values, size_t width, size_t period, const float* cosines,
-               const float* sines) noexcept;
   // To the nearest pattern that is finite.
   void (*narrow)(Half, const float* values, size_t count, uint8_t* patterns) noexcept;
 };

@@ -46,8 +46,8 @@ size_t NaturalRows::begin_plane(const BasisPlane& plane, RowRange rows, float di
 
 void NaturalRows::turn(float* values, size_t row) {
   const size_t period = plane_->frame.period();
-  kernels_.transform.turn(values, plane_->width(), period, &cosines_[row * period],
-                          &sines_[row * period]);
+  for (size_t first = 0; first < plane_->width(); first += period)
+    kernels_.strip.turn(&cosines_[row * period], &sines_[row * period], 1, period, values + first);
 }
 
 void NaturalRows::read(ByteView content, size_t index, RowRange rows) {

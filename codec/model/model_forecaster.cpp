@@ -76,7 +76,7 @@ void ModelForecaster::predict(size_t plane, ByteSpan base) {
   if (is_key(plane)) computed_ = pass_.next_layer();
   const PlaneShape stored = planes_[plane];
   const std::span<float> values = is_key(plane) ? computed_.keys : computed_.values;
-  for (float& value : values) value = std::fabs(value) < kLargestFitted ? value : 0;
+  for (float& value : values) value = tamed(value);
   transform(plane, values);
   for (size_t r = 0; r < values.size() / stored.width(); ++r)
     floats_.narrow(stored, &values[r * stored.width()], &base[r * stored.row_bytes]);

@@ -38,7 +38,7 @@ PartShape shape_of(const ModelShape& model, Part part) {
 
 // The sign of a computed NaN differs between CPUs, so none may reach a pattern.
 void to_patterns(const Kernels& kernels, std::span<float> values, uint16_t* patterns) {
-  for (float& value : values) value = std::fabs(value) < kLargestFitted ? value : 0;
+  for (float& value : values) value = tamed(value);
   kernels.transform.narrow(Half::kF16, values.data(), values.size(),
                            reinterpret_cast<uint8_t*>(patterns));
 }

@@ -6,10 +6,7 @@ namespace kvtrie {
 
 void FloatRows::widen(PlaneShape plane, const uint8_t* row, float* values) {
   if (plane.type == ElementType::kF32) {
-    for (size_t c = 0; c < plane.width(); ++c) {
-      const auto value = load<float>(row + 4 * c);
-      values[c] = std::fabs(value) < kLargestFitted ? value : 0;
-    }
+    for (size_t c = 0; c < plane.width(); ++c) values[c] = tamed(load<float>(row + 4 * c));
     return;
   }
   values_.reset(plane, 1, kernels_);

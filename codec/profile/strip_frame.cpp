@@ -46,7 +46,7 @@ void StripFrame::set_plane(const Frame& frame, const PlaneValues& plane) {
     for (const uint16_t channel : frame.order) channels_.push_back(first + channel);
   }
   turned_ = std::ranges::any_of(frame.turns, [](uint32_t turn) { return turn != 0; });
-  if (turned_ && frame.turns != angle_turns_) make_angles();
+  if (turned_ && (frame.turns != angle_turns_ || strip_width_ != angle_width_)) make_angles();
   code_scales_.clear();
   if (!quantised) return;
   for (const uint16_t row : rows_) {
@@ -57,16 +57,19 @@ void StripFrame::set_plane(const Frame& frame, const PlaneValues& plane) {
 
 void StripFrame::make_angles() {
   angle_turns_ = frame_->turns;
+  angle_width_ = strip_width_;
   cosines_.resize(slots() * frame_->period());
   sines_.resize(cosines_.size());
   size_t i = 0;
-  for (const uint16_t row : rows_) {
-    for (const uint32_t turn : angle_turns_) {
-      const Angle angle = angle_of((origin_.position + row) * turn);
-      cosines_[i] = cosines_[i + 1] = angle.cosine;
-      sines_[i] = -angle.sine;
-      sines_[i + 1] = angle.sine;
-      i += 2;
+  for (size_t first = 0; first < frame_->period(); first += strip_width_) {
+    for (const uint16_t row : rows_) {
+      for (const uint32_t turn : std::span(angle_turns_).subspan(first / 2, strip_width_ / 2)) {
+        const Angle angle = angle_of((origin_.position + row) * turn);
+        cosines_[i] = cosines_[i + 1] = angle.cosine;
+        sines_[i] = -angle.sine;
+        sines_[i + 1] = angle.sine;
+        i += 2;
+      }
     }
   }
 }
@@ -128,11 +131,9 @@ void StripFrame::widen(Patch patch, const uint16_t* patterns, float* values) con
 }
 
 void StripFrame::turn(Patch patch, float* values, float direction) const {
-  const size_t period = frame_->period();
-  const size_t at = patch.first_slot * period + patch.strip * strip_width_ % period;
-  kernels_->strip.turn(
-      {.cosines = &cosines_[at], .sines = &sines_[at], .period = period, .direction = direction},
-      {.slots = patch.slots, .width = strip_width_}, values);
+  const size_t at =
+      patch.strip * strip_width_ % frame_->period() * slots() + patch.first_slot * strip_width_;
+  kernels_->strip.turn(&cosines_[at], &sines_[at], direction, patch.slots * strip_width_, values);
 }
 
 void StripFrame::transform(Patch patch, float* values) {
@@ -161,20 +162,27 @@ RowForecast StripFrame::forecast(Patch patch, float* predictions, const int32_t*
   const size_t width = strip_width_;
   levels_.resize(patch.slots * width);
   int32_t* const sums = levels_.data();
+  const RowForecast result{.half = code_scales_.empty() ? plane_->value_half() : Half::kF16,
+                           .width = levels_.size(),
+                           .predictions = predictions,
+                           .levels = sums,
+                           .row_level = 0};
+  if (transformed_ && in_order_ && width % kGroupValues == 0) {
+    for (size_t slot = patch.first_slot, at = 0; at < result.width; ++slot, at += width) {
+      kernels_->loops.forecast_codes(
+          plane_->groups(rows_[slot]) + patch.strip * width / kGroupValues, width, levels,
+          row_levels[slot], predictions + at, sums + at);
+    }
+    return result;
+  }
   // The range coder rounds a prediction's size down, and the engine rounded to the nearest.
   const bool is_half = code_scales_.empty() && plane_->shape().type != ElementType::kF32;
-  const uint32_t half_step = is_half ? 1U << (22 - mantissa_bits(plane_->value_half())) : 0;
+  const uint32_t half_step = is_half ? 1U << (22 - mantissa_bits(result.half)) : 0;
   kernels_->strip.forecast(levels, row_levels + patch.first_slot, half_step,
                            {.slots = patch.slots, .width = width}, predictions, sums);
-  RowForecast result{.half = plane_->value_half(),
-                     .width = levels_.size(),
-                     .predictions = predictions,
-                     .levels = sums,
-                     .row_level = 0};
   if (!code_scales_.empty()) {
     for_each_code(
         patch, [=](size_t i, const CodeScale& scale) { scale.restate(predictions[i], sums[i]); });
-    result.half = Half::kF16;
   }
   return result;
 }

@@ -73,9 +73,11 @@ class StripFrame {
   bool transformed_ = false;
   bool turned_ = false;
   bool in_order_ = false;
-  std::vector<uint32_t> channels_;      // by place
-  std::vector<uint32_t> angle_turns_;   // those for which the next two were made
-  AlignedVector<float> cosines_;        // by slot and place in the period
+  std::vector<uint32_t> channels_;  // by place
+  // The angles were made for these turns and this width of strip.
+  std::vector<uint32_t> angle_turns_;
+  size_t angle_width_ = 0;
+  AlignedVector<float> cosines_;        // by strip in the period, slot and place
   AlignedVector<float> sines_;          // negated in the first place of a pair
   std::vector<CodeScale> code_scales_;  // by slot and group
   std::vector<float> head_;

@@ -82,7 +82,7 @@ def setting_of(args: argparse.Namespace, report: Report, scratch: Path) -> Setti
         documents=3,
         conversations=8,
         training_tokens=49152,
-        appends=10_000,
+        appends=args.appends,
         rounds=3,
     )
 
@@ -109,6 +109,7 @@ def main() -> None:
     parser.add_argument("--models", type=Path, required=True)
     parser.add_argument("--only", choices=PARTS, nargs="+")
     parser.add_argument("--quick", action="store_true", help="less of everything, not for docs/")
+    parser.add_argument("--appends", type=int, default=2000, help="10,000 take an hour")
     args = parser.parse_args()
     for name in MEASURING_FILES + TRAINING_FILES:
         if not (args.corpus / name).is_file():

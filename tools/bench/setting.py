@@ -35,11 +35,13 @@ class Setting:
         return self.workloads.folder / name
 
     def train(self, model: Model, codec: str) -> Any:
-        texts = [self.workloads.corpus / name for name in TRAINING_FILES]
+        inputs = [self.workloads.corpus / name for name in TRAINING_FILES]
+        if codec == "exact":  # the rivals need these caches too, so this saves a prefill
+            inputs = self.workloads.training_caches(model, self.training_tokens)
         flags = ["--max-tokens", str(self.training_tokens), "--ctx-size", str(model.tokens)]
         self.workloads.folder.mkdir(parents=True, exist_ok=True)
         output = ["-o", str(self.profile_path(model, codec)), "--force", "--codec", codec]
-        return ask("train", *output, "--model", model.path, *texts, *flags)
+        return ask("train", *output, "--model", model.path, *inputs, *flags)
 
     def profile(self, model: Model, codec: str = "exact") -> Path:
         """One for the lossy codec serves the exact one too."""
