@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import socket
 import struct
 import subprocess
@@ -42,6 +43,18 @@ def refused(*words, status, **options):
     lines = run(*words, status=status, **options).errors.splitlines()
     assert len(lines) == 1, lines
     return lines[0]
+
+
+def code_blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def run_example(word, **names):
+    """Runs the Python examples of the manual that have the word, and returns their names."""
+    examples = [code for code in code_blocks(ROOT / "docs/python.md", "python") if word in code]
+    assert examples
+    exec("\n".join(examples), names)
+    return names
 
 
 def unpacked(archive, name):

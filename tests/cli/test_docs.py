@@ -15,6 +15,7 @@ from harness import (
     ROOT,
     Server,
     cache,
+    code_blocks,
     free_port,
     kv,
     llama_server,
@@ -30,14 +31,10 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob(
 WITH_ARCHIVE = {"archives.md", "codecs.md", "model.md", "python.md"}
 
 
-def commands_of(page):
-    blocks = re.findall(r"^```sh\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
-    return [line for block in blocks for line in block.splitlines()]
-
-
 def own_commands(page):
     """The others build or install, and take minutes."""
-    return [line for line in commands_of(page) if line.startswith(("kvtrie ", "curl "))]
+    lines = "".join(code_blocks(page, "sh")).splitlines()
+    return [line for line in lines if line.startswith(("kvtrie ", "curl "))]
 
 
 def lay_out_files(model):

@@ -8,7 +8,9 @@ import kvtrie.mlx as km
 import mlx.core as mx
 import numpy as np
 import pytest
-from harness import ask, unpacked
+import tokenizers
+import transformers
+from harness import ask, run_example, unpacked
 from mlx_lm.generate import generate_step
 from mlx_lm.models import cache as caches
 
@@ -91,3 +93,10 @@ def test_the_lossy_codec_keeps_to_its_quality():
     true, ours = (x - mx.logsumexp(x, -1, keepdims=True) for x in logits)
     assert 0.0002 < (mx.exp(true) * (true - ours)).sum(-1).mean().item() < 0.004
     assert ask("inspect", "a.kvt")["bytes"]["lossy_rows"] < added.source_bytes / 6
+
+
+def test_the_manuals_example():
+    words = tokenizers.models.WordLevel({f"w{n}": n for n in range(200)}, "w0")
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words))
+    names = run_example("mlx_lm", model=mlx_model(), tokenizer=tokenizer, tokens=text(1, 30))
+    assert ask("list", "chats.kvt")["sessions"][0]["tokens"] == 30 + len(names["reply"]) > 30

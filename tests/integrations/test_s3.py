@@ -5,11 +5,12 @@ import socket
 import subprocess
 from pathlib import Path
 
+import fsspec
 import kvtrie
 import numpy as np
 import pytest
 import s3fs
-from harness import free_port, kv, run, wait_until
+from harness import free_port, kv, run, run_example, wait_until
 
 
 @pytest.fixture
@@ -79,3 +80,14 @@ def test_little_more_than_the_session_is_fetched(options, monkeypatch):
     needed, whole = Path("alone.kvt").stat().st_size, Path("a.kvt").stat().st_size
     print(f"{sum(fetched)} bytes in {len(fetched)} requests, for {needed} of {whole}")
     assert 0.9 * needed < sum(fetched) <= 1.2 * needed < whole / 4
+
+
+def test_the_manuals_example(options, monkeypatch):
+    monkeypatch.setitem(fsspec.config.conf, "s3", options)
+    with kvtrie.open("a.kvt") as archive:
+        archive.add("monday", kv(20))
+    system = s3fs.S3FileSystem(**options)
+    system.mkdir("bucket")
+    system.put("a.kvt", "bucket/chats.kvt")
+    cache = run_example("s3://", kvtrie=kvtrie)["cache"]
+    assert np.array_equal(cache.layers[0].keys, kv(20)[0][0])

@@ -10,7 +10,7 @@ import kvtrie.transformers as kt
 import pytest
 import torch
 import transformers
-from harness import ROOT, ask
+from harness import ROOT, ask, run_example
 from models import Tokenizer, text, torch_model
 
 
@@ -135,3 +135,11 @@ def test_the_sample_with_a_trained_model():
     )
     assert (first[0], second[0]) == ("restored 0 of 5 tokens", "restored 4 of 5 tokens")
     assert "Paris" in first[1] and "Paris" in second[1]
+
+
+def test_the_manuals_examples():
+    given = {"input_ids": torch.tensor([text(1, 300)]), "texts": [text(n, 800) for n in range(4)]}
+    run_example("kvtrie.transformers", model=torch_model(), tokenizer=Tokenizer(), **given)
+    for archive, codec in (("chats.kvt", "exact"), ("small.kvt", "lossy")):
+        (session,) = ask("list", archive)["sessions"]
+        assert session["codec"] == codec and session["tokens"] > 300
