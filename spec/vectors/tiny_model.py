@@ -50,6 +50,7 @@ class Recipe(NamedTuple):
     head: int
     types: tuple[int, ...] = (F16,)  # of the matrices, in turn
     keys: tuple[tuple[str, Value], ...] = ()
+    odd: bool = False  # no optional key, every bias, and some weights that are any bits at all
 
 
 MODELS = {
@@ -66,6 +67,7 @@ MODELS = {
         32,
         keys=(("rope.scaling.type", "linear"), ("rope.scaling.factor", 3.0)),
     ),
+    "odd": Recipe("llama", 2, 64, 2, 2, 32, keys=(("rope.scale_linear", 2.5),), odd=True),
     # One that the portable forward pass does not run.
     "yarn": Recipe("llama", 2, 64, 2, 1, 64, keys=(("rope.scaling.type", "yarn"),)),
 }
@@ -133,6 +135,13 @@ def tensors(recipe: Recipe) -> dict[str, tuple[tuple[int, ...], int, bytes]]:
             matrix(prefix + name, width, width)
         for name in ("attn_norm", "ffn_norm"):
             gains(prefix + name, width)
+    if recipe.odd:
+        for name, (shape, _, _) in list(found.items()):
+            if name.startswith("blk.") and len(shape) == 2:
+                add(name.replace("weight", "bias"), shape[1:], F32, 0, 0.5)
+        for name, kind in (("0.attn_q", F32), ("1.attn_k", BF16), ("1.ffn_up", F16)):
+            bits = draw(name, width * width * (4 if kind == F32 else 2), 256).astype(np.uint8)
+            found[f"blk.{name}.weight"] = (width, width), kind, bits.tobytes()
     return found
 
 
@@ -143,13 +152,15 @@ def metadata(name: str, recipe: Recipe) -> dict[str, Value]:
         "embedding_length": recipe.width,
         "feed_forward_length": recipe.width,
         "attention.head_count": recipe.heads,
+    }
+    optional: dict[str, Value] = {
         "attention.head_count_kv": recipe.kv_heads,
         "attention.key_length": recipe.head,
         "attention.value_length": recipe.head,
         "attention.layer_norm_rms_epsilon": 2.0**-17,
         "rope.dimension_count": recipe.head,
-        **dict(recipe.keys),
     }
+    keys |= ({} if recipe.odd else optional) | dict(recipe.keys)
     return {
         "general.architecture": recipe.architecture,
         "general.name": name,

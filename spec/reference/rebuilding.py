@@ -1,0 +1,54 @@
+"""format.md, "Rebuilding": the index, and the last commit, from the records alone."""
+
+from typing import NamedTuple
+
+from .census import meet
+from .conventions import Cursor, h64, v_bytes
+from .index import Index, Table
+from .records import RecordKind, search
+from .slots import FIRST_RECORD, Commit, read_commit
+
+TABLES: dict[int, Table] = {
+    RecordKind.BLOCK: Table.BLOCKS,
+    RecordKind.SEGMENT: Table.SEGMENTS,
+    RecordKind.SESSION: Table.SESSIONS,
+    RecordKind.USE: Table.USES,
+    RecordKind.PROFILE: Table.PROFILES,
+}
+
+
+class Rebuilt(NamedTuple):
+    entries: Index  # a session's value lacks its name
+    records_lost: bool
+    doubtful_before: int  # a session at a lower offset may have been replaced
+
+
+def last_commit(file: bytes) -> Commit | None:
+    found = None
+    for record in search(file):
+        sound = len(record.unchecked) == 40 and h64(record.unchecked) == record.checksum
+        if record.kind == RecordKind.COMMIT and sound:
+            commit = read_commit(Cursor(record.payload()))
+            found = commit if commit.end == record.end else found
+    return found
+
+
+def rebuild(file: bytes, commit: Commit) -> Rebuilt:
+    index: Index = {}
+    removals, expected, unreadable = 0, FIRST_RECORD, 0
+    for record in search(file):
+        if record.offset != expected:
+            unreadable = expected
+        expected = record.end
+        meet("record", record.kind)
+        if record.kind == RecordKind.REMOVAL:
+            removals += 1
+            index.pop((Table.SESSIONS, record.key), None)
+            index.pop((Table.USES, record.key), None)
+        elif record.kind in TABLES:
+            index[TABLES[record.kind], record.key] = v_bytes(record.offset)
+    if expected != len(file):
+        unreadable = expected
+    sessions = sum(table == Table.SESSIONS for table, _ in index)
+    lost = (sessions, removals) != (commit.sessions, commit.removals)
+    return Rebuilt(index, lost, unreadable if removals < commit.removals else 0)

@@ -1,0 +1,75 @@
+"""format.md, "Synthesis": from rows of coefficients to a lossy segment's planes."""
+
+import numpy as np
+
+from .arrays import Bytes, Floats, exponent_field, floats, integers, power_of_two, wrap
+from .bases import Basis
+from .census import meet
+from .elements import Shape, store, whole_values
+from .segments import Segment
+
+
+def squared_length(values: Floats) -> Floats:
+    """Along the last axis, which is kept."""
+    sums = np.zeros((*values.shape[:-1], 16), np.float32)
+    for start in range(0, values.shape[-1], 16):
+        sums += values[..., start : start + 16] * values[..., start : start + 16]
+    sums = sums[..., :8] + sums[..., 8:]
+    sums = sums[..., :4] + sums[..., 4:]
+    return floats((sums[..., 0:1] + sums[..., 2:3]) + (sums[..., 1:2] + sums[..., 3:4]))
+
+
+def places_of(coefficients: Floats, basis: Basis) -> Floats:
+    """Steps 1 to 4."""
+    field = exponent_field(np.float32(1.0625) * squared_length(coefficients))
+    e = 14 - ((np.maximum(field, 64) - 127) >> 1)
+    features = integers(np.rint(coefficients * power_of_two(e)))
+
+    chain = np.repeat(basis.chains, 16)
+    joint_sums = wrap(features[:, chain == 0] @ basis.joint, 32)
+    joined = np.clip(((joint_sums >> 13) + 1) >> 1, -32767, 32767)
+    meet("joint matrix", len(basis.joint) > 0)
+    meet("groups", "one" if len(basis.groups) == 1 else "several")
+
+    sums = []
+    for number, group in enumerate(basis.groups, 1):
+        inputs = np.concatenate([joined[:, : 16 * group.joined], features[:, chain == number]], 1)
+        joined = joined[:, 16 * group.joined :]
+        sums.append(wrap(inputs @ group.matrix, 32))
+    return floats(np.concatenate(sums, 1)) * power_of_two(-e - 14)
+
+
+def shaped(places: Floats, shape: Floats) -> Floats:
+    """Step 5, for one head."""
+    natural = np.zeros_like(places)
+    for i in range(len(shape)):
+        natural[:, i:] += places[:, i : i + 1] * shape[i, i:]
+    return natural
+
+
+def synthesise(
+    coefficients: Floats,
+    basis: Basis,
+    segment: Segment,
+    shapes: list[Shape],
+    base: list[Bytes] | None,
+) -> list[Bytes]:
+    places = places_of(coefficients, basis)
+    positions = segment.position + np.arange(segment.rows)
+    planes = {}
+    for number, frame, means, head_shapes in basis.planes:
+        kind, width = shapes[number].type, len(means)
+        heads = np.split(places[:, :width], len(head_shapes), 1)
+        places = places[:, width:]
+        natural = np.concatenate(list(map(shaped, heads, head_shapes)), 1)
+        natural = natural[1:] + (means + natural[0])
+
+        transformed = frame.is_transformed(kind, segment.rotated)
+        stored = frame.stored(natural, slice(0, width), positions, transformed)
+        values = stored[:, np.argsort(frame.channels)]
+        if base:
+            values = values + whole_values(kind, base[number])
+        planes[number] = store(kind, values)
+        meet("refinement" if base else "lossy", kind.name)
+        meet("lossy plane", "transformed" if transformed else "not transformed")
+    return [planes[number] for number in range(len(shapes))]

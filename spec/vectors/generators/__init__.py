@@ -1,0 +1,1 @@
+"""What made the vectors. See ../README.md."""

@@ -1,0 +1,92 @@
+"""format.md, "How the format grows": what this release does with a later one's additions."""
+
+from pathlib import Path
+
+import pytest
+from decoding import by_product, by_reference
+from generators.container import index_key
+from generators.draft import Draft, track
+from generators.wire import counted, text, u, v
+from harness import ask, names, refused, run, write
+
+LATER = b"from a later version"
+
+
+@pytest.fixture
+def draft():
+    """With a session of version 1.0, and a file to add to it."""
+    write("more", b"more")
+    made = Draft("growth")
+    made.session(name=b"old", more_bytes=4)
+    return made
+
+
+@pytest.mark.parametrize("slot", [0, 4096])
+@pytest.mark.parametrize(
+    "field", [{"version": u(32, 2)}, {"features": u(32, 1)}], ids=["version", "feature"]
+)
+def test_a_version_or_a_feature_in_either_slot_leaves_the_archive_untouched(draft, field, slot):
+    draft.commit()
+    draft.commit(slots=(slot,), **field)
+    before = write("x.kvt", draft.finish()).read_bytes()
+    for verb, *words in (
+        ["list"],
+        ["pack", "more"],
+        ["remove", "old"],
+        ["compact"],
+        ["repair", "-o", "y.kvt"],
+    ):
+        assert "upgrade" in refused(verb, "x.kvt", *words, status=4)
+    assert Path("x.kvt").read_bytes() == before
+
+
+@pytest.mark.parametrize("enumeration", ["codec", "coding"])
+def test_a_new_value_costs_only_the_sessions_that_use_it(draft, enumeration):
+    rows = track(draft.segment(edits={"coding": v(7)} if enumeration == "coding" else {}))
+    draft.session(rows, name=b"new", edits={"codec": v(5)} if enumeration == "codec" else {})
+    write("x.kvt", draft.finish())
+    assert len(by_product("x.kvt", "old")) == 4
+    run("pack", "x.kvt", "more")
+    assert ask("verify", "x.kvt", status=3)["damaged"] == ["new"]
+    before = Path("x.kvt").read_bytes()
+    run("compact", "x.kvt", status=3)
+    assert Path("x.kvt").read_bytes() == before
+    run("repair", "x.kvt", "-o", "y.kvt")
+    assert names("y.kvt") == ["more", "old"]
+
+
+def test_a_new_kind_of_record_lasts_until_compaction(draft):
+    draft.append(9, 1, LATER)
+    write("x.kvt", draft.finish())
+    run("pack", "x.kvt", "more")
+    assert ask("verify", "x.kvt")["ok"] and LATER in Path("x.kvt").read_bytes()
+    assert by_reference("x.kvt").keys() == {"old", "more"}
+    run("compact", "x.kvt")
+    assert LATER not in Path("x.kvt").read_bytes()
+
+
+def test_rebuilding_passes_over_a_new_kind_of_record(draft):
+    draft.append(9, 1, LATER)
+    draft.session(name=b"after", more_bytes=4)
+    draft.node_edits[""] = {"checksum": bytes(4)}
+    result = ask("verify", write("x.kvt", draft.finish()), status=3)
+    assert result["index_damaged"] and not result["records_lost"] and not result["damaged"]
+    assert sorted(by_reference("x.kvt", salvage=True)) == names("x.kvt") == ["after", "old"]
+
+
+def test_a_new_table_lasts_until_compaction(draft):
+    draft.index[index_key(9, 1)] = LATER
+    size = len(write("x.kvt", draft.finish()).read_bytes())
+    run("pack", "x.kvt", "more")
+    # The root is written anew, and holds the leaf.
+    assert ask("verify", "x.kvt")["ok"] and LATER in Path("x.kvt").read_bytes()[size:]
+    run("compact", "x.kvt")
+    assert LATER not in Path("x.kvt").read_bytes()
+
+
+def test_a_new_format_and_a_label_are_kept(draft):
+    edits = {"format": text(LATER), "labels": counted([text(b"key") + text(b"value")])}
+    draft.session(name=b"new", more_bytes=4, edits=edits)
+    run("compact", write("x.kvt", draft.finish()))
+    (session,) = ask("list", "x.kvt", "new")["sessions"]
+    assert (session["format"], session["meta"]) == (LATER.decode(), {"key": "value"})
