@@ -50,7 +50,7 @@ class Recipe(NamedTuple):
     head: int
     types: tuple[int, ...] = (F16,)  # of the matrices, in turn
     keys: tuple[tuple[str, Value], ...] = ()
-    odd: bool = False  # no optional key, every bias, and some weights that are any bits at all
+    odd: bool = False  # few keys, every bias, and some weights that are any bits at all
 
 
 MODELS = {
@@ -160,7 +160,9 @@ def metadata(name: str, recipe: Recipe) -> dict[str, Value]:
         "attention.layer_norm_rms_epsilon": 2.0**-17,
         "rope.dimension_count": recipe.head,
     }
-    keys |= ({} if recipe.odd else optional) | dict(recipe.keys)
+    # llama.cpp, which recomputes a cache from tokens, does not load a model with no epsilon.
+    keys |= {key: value for key, value in optional.items() if not recipe.odd or "epsilon" in key}
+    keys |= dict(recipe.keys)
     return {
         "general.architecture": recipe.architecture,
         "general.name": name,

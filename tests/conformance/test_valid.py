@@ -174,9 +174,10 @@ def test_the_reference_as_a_command(tmp_path):
     assert Path("saved/a").read_bytes() == run("unpack", damaged, "a", "-o", "-").stdout
 
 
-def test_the_command_writes_nothing_outside_its_folder():
+def test_the_command_passes_over_a_name_outside_its_folder():
     draft = Draft("outside")
     draft.session(name=b"../outside", more_bytes=4)
+    draft.session(name=b"inside", more_bytes=4)
     Path("x.kvt").write_bytes(draft.finish())
     assert reference_command("x.kvt", "out").returncode == 1
-    assert not Path("outside").exists()
+    assert os.listdir("out") == ["inside"] and not Path("outside").exists()

@@ -250,7 +250,6 @@ class Draft(Container):
         name: bytes = b"a",
         codec: Codec = Codec.EXACT,
         listed: bool = False,
-        detached: bool = False,
         tables: Sequence[tuple[RecordTable, bytes]] = (),
         arrays: Sequence[tuple[ElementType, Sequence[Chunk]]] = (),
         array_size: int | None = None,
@@ -261,7 +260,7 @@ class Draft(Container):
     ) -> int:
         """If `listed`, the first track is the token list. Tables come with their runs."""
         sections = [each.section for each in tracks]
-        detached |= codec >= Codec.TOKENS
+        detached = codec >= Codec.TOKENS
         parts = [Array(0, array_size or sum(c.size for c in cs), kind) for kind, cs in arrays]
         layout, size = lay_out(sections[detached:], [table for table, _ in tables], parts)
         size += more_bytes

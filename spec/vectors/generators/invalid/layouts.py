@@ -39,8 +39,8 @@ def no_rows(shapes: Sequence[Shape]) -> Track:
     return Track(Section(0, 0, False, planes, []), [])
 
 
-def with_table(records: int, words: int, token_word: int, runs: bytes, offset: int = 0) -> Case:
-    return lambda d: d.session(tables=[(RecordTable(offset, records, words, token_word), runs)])
+def with_table(records: int, words: int, token_word: int, runs: bytes) -> Case:
+    return lambda d: d.session(tables=[(RecordTable(0, records, words, token_word), runs)])
 
 
 def overlap(d: Draft) -> None:
