@@ -38,6 +38,12 @@ ByteView join_chunks(Archive& archive, Workers& workers, std::span<const Chunk> 
   return bytes;
 }
 
+RunJobs jobs_on(Workers& workers) {
+  return [&workers](size_t count, const std::function<void(size_t)>& job) {
+    workers.run(count, [&](size_t i, Workspace&) { job(i); });
+  };
+}
+
 template <class Read>
 auto read_part(Archive& archive, size_t threads, const Coding& coding, const Read& read) {
   Workers workers(threads);
@@ -45,11 +51,20 @@ auto read_part(Archive& archive, size_t threads, const Coding& coding, const Rea
     const Profile profile = archive.read_profile(coding.profile);
     Scratch<uint8_t> store;
     const ByteView bytes = join_chunks(archive, workers, predictor_chunks(profile, coding), store);
-    return read(bytes, profile.predictors[coding.predictor].kind.widths,
-                [&](size_t count, const auto& job) {
-                  workers.run(count, [&](size_t i, Workspace&) { job(i); });
-                });
+    return read(bytes, profile.predictors[coding.predictor].kind.widths, jobs_on(workers));
   });
+}
+
+// Later sessions take an archive's profile unasked, so even the parts that none uses yet must load.
+void check_parts(const ProfileFile& file, Workers& workers) {
+  for (size_t p = 0; p < file.profile().predictors.size(); ++p) {
+    const StoredPredictor& part = file.profile().predictors[p];
+    if (part.role == PredictorRole::kExact) {
+      read_predictor(file.predictor_bytes(p), part.kind.widths, jobs_on(workers));
+    } else {
+      read_basis(file.predictor_bytes(p), part.kind.widths, jobs_on(workers));
+    }
+  }
 }
 
 }  // namespace
@@ -68,6 +83,7 @@ void store_profile(ArchiveWriter& archive, Workers& workers, const ProfileFile& 
   };
   if (!std::ranges::all_of(file.profile().predictors, is_chosen) ||
       !survives_damage([&] { archive.read_profile(file.id()); })) {
+    check_parts(file, workers);
     archive.put_profile(file.profile());
   }
 }

@@ -33,7 +33,7 @@ target_link_libraries(kvtrie_interchange
 precompile_common_headers(kvtrie_interchange)
 # These read JSON, which is slow to compile and never hot.
 set_source_files_properties(hdf5_file.cpp model_folder.cpp safetensors.cpp token_list.cpp
-  PROPERTIES COMPILE_OPTIONS -O1)
+  PROPERTIES COMPILE_OPTIONS -O1 SKIP_PRECOMPILE_HEADERS ON)
 
 find_package(HDF5 2 REQUIRED COMPONENTS C)
 add_executable(kvtrie-hdf5 hdf5_main.cpp)
