@@ -98,6 +98,16 @@ def test_a_page_runs_as_written(page, tiny, monkeypatch):
             assert not command.startswith("curl") or "error" not in json.loads(result.stdout)
 
 
+def test_the_reference_decoder_runs_as_written():
+    shutil.copytree(ROOT / "spec", "spec")
+    (commands,) = code_blocks(ROOT / "spec/vectors/README.md", "sh")
+    environment = os.environ | {"KVTRIE_PROGRAM": str(PROGRAM)}
+    subprocess.run(["sh", "-ec", commands], cwd="spec", env=environment, check=True)
+    assert any(Path("spec/out").iterdir())
+    manifest = "spec/vectors/manifest.json"
+    assert Path(manifest).read_bytes() == (ROOT / manifest).read_bytes()
+
+
 def test_each_job_that_the_manual_names_exists():
     usage = subprocess.run([ROOT / "run"], capture_output=True, text=True).stdout
     named = {job for page in PAGES for job in re.findall(r"\./run ([a-z-]+)", page.read_text())}
