@@ -69,6 +69,10 @@ target_link_libraries(kvtrie_codec PUBLIC kvtrie_fmt Threads::Threads PRIVATE hw
 target_compile_definitions(kvtrie_codec PRIVATE
   "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_AVX3_DL|HWY_AVX3_ZEN4|HWY_AVX3_SPR|HWY_AVX10_2|HWY_ALL_SVE|HWY_RVV)")
 precompile_common_headers(kvtrie_codec)
+# At -O0, GCC cannot compile Highway's targets after a precompiled header.
+get_target_property(simd_sources kvtrie_codec SOURCES)
+list(FILTER simd_sources INCLUDE REGEX "_simd.cpp$")
+set_source_files_properties(${simd_sources} PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
 
 if(KVTRIE_CORE_ONLY)
   return()

@@ -1,7 +1,8 @@
 // The text of the kernels in strip.h. It is included inside a namespace, once for each target.
 
 // Compilers find no good shuffles for short strides by themselves.
-using Eight = float __attribute__((vector_size(32), aligned(4), may_alias));
+using Eight [[gnu::vector_size(32), gnu::aligned(4), gnu::may_alias]] = float;
+static_assert(sizeof(Eight) == 32 && alignof(Eight) == 4);
 
 inline void guess(const int32_t* __restrict sums, TileScales tile, StripShape shape,
                   float* __restrict guesses) noexcept {

@@ -15,7 +15,7 @@ constexpr size_t kMaxLossyValues = 10'000'000;
 class LossyCoder {
  public:
   explicit LossyCoder(const Kernels& kernels = default_kernels())
-      : kernels_(kernels), natural_(kernels), transform_(kernels), quantiser_(kernels) {}
+      : natural_(kernels), transform_(kernels), quantiser_(kernels) {}
 
   // Values that are not finite count as 0. The result has been read back, and is valid until the
   // next call that codes.
@@ -36,7 +36,6 @@ class LossyCoder {
   }
 
  private:
-  const Kernels& kernels_;
   NaturalRows natural_;
   Transform transform_;
   Quantiser quantiser_;
