@@ -12,7 +12,7 @@ PROGRAMS = ROOT / ".pixi" / "envs" / "integrations" / "bin"
 
 
 def run(setting: Setting) -> None:
-    text = setting.workloads.document(setting.models[0], 0).with_suffix(".txt")
+    text = setting.workloads.corpus / "lcet10.txt"
     command = [PROGRAMS / "python", Path(__file__).with_name("lmcache_codecs.py"), text]
     path = {"PATH": f"{PROGRAMS}:{os.environ['PATH']}"}
     rows = json.loads(subprocess.check_output(command, env=os.environ | path).splitlines()[-1])

@@ -12,7 +12,7 @@ HEAD = "# Results\n\nThe benchmark writes this page, by [this method](benchmarks
 @dataclass
 class Report:
     folder: Path
-    run: str  # when, of which code, and on what machine
+    run: str  # when, and on what machine
     order: Sequence[str]  # of the parts
     lines: list[str] = field(default_factory=list)
 
