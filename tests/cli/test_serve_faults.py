@@ -218,8 +218,11 @@ def test_one_command_runs_the_server_too(tiny, build):
 @pytest.mark.parametrize("kind", ["llama", "qwen35"])
 def test_kills_at_random_moments(tiny, build, kind):
     model, judge, rng, committed = tiny(kind), Judge(), random.Random(1), set()
-    for _ in range(100 if STRESS else 5):
+    for number in range(100 if STRESS else 5):
         with supervising(model, "--server", build, "--level", "2") as proxy:
+            if number % 4 == 1:  # a slow machine would else be killed before it saved anything
+                judge.chat(proxy, conversation(30 + number))
+                proxy.wait_for_saves(1)
             child = int(proxy.children.read_text())
             victim = rng.choice([child, proxy.process.pid])
             killer = threading.Timer(rng.uniform(0, 0.7), os.kill, (victim, signal.SIGKILL))
