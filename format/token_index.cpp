@@ -1,6 +1,7 @@
 #include "format/token_index.h"
 
 #include <algorithm>
+#include <map>
 #include <ranges>
 
 namespace kvtrie {
@@ -48,14 +49,37 @@ TokenIndex::Node TokenIndex::advance(Node node, std::span<const Token> tokens, s
   return node;
 }
 
+TokenIndex::Node TokenIndex::read_edge(uint32_t from_depth, std::string_view value) {
+  ByteReader in(bytes_of(value), "the index");
+  const Node to{.depth = in.bounded(kMaxRows, "depth"), .hash = in.u64()};
+  if (to.depth <= from_depth) in.corrupt("an edge does not lead down");
+  return to;
+}
+
+void TokenIndex::check(Archive& archive) {
+  const auto for_each_edge = [&](const auto& visit) {
+    archive.index().for_each(
+        [&](const IndexKey& key, const std::string& value) {
+          if (key.digest().low >= kFirstEdge) visit(key.digest().high, value);
+        },
+        IndexTable::kTokens);
+  };
+  const bool sound = survives_damage([&] {
+    std::map<uint64_t, uint32_t> depths;  // by a node's hash; no edge leads to a root
+    for_each_edge([&](uint64_t /*from*/, std::string_view value) {
+      const Node to = read_edge(0, value);
+      depths[to.hash] = std::max(depths[to.hash], to.depth);
+    });
+    for_each_edge([&](uint64_t from, std::string_view value) { read_edge(depths[from], value); });
+  });
+  if (!sound) archive.rebuild_index();
+}
+
 std::optional<TokenIndex::Node> TokenIndex::edge(Node from, Token token) {
   const std::optional<std::string> value =
       archive_.index().find(key_of(from.hash, edge_entry(token)));
   if (!value) return std::nullopt;
-  ByteReader in(bytes_of(*value), "the index");
-  const Node to{.depth = in.bounded(kMaxRows, "depth"), .hash = in.u64()};
-  if (to.depth <= from.depth) in.corrupt("an edge does not lead down");
-  return to;
+  return read_edge(from.depth, *value);
 }
 
 void TokenIndex::put_edge(Node from, Token token, Node to) {

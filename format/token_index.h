@@ -22,6 +22,9 @@ class TokenIndex {
   // Fills the table again if the index has been rebuilt.
   TokenIndex(Archive& archive, SessionReader& reader);
 
+  // Reads every edge; if one does not lead down, rebuilds the index.
+  static void check(Archive& archive);
+
   void add(const SessionInfo& info, std::span<const Token> tokens);
   void remove(const SessionInfo& info, std::span<const Token> tokens);
 
@@ -51,6 +54,7 @@ class TokenIndex {
   using Visit = std::function<bool(const Stored&)>;
 
   static Node advance(Node node, std::span<const Token> tokens, size_t depth);
+  static Node read_edge(uint32_t from_depth, std::string_view value);
   void refill();
   std::optional<Node> edge(Node from, Token token);
   void put_edge(Node from, Token token, Node to);

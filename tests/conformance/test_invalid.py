@@ -10,7 +10,7 @@ from generators.invalid import OTHERS, make_breach, rule_of
 from generators.slots import Attention
 from generators.waiver import waived
 from generators.wire import u
-from harness import PROGRAM, write
+from harness import PROGRAM, ask, run, write
 from reference import Archive, Kind, Rejected, Rule
 from vectors import INVALID, make_model
 
@@ -28,10 +28,7 @@ def reference_rejects(path, model, rule):
 
 def product_rejects(path, model, rule):
     """With a command that uses the part at fault."""
-    if rule is Rule.TOKEN_EDGE_DEPTH:
-        slot = b"qsgg" + u(32, 2, 3, 7, 8, 8) + Attention(range(3)).section()
-        words = ["pack", shutil.copy(path, "copy.kvt"), write("slot", slot)]
-    elif rule is Rule.PROFILE_FILE_MAGIC:
+    if rule is Rule.PROFILE_FILE_MAGIC:
         words = ["pack", "new.kvt", write("text", b"text"), "--profile", path]
     elif path.suffix == ".kvp":
         words = ["inspect", path]
@@ -73,3 +70,16 @@ def test_both_salvage_the_same_session(vector):
     assert by_reference(vector.path, salvage=True)["a"] == by_product(vector.path, "a")
     commits_in_doubt = vector.rule in ("slots_damaged", "file_short")
     assert Archive(vector.path.read_bytes(), salvage=True).incomplete == commits_in_doubt
+
+
+def test_a_cycle_in_the_table_of_tokens_stops_pack_until_it_is_repaired():
+    path = next(v.path for v in INVALID if v.rule == "token_edge_depth")
+    archive = shutil.copy(path, "copy.kvt")
+    slot = write("slot", b"qsgg" + u(32, 2, 3, 7, 8, 8) + Attention(range(3)).section())
+    run("pack", archive, slot, status=3)
+    report = ask("verify", archive, status=3)
+    assert report["index_damaged"] and not report["damaged"]
+    run("repair", archive, "-o", "saved.kvt")
+    run("pack", "saved.kvt", slot)
+    assert ask("verify", "saved.kvt")["ok"]
+    assert by_product(Path("saved.kvt"), "a") == by_product(path, "a")

@@ -69,6 +69,8 @@ TEST_CASE("prefix lookup agrees with a search of every session") {
     }
     if (step % 50 == 49) archive.compact();
     Archive reading(TestArchive::kPath, archive.files);
+    TokenIndex::check(reading);
+    REQUIRE_FALSE(reading.health().index_rebuilt);
     Workers workers;
     SessionReader reader(reading, workers);
     TokenIndex index(reading, reader);

@@ -318,6 +318,7 @@ void fuzz_archive(ByteView input) {
                           [](const Session&, uint32_t common) { return common / 2; });
     });
     archive.check_index();
+    TokenIndex::check(archive);
     const std::vector<SessionEntry> sessions = archive.sessions();
     for (const SessionEntry& entry : sessions) {
       accepted([&] {

@@ -1,4 +1,5 @@
 #include "format/session_reader.h"
+#include "format/token_index.h"
 #include "format/verify.h"
 #include "tools/cli/measuring.h"
 #include "tools/cli/names.h"
@@ -41,7 +42,10 @@ class Verify final : public Command {
     run_.identify_model(context, text.has_value());
     Archive& archive = context.read(operands[0]);
     const bool everything = operands.size() == 1;
-    if (everything) archive.check_index();
+    if (everything) {
+      archive.check_index();
+      TokenIndex::check(archive);
+    }
     std::vector<SessionEntry> sessions = select_sessions(archive, operands.subspan(1), false);
     std::error_code ignored;
     const bool against_file = against_ && !fs::is_directory(*against_, ignored);
