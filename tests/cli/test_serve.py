@@ -1,6 +1,8 @@
 """What `kvtrie serve` saves and restores, with real servers."""
 
+import queue
 import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -9,6 +11,7 @@ from harness import ask, names, prose, run, stock_server, wait_until
 from serving import (
     ARCHIVE,
     Judge,
+    Relay,
     conversation,
     proxy_for,
     served,
@@ -91,6 +94,43 @@ def test_concurrent_clients(tiny, build, kind, slots):
     # A server that empties idle slots may get to one just as it becomes idle.
     assert sum(kept) >= (10 if slots else 5)
     judge.check(model, program=build)
+
+
+def test_a_reply_that_ends_during_a_restore_is_saved_before_the_server_empties_its_slot(tiny):
+    model, held = tiny("llama"), queue.Queue()
+    with served(model) as proxy:
+        proxy.chat(conversation(1))
+    early, late = ([{"role": "user", "content": prose(seed, 200)}] for seed in (7, 8))
+
+    def hold_chats(target, request, reply):
+        if target.endswith("/chat/completions"):
+            held.put(release := threading.Event())
+            release.wait(60)
+        return reply
+
+    def end_late_chat_at_a_save(target, request, reply):
+        if "action=save" in target:
+            release_late.set()
+            late_chat.result(60)
+        return reply
+
+    with (
+        stock_server(model, "slots") as server,
+        Relay(server.port) as relay,
+        proxy_for(relay) as proxy,
+        ThreadPoolExecutor(2) as pool,
+    ):
+        relay.tamper = hold_chats
+        early_chat, release_early = pool.submit(proxy.chat, early), held.get(timeout=60)
+        # This one empties the early one's slot, which the proxy must then expect.
+        late_chat, release_late = pool.submit(proxy.chat, late), held.get(timeout=60)
+        release_early.set()
+        early_chat.result(60)
+        relay.tamper = end_late_chat_at_a_save
+        assert proxy.chat(conversation(1, 2)).reused > 0
+        assert late_chat.done()
+        assert proxy.chat(late).reused == late_chat.result().usage.prompt_tokens - 1
+    assert not warnings()
 
 
 def test_saves_come_when_idle_and_on_ctrl_c_but_not_at_every_turn(tiny):

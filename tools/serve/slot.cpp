@@ -55,6 +55,7 @@ void Slot::record(SlotRequest done, int status, const ReplyCounts& counts,
   used = Clock::now();
   if (status >= kFirstErrorStatus && status < kFirstServerErrorStatus) return;
   const bool was_opaque = request.kind == SlotRequest::Kind::kOpaque;
+  const bool was_unsure = is_unsure;
   const auto size = static_cast<uint32_t>(done.tokens.size());
   if (size == 0) {
     forget();
@@ -87,7 +88,7 @@ void Slot::record(SlotRequest done, int status, const ReplyCounts& counts,
   tokens = done.tokens;
   request = std::move(done);
   is_unsaved = true;
-  is_unsure = is_unsure || (!is_whole && counts.bytes == 0) || status >= kFirstServerErrorStatus;
+  is_unsure = was_unsure || (!is_whole && counts.bytes == 0) || status >= kFirstServerErrorStatus;
   lacks_boundaries = !server.rewinds();
   failed_saves = 0;
 }

@@ -155,7 +155,8 @@ void SlotKeeper::start_afresh(const ServerProps& props) {
     const ServerTraits& server =
         mover_
             .emplace(ServerTraits::probe(client_, options_.slot_folder, props, std::move(model)),
-                     client_, options_.slot_folder, store_, workers_, counters_)
+                     client_, options_.slot_folder, store_, workers_, counters_,
+                     [this] { collect(); })
             .server();
     counters_.note(fmt::format("caching {} slot(s) of {}, as ggsq {}{}", props.slots,
                                server.model.identity.describe(), server.sample.version,
@@ -230,7 +231,6 @@ void SlotKeeper::place(Flight& flight, SlotMover& mover) {
   for (uint32_t other = 0; other < slots.size(); ++other) {
     if ((other == id || is_steered) && slots[other].misleads(request, server)) mover.erase(other);
   }
-  collect();
   mover.clear_way(id);
   slot.is_busy = true;
   slot.is_unsure = false;

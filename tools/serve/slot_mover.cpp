@@ -1,6 +1,7 @@
 #include "tools/serve/slot_mover.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "tools/engine/stopwatch.h"
 #include "tools/serve/row_check.h"
@@ -40,13 +41,15 @@ uint32_t least_reuse_of(const Match& match, const EngineDialect& engine) {
 }  // namespace
 
 SlotMover::SlotMover(ServerTraits server, const LlamaClient& client, std::filesystem::path folder,
-                     SessionStore& store, Workers& workers, Counters& counters)
+                     SessionStore& store, Workers& workers, Counters& counters,
+                     std::function<void()> catch_up)
     : server_(std::move(server)),
       client_(client),
       folder_(std::move(folder)),
       store_(store),
       workers_(workers),
       counters_(counters),
+      catch_up_(std::move(catch_up)),
       slots_(server_.props.slots) {}
 
 void SlotMover::rescue(const LlamaClient& client, uint32_t slot,
@@ -296,13 +299,18 @@ void SlotMover::erase(uint32_t id) {
 
 void SlotMover::clear_way(uint32_t id) {
   if (!server_.empties_idle_slots) return;
-  for (uint32_t other = 0; other < slots_.size(); ++other) {
-    if (other == id) continue;
-    if (slots_[other].is_busy) {
-      slots_[other].is_unsure = true;  // it may end just before
-    } else {
-      save(other);
-      slots_[other].forget();
+  // A save takes time, in which more replies may end.
+  for (bool has_saved = true; std::exchange(has_saved, false);) {
+    catch_up_();
+    for (uint32_t other = 0; other < slots_.size(); ++other) {
+      if (other == id) continue;
+      if (slots_[other].is_busy) {
+        slots_[other].is_unsure = true;  // it may end just before
+      } else {
+        has_saved = has_saved || slots_[other].is_unsaved;
+        save(other);
+        slots_[other].forget();
+      }
     }
   }
 }

@@ -17,9 +17,11 @@ struct Restored {
 // worked around; only kInterrupted is thrown. One thread at a time may use it.
 class SlotMover {
  public:
-  // Calls go through `client`, which the caller may change meanwhile.
+  // Calls go through `client`, which the caller may change meanwhile. `catch_up` records the
+  // replies that have ended since it was last called.
   SlotMover(ServerTraits server, const LlamaClient& client, std::filesystem::path folder,
-            SessionStore& store, Workers& workers, Counters& counters);
+            SessionStore& store, Workers& workers, Counters& counters,
+            std::function<void()> catch_up);
 
   // Stores what a server that is new to the proxy has in a slot.
   static void rescue(const LlamaClient& client, uint32_t slot, const std::filesystem::path& folder,
@@ -56,6 +58,7 @@ class SlotMover {
   SessionStore& store_;
   Workers& workers_;
   Counters& counters_;
+  std::function<void()> catch_up_;
   std::vector<Slot> slots_;
   std::chrono::milliseconds patience_{500};  // with another writer
   std::optional<double> prefill_token_seconds_;
