@@ -80,7 +80,10 @@ def test_interleaved_conversations_keep_their_prefixes(tiny, build, slots):
     judge.check(model, program=build)
 
 
-@pytest.mark.parametrize(("kind", "slots"), [("llama", []), ("qwen35", ["-np", "2"])])
+@pytest.mark.parametrize(
+    ("kind", "slots"),
+    [("llama", []), ("llama", ["--no-cache-idle-slots"]), ("qwen35", ["-np", "2"])],
+)
 def test_concurrent_clients(tiny, build, kind, slots):
     model, judge = tiny(kind), Judge()
     with served(model, "-c", "4096", *slots, flags=["--save-idle", "0.05"], program=build) as proxy:
@@ -91,8 +94,9 @@ def test_concurrent_clients(tiny, build, kind, slots):
         with ThreadPoolExecutor(5) as pool:
             talks = list(pool.map(talk, range(1, 6)))
     kept = [b.reused >= a.usage.prompt_tokens - 40 for t in talks for a, b in (t[:2], t[1:])]
-    # A server that empties idle slots may get to one just as it becomes idle.
-    assert sum(kept) >= (10 if slots else 5)
+    # A server that empties idle slots may get to any of them just as it becomes idle.
+    assert all(kept) or not slots
+    assert not warnings()
     judge.check(model, program=build)
 
 
