@@ -49,10 +49,20 @@ function(precompile_common_headers target)
     <functional> <map> <memory> <mutex> <optional> <span> <unordered_map> <vector>)
 endfunction()
 
+# The .cpp files in this folder and below, less those that match the pattern which may follow. So a
+# new codec or format needs no line in a CMakeLists.txt.
+function(sources_below result)
+  file(GLOB_RECURSE found CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.cpp)
+  if(ARGN)
+    list(FILTER found EXCLUDE REGEX "${ARGN}")
+  endif()
+  set(${result} ${found} PARENT_SCOPE)
+endfunction()
+
 add_subdirectory(codec)
 add_subdirectory(format)
 if(KVTRIE_CORE_ONLY)
-  add_subdirectory(tools/interchange)
+  add_subdirectory(tools/formats)
   add_subdirectory(tests/conformance)
   return()
 endif()

@@ -1,50 +1,8 @@
-add_library(kvtrie_format
-  archive.cpp
-  archive_writer.cpp
-  block_store.cpp
-  cache_layout.cpp
-  chunk.cpp
-  content_hash.cpp
-  digest.cpp
-  eviction.cpp
-  file.cpp
-  footprint.cpp
-  header.cpp
-  index.cpp
-  index_node.cpp
-  local_file.cpp
-  lossy_rows.cpp
-  lossy_trainer.cpp
-  lossy_trie.cpp
-  lossy_writer.cpp
-  model_identity.cpp
-  model_rows.cpp
-  prefix_trie.cpp
-  profile.cpp
-  profile_file.cpp
-  profile_store.cpp
-  profile_trainer.cpp
-  recoding.cpp
-  record.cpp
-  rewrite.cpp
-  rewrite_plan.cpp
-  row_io.cpp
-  section_path.cpp
-  section_source.cpp
-  segment.cpp
-  segment_coder.cpp
-  segment_writer.cpp
-  session.cpp
-  session_reader.cpp
-  session_writer.cpp
-  skeleton.cpp
-  token_index.cpp
-  token_session.cpp
-  verify.cpp
-  workers.cpp)
+sources_below(sources "^records/xxh3\\.cpp$")
+add_library(kvtrie_format ${sources})
 find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 foreach(variant baseline avx2)
-  add_library(kvtrie_xxh3_${variant} OBJECT xxh3.cpp)
+  add_library(kvtrie_xxh3_${variant} OBJECT records/xxh3.cpp)
   target_include_directories(kvtrie_xxh3_${variant} PRIVATE ${PROJECT_SOURCE_DIR})
   target_include_directories(kvtrie_xxh3_${variant} SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
   target_compile_definitions(kvtrie_xxh3_${variant} PRIVATE
@@ -54,5 +12,5 @@ endforeach()
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   target_compile_options(kvtrie_xxh3_avx2 PRIVATE -mavx2)
 endif()
-target_link_libraries(kvtrie_format PUBLIC kvtrie_codec)
+target_link_libraries(kvtrie_format PUBLIC kvtrie_codec PRIVATE ${CMAKE_DL_LIBS})
 precompile_common_headers(kvtrie_format)

@@ -6,7 +6,7 @@ add_library(kvtrie_test_support
   support/models.cpp
   support/slots.cpp
   support/test_archive.cpp)
-target_link_libraries(kvtrie_test_support PUBLIC kvtrie_interchange)
+target_link_libraries(kvtrie_test_support PUBLIC kvtrie_repository)
 target_compile_options(kvtrie_test_support PUBLIC -O1)
 precompile_common_headers(kvtrie_test_support)
 
@@ -24,21 +24,9 @@ target_link_libraries(kvtrie_bombs PRIVATE kvtrie_format)
 add_subdirectory(conformance)
 
 find_package(Catch2 3 REQUIRED)
-add_executable(kvtrie_tests
-  codec/aided_block_test.cpp
-  codec/block_test.cpp
-  codec/lossy_block_test.cpp
-  codec/forward_test.cpp
-  format/compaction_test.cpp
-  format/index_test.cpp
-  format/limits_test.cpp
-  format/lossy_test.cpp
-  format/model_test.cpp
-  format/profile_test.cpp
-  format/sharing_test.cpp
-  stress/damage_test.cpp
-  stress/fault_test.cpp
-  tools/importer_test.cpp)
+sources_below(sources)
+list(FILTER sources INCLUDE REGEX "_test\\.cpp$")
+add_executable(kvtrie_tests ${sources})
 target_compile_definitions(kvtrie_tests PRIVATE KVTRIE_TEST_DIR="${CMAKE_CURRENT_SOURCE_DIR}")
 target_link_libraries(kvtrie_tests
   PRIVATE kvtrie_cli kvtrie_regression kvtrie_test_support Catch2::Catch2WithMain)

@@ -1,5 +1,6 @@
 find_package(nlohmann_json REQUIRED)
-add_subdirectory(interchange)
+add_subdirectory(formats)
+add_subdirectory(library)
 add_subdirectory(engine)
 add_subdirectory(serve)
 add_subdirectory(cli)

@@ -17,7 +17,7 @@ Attention::Attention(PortableModel& model)
       shape_(model.shape()),
       heads_(size_t{shape_.layers} * shape_.kv_heads,
              {.values = std::vector<AlignedVector<uint16_t>>(shape_.head / kPanel)}),
-      spaces_(model.team().threads()) {}
+      spaces_(model.pool().threads()) {}
 
 std::span<const uint16_t> Attention::patterns_of(std::span<float> rows) {
   const std::span<uint16_t> patterns = patterns_.take(rows.size());
@@ -107,7 +107,7 @@ void Attention::attend(uint32_t layer, uint32_t position, std::span<float> queri
   const size_t group = shape_.heads / shape_.kv_heads;
   const size_t each = (kUsualRows + group - 1) / group;
   const size_t parts = (count + each - 1) / each;
-  model_.team().run(shape_.kv_heads * parts, [&](size_t job, size_t thread) {
+  model_.pool().run(shape_.kv_heads * parts, [&](size_t job, size_t thread) {
     const size_t h = job / parts;
     const size_t first = job % parts * each;
     attend_some(heads_[layer * shape_.kv_heads + h], position + first,

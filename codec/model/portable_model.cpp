@@ -43,13 +43,13 @@ void to_patterns(const Kernels& kernels, std::span<float> values, uint16_t* patt
                            reinterpret_cast<uint8_t*>(patterns));
 }
 
-PortableModel::PortableModel(std::unique_ptr<const ModelWeights> weights, size_t threads,
+PortableModel::PortableModel(std::unique_ptr<const ModelWeights> weights, ThreadPool& pool,
                              const Kernels& kernels, size_t kept_bytes)
     : weights_(std::move(weights)),
       kernels_(kernels),
       room_bytes_(kept_bytes),
       parts_(kParts * shape().layers),
-      team_(threads) {}
+      pool_(pool) {}
 
 void PortableModel::embed(Token token, std::span<float> row) const {
   weights_->read_rows(Part::kEmbedding, 0, static_cast<uint32_t>(token), row);
@@ -81,8 +81,8 @@ const PortableModel::Loaded& PortableModel::matrix(Part part, uint32_t layer) {
   const bool fits = 2 * values <= room_bytes_;
   Loaded& loaded = fits ? kept : passing_;
   const std::span<uint16_t> panels = loaded.store.take(values);
-  std::vector<std::pair<std::vector<float>, std::vector<uint16_t>>> spaces(team_.threads());
-  team_.run(panels_for(size.outputs), [&](size_t p, size_t thread) {
+  std::vector<std::pair<std::vector<float>, std::vector<uint16_t>>> spaces(pool_.threads());
+  pool_.run(panels_for(size.outputs), [&](size_t p, size_t thread) {
     auto& [floats, patterns] = spaces[thread];
     floats.resize(std::min(kPanel, size.outputs - p * kPanel) * size.inputs);
     patterns.assign(panel_values, 0);
@@ -107,9 +107,9 @@ void PortableModel::multiply(Part part, uint32_t layer, std::span<const float> r
   const size_t panels = panels_for(size.outputs);
   const size_t stride = panels * kPanel;
   // For a few rows memory is the limit, and each thread should read long stretches of it.
-  const size_t run = std::max<size_t>(panels / (4 * team_.threads()), 1);
+  const size_t run = std::max<size_t>(panels / (4 * pool_.threads()), 1);
   const size_t runs = (panels + run - 1) / run;
-  team_.run((count + kRowsAtOnce - 1) / kRowsAtOnce * runs, [&](size_t job, size_t) {
+  pool_.run((count + kRowsAtOnce - 1) / kRowsAtOnce * runs, [&](size_t job, size_t) {
     const size_t row = job / runs * kRowsAtOnce;
     for (size_t p = job % runs * run; p < std::min((job % runs + 1) * run, panels); ++p) {
       kernels_.forward.multiply({.rows = &rows[row * size.inputs],

@@ -4,27 +4,27 @@
 
 #include "codec/bytes.h"
 #include "codec/kernels/targets.h"
-#include "codec/model/team.h"
 #include "codec/model/weights.h"
+#include "codec/thread_pool.h"
 
 namespace kvtrie {
 
 // To the finite f16 patterns that panels hold. `values` are overwritten.
 void to_patterns(const Kernels& kernels, std::span<float> values, uint16_t* patterns);
 
-// A model's weights in the form that the kernels take, and the threads that run them. Several
-// passes may take turns with it, on one thread.
+// A model's weights in the form that the kernels take. It runs on the threads of a pool, which must
+// outlive it. Several passes may take turns with it, on one thread.
 class PortableModel {
  public:
   // A 3B model fits. Of a larger one, the rest is read again for each batch of tokens.
   static constexpr size_t kUsualKeptBytes = size_t{8} << 30;
 
-  PortableModel(std::unique_ptr<const ModelWeights> weights, size_t threads,
+  PortableModel(std::unique_ptr<const ModelWeights> weights, ThreadPool& pool,
                 const Kernels& kernels = default_kernels(), size_t kept_bytes = kUsualKeptBytes);
 
   const ModelShape& shape() const { return weights_->shape(); }
   const Kernels& kernels() const { return kernels_; }
-  Team& team() { return team_; }
+  ThreadPool& pool() { return pool_; }
 
   void embed(Token token, std::span<float> row) const;
   // Each of the rows, which are as long as the norm.
@@ -46,7 +46,7 @@ class PortableModel {
   size_t room_bytes_;
   std::vector<Loaded> parts_;
   Loaded passing_;
-  Team team_;
+  ThreadPool& pool_;
 };
 
 }  // namespace kvtrie

@@ -108,7 +108,7 @@ Bytes encode_tokens(PortableModel& model, std::span<const Token> tokens,
     for (size_t first = 0; first < batch; first += kLogitRows) {
       const size_t count = std::min(kLogitRows, batch - first);
       const std::span<float> logits = pass.logits(first, count);
-      model.team().run(count, [&](size_t r, size_t) {
+      model.pool().run(count, [&](size_t r, size_t) {
         const size_t at = position + first + r;
         ranges[at] =
             Distribution(model, &logits[r * (logits.size() / count)]).find([&](const Range& range) {

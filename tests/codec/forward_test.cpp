@@ -43,17 +43,20 @@ TEST_CASE("the pass gives equal bits on every target, thread count and batch siz
     shape.normalises_heads = shape.pairs_halves = false;
   }
   const std::vector<Token> tokens = made_up_text(131, 1);
-  PortableModel plain(made_up_weights(shape), 1, all_kernels().back());
+  ThreadPool plain_pool(1);
+  PortableModel plain(made_up_weights(shape), plain_pool, all_kernels().back());
   const Bytes expected = logits_of(plain, tokens, tokens.size());
   size_t threads = 0;
   for (const Kernels& kernels : all_kernels()) {
-    PortableModel model(made_up_weights(shape), threads++ % 3 + 1, kernels);
+    ThreadPool pool(threads++ % 3 + 1);
+    PortableModel model(made_up_weights(shape), pool, kernels);
     for (const size_t batch : {1U, 2U, 5U, 7U, 33U, 64U}) {
       INFO(kernels.target << " in batches of " << batch);
       REQUIRE((logits_of(model, tokens, batch) == expected));
     }
   }
-  PortableModel too_large(made_up_weights(shape), 2, default_kernels(), 30'000);
+  ThreadPool too_large_pool(2);
+  PortableModel too_large(made_up_weights(shape), too_large_pool, default_kernels(), 30'000);
   std::fesetround(FE_UPWARD);
   const Bytes found = logits_of(too_large, tokens, 50);
   std::fesetround(FE_TONEAREST);
@@ -82,8 +85,10 @@ TEST_CASE("exponentials are accurate, and equal on every target even for NaN") {
 }
 
 TEST_CASE("coded tokens come back, and take their cross-entropy and ten bytes") {
-  PortableModel writer(made_up_weights(), 2);
-  PortableModel reader(made_up_weights(), 1, all_kernels().back());
+  ThreadPool writer_pool(2);
+  PortableModel writer(made_up_weights(), writer_pool);
+  ThreadPool reader_pool(1);
+  PortableModel reader(made_up_weights(), reader_pool, all_kernels().back());
   for (const size_t count : {1U, 2U, 61U, 500U}) {
     const std::vector<Token> tokens = made_up_text(count, count);
     const Bytes coded = encode_tokens(writer, tokens, unobserved);
@@ -94,14 +99,17 @@ TEST_CASE("coded tokens come back, and take their cross-entropy and ten bytes") 
 }
 
 TEST_CASE("tokens come back from a model whose numbers overflow") {
-  PortableModel model(made_up_weights(small_shape(), 1, true), 1);
+  ThreadPool pool(1);
+  PortableModel model(made_up_weights(small_shape(), 1, true), pool);
   const std::vector<Token> tokens = made_up_text(40, 1);
   CHECK(decode_tokens(model, encode_tokens(model, tokens, unobserved), 40, unobserved) == tokens);
 }
 
 TEST_CASE("a damaged code of tokens, or another model, is noticed") {
-  PortableModel model(made_up_weights(), 1);
-  PortableModel other(made_up_weights(small_shape(), 2), 1);
+  ThreadPool pool(1);
+  PortableModel model(made_up_weights(), pool);
+  ThreadPool other_pool(1);
+  PortableModel other(made_up_weights(small_shape(), 2), other_pool);
   const std::vector<Token> tokens = made_up_text(12, 1);
   const Bytes coded = encode_tokens(model, tokens, unobserved);
   const auto is_noticed = [&](PortableModel& used, ByteView bytes) {
@@ -118,16 +126,24 @@ TEST_CASE("a damaged code of tokens, or another model, is noticed") {
   }
 }
 
-TEST_CASE("a team passes an error on, and works afterwards", "[threads]") {
-  Team team(3);
+TEST_CASE("a pool passes an error on, and works afterwards", "[threads]") {
+  ThreadPool pool(3);
   CHECK(error_of([&] {
-          team.run(100, [](size_t i, size_t) {
+          pool.run(100, [](size_t i, size_t) {
             if (i == 50) fail(ErrorKind::kIo, "unreadable");
           });
         }) == ErrorKind::kIo);
+  pool.stop();
   std::vector<int> visits(64);
-  for (int round = 0; round < 200; ++round) team.run(64, [&](size_t i, size_t) { ++visits[i]; });
+  for (int round = 0; round < 200; ++round) pool.run(64, [&](size_t i, size_t) { ++visits[i]; });
   CHECK(visits == std::vector(64, 200));
+}
+
+TEST_CASE("a job may start a round of its own", "[threads]") {
+  ThreadPool pool(3);
+  std::atomic<int> visits = 0;
+  pool.run(8, [&](size_t, size_t) { pool.run(8, [&](size_t, size_t) { ++visits; }); });
+  CHECK(visits == 64);
 }
 
 }  // namespace

@@ -4,8 +4,8 @@
 
 #include <fstream>
 
-#include "format/session_reader.h"
-#include "tools/interchange/gguf_weights.h"
+#include "format/session/session_reader.h"
+#include "tools/formats/gguf/gguf_weights.h"
 
 namespace kvtrie {
 namespace {
@@ -26,9 +26,10 @@ std::unique_ptr<const ModelWeights> open_model(const Flags& flags) {
 
 Bytes decoded(Archive& archive, const Session& session, const Flags& flags,
               const Kernels& kernels) {
-  Workers workers(2, kernels);
-  workers.set_model({.identity = session.info.identity, .open = [&] { return open_model(flags); }});
-  SessionReader reader(archive, workers);
+  Runtime runtime(2, kernels);
+  runtime.models.offer(
+      {.identity = session.info.identity, .open = [&] { return open_model(flags); }});
+  SessionReader reader(archive, runtime);
   if (session.info.is_tokens_only()) {
     const std::vector<Token> tokens = reader.read_tokens(session);
     return {bytes_of(tokens).begin(), bytes_of(tokens).end()};

@@ -64,7 +64,8 @@ void add_lossy(ElementType type, const Kernels& kernels, uint64_t& hash) {
 void add_model(const Kernels& kernels, uint64_t& hash) {
   const std::vector<Token> tokens = made_up_text(70, 1);
   for (const bool wild : {false, true}) {
-    PortableModel model(made_up_weights(small_shape(), 1, wild), 2, kernels);
+    ThreadPool pool(2);
+    PortableModel model(made_up_weights(small_shape(), 1, wild), pool, kernels);
     for (const ElementType type : {ElementType::kF32, ElementType::kQ8}) {
       for (const Bytes& plane : cache_of(model, tokens, type)) add_to(hash, plane);
     }

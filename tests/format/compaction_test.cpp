@@ -1,9 +1,9 @@
 #include <random>
 
-#include "format/eviction.h"
 #include "tests/support/checks.h"
 #include "tests/support/slots.h"
 #include "tests/support/test_archive.h"
+#include "tools/library/eviction.h"
 
 namespace kvtrie::test {
 namespace {
@@ -95,9 +95,9 @@ TEST_CASE("eviction takes superseded turns, then what is worth least for its own
   add("used", random_tokens(600, 13), 100, 2);
   add("pinned", random_tokens(600, 14), 1, 0);
   Archive reading(TestArchive::kPath, archive.files);
-  Workers workers;
+  Runtime runtime;
   const std::vector<Eviction> order = eviction_order(
-      reading, workers, measure_footprint(reading, reading.sessions()), {"pinned"}, 100 * kDay);
+      reading, runtime, measure_footprint(reading, reading.sessions()), {"pinned"}, 100 * kDay);
   std::string names;
   for (const Eviction& eviction : order) names += eviction.name + ", ";
   CHECK(names == "early turn, stale, alone, used, shares a, shares b, ");

@@ -71,8 +71,8 @@ TEST_CASE("prefix lookup agrees with a search of every session") {
     Archive reading(TestArchive::kPath, archive.files);
     TokenIndex::check(reading);
     REQUIRE_FALSE(reading.health().index_rebuilt);
-    Workers workers;
-    SessionReader reader(reading, workers);
+    Runtime runtime;
+    SessionReader reader(reading, runtime);
     TokenIndex index(reading, reader);
     const std::vector<Token> prompt = random_text();
     uint32_t any = 0;

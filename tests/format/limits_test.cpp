@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "codec/entropy/packed_bytes.h"
-#include "format/prefix_trie.h"
+#include "format/trie/prefix_trie.h"
 #include "tests/support/checks.h"
 #include "tests/support/slots.h"
 #include "tests/support/test_archive.h"

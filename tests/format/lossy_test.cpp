@@ -1,13 +1,13 @@
 #include <catch2/generators/catch_generators.hpp>
 
-#include "format/footprint.h"
-#include "format/row_io.h"
+#include "format/compact/footprint.h"
+#include "format/records/row_io.h"
 #include "tests/support/bases.h"
 #include "tests/support/checks.h"
 #include "tests/support/echoes.h"
 #include "tests/support/slots.h"
 #include "tests/support/test_archive.h"
-#include "tools/interchange/importer.h"
+#include "tools/formats/cache_format.h"
 
 namespace kvtrie::test {
 namespace {

@@ -2,7 +2,7 @@
 #include <map>
 #include <random>
 
-#include "format/recoding.h"
+#include "format/compact/recoding.h"
 #include "tests/support/checks.h"
 #include "tests/support/models.h"
 #include "tests/support/slots.h"
@@ -28,13 +28,13 @@ Session session_of(TestArchive& archive, const std::string& name) {
 
 std::vector<Token> tokens_of(TestArchive& archive, const std::string& name) {
   Archive stored(TestArchive::kPath, archive.files);
-  Workers workers = archive.make_workers();
-  return SessionReader(stored, workers).read_tokens(session_of(archive, name));
+  Runtime runtime = archive.make_runtime();
+  return SessionReader(stored, runtime).read_tokens(session_of(archive, name));
 }
 
 size_t with_strangers(TestArchive& archive) {
   Archive stored(TestArchive::kPath, archive.files);
-  return sessions_with_strangers(stored, stored.sessions()).size();
+  return sessions_with_unused_rows(stored, stored.sessions()).size();
 }
 
 TEST_CASE("a modelled cache is small, and comes back on the scalar target with one thread") {

@@ -1,11 +1,11 @@
 #include <catch2/generators/catch_generators.hpp>
 #include <catch2/matchers/catch_matchers_floating_point.hpp>
 
-#include "format/profile_trainer.h"
+#include "format/train/profile_trainer.h"
 #include "tests/support/checks.h"
 #include "tests/support/slots.h"
 #include "tests/support/test_archive.h"
-#include "tools/interchange/importer.h"
+#include "tools/formats/cache_format.h"
 
 namespace kvtrie::test {
 namespace {
@@ -184,8 +184,8 @@ TEST_CASE("a profile file comes back, and any flipped bit or cut is refused") {
 }
 
 TEST_CASE("training finds how planes follow one another, and counts a shared row once") {
-  Workers workers;
-  ProfileTrainer trainer({}, kvtrie_make_regression, workers);
+  Runtime runtime;
+  ProfileTrainer trainer({}, kvtrie_make_regression, runtime);
   const auto add = [&](const Slot& slot) {
     const Bytes file = slot.bytes();
     trainer.add(MemorySource(file), import_file(MemorySource(file)).layout, Rotation::kOff);

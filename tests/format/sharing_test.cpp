@@ -163,12 +163,12 @@ TEST_CASE("a block that does not decode to its input is never committed") {
   Section section = token_section(file.size() - size_t{200} * 128, 200);
   section.planes[0].shape = {.type = ElementType::kF16, .row_bytes = 128};
   const CacheLayout layout{.size_bytes = file.size(), .sections = {section}};
-  Workers workers(1, faulty);
+  Runtime runtime(1, faulty);
   const auto writer = ArchiveWriter::open(TestArchive::kPath, {}, archive.files);
   CHECK(
       error_of([&] {
         writer->transact([&] {
-          SessionWriter(*writer, workers).pack(MemorySource(file), layout, {.name = "bad"}, false);
+          SessionWriter(*writer, runtime).pack(MemorySource(file), layout, {.name = "bad"}, false);
         });
       }) == ErrorKind::kCorrupt);
   CHECK((archive.bytes() == before));

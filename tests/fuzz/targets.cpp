@@ -3,21 +3,21 @@
 #include <cmath>
 #include <cstdlib>
 
-#include "format/eviction.h"
-#include "format/rewrite.h"
-#include "format/verify.h"
+#include "format/compact/rewrite.h"
+#include "format/session/verify.h"
 #include "tests/support/bases.h"
 #include "tests/support/blocks.h"
 #include "tests/support/echoes.h"
 #include "tests/support/models.h"
 #include "tests/support/slots.h"
 #include "tests/support/test_archive.h"
-#include "tools/interchange/cache_view.h"
-#include "tools/interchange/gguf_weights.h"
-#include "tools/interchange/importer.h"
-#include "tools/interchange/llama_restore.h"
-#include "tools/interchange/model_fit.h"
-#include "tools/interchange/text_file.h"
+#include "tools/formats/cache_format.h"
+#include "tools/formats/cache_view.h"
+#include "tools/formats/gguf/gguf_weights.h"
+#include "tools/formats/gguf/model_fit.h"
+#include "tools/formats/llama/llama_restore.h"
+#include "tools/formats/text/text_file.h"
+#include "tools/library/eviction.h"
 
 namespace kvtrie::test {
 namespace {
@@ -306,12 +306,12 @@ void fuzz_archive(ByteView input) {
   ByteWriter(bytes).bytes(input.subspan(kSlotBytes));
   MemoryFiles files;
   files.put("old", std::move(bytes));
-  static Workers workers = TestArchive{.model = 1}.make_workers();
+  static Runtime runtime = TestArchive{.model = 1}.make_runtime();
   static const Slot kNew = small_slots()[2];
   accepted([&] {
     Archive archive("old", files);
     archive.set_session_limit(kSessionLimitBytes);
-    SessionReader reader(archive, workers);
+    SessionReader reader(archive, runtime);
     accepted([&] {
       TokenIndex(archive, reader)
           .longest_prefix({}, kNew.tokens,
@@ -330,8 +330,8 @@ void fuzz_archive(ByteView input) {
         restore(reader, session, 9);
       });
     }
-    eviction_order(archive, workers, measure_footprint(archive, sessions), {}, 0);
-    rewrite(archive, sessions, *ArchiveWriter::draft("new", files), workers);
+    eviction_order(archive, runtime, measure_footprint(archive, sessions), {}, 0);
+    rewrite(archive, sessions, *ArchiveWriter::draft("new", files), runtime);
   });
   accepted([&] {
     static const Bytes kFile = kNew.bytes();
@@ -341,7 +341,7 @@ void fuzz_archive(ByteView input) {
     SessionInfo info;
     info.name = "a";
     archive->transact([&] {
-      SessionWriter(*archive, workers)
+      SessionWriter(*archive, runtime)
           .pack(source,
                 layout_of(read_llama_state(source).state.value_or(LlamaState()), kFile.size()),
                 info, true);
@@ -417,8 +417,8 @@ void fuzz_importer(ByteView input) {
   archive.pack("a", input);
   promise(std::ranges::equal(archive.unpack("a"), input));
   Archive stored(TestArchive::kPath, archive.files);
-  Workers workers;
-  SessionReader reader(stored, workers);
+  Runtime runtime;
+  SessionReader reader(stored, runtime);
   for (const uint32_t tokens : {7U, UINT32_MAX})
     accepted([&] { restore(reader, stored.read_session(stored.require_session("a")), tokens); });
   accepted([&] {
@@ -436,7 +436,8 @@ void fuzz_model(ByteView input) {
   accepted([&] {
     MemoryFiles files;
     files.put("model", {input.begin(), input.end()});
-    PortableModel model(open_gguf_weights("model", {}, files), 1);
+    ThreadPool pool(1);
+    PortableModel model(open_gguf_weights("model", {}, files), pool);
     ForwardPass(model).run(std::array{Token{0}}, 0);
   });
   accepted([&] { parse_chats(clean_text(input, "input"), "input"); });

@@ -2,11 +2,11 @@
 // the folder given. `./run bench-scale` measures what refusing them costs.
 
 #include "codec/entropy/packed_bytes.h"
-#include "format/header.h"
-#include "format/index.h"
-#include "format/limits.h"
-#include "format/record.h"
-#include "format/session.h"
+#include "format/container/header.h"
+#include "format/container/index.h"
+#include "format/container/record.h"
+#include "format/records/limits.h"
+#include "format/records/session.h"
 
 namespace kvtrie {
 namespace {

@@ -210,8 +210,8 @@ TEST_CASE("a reader works around a destroyed index, and the next writer replaces
   tree.archive.files.put(TestArchive::kPath, bytes);
   for (const bool rebuilds : {true, false}) {
     Archive reading(TestArchive::kPath, tree.archive.files);
-    Workers workers;
-    SessionReader reader(reading, workers);
+    Runtime runtime;
+    SessionReader reader(reading, runtime);
     const auto match = TokenIndex(reading, reader)
                            .longest_prefix({}, random_tokens(45, 2),
                                            [](const Session&, uint32_t common) { return common; });

@@ -36,7 +36,7 @@ Outcome run(MemoryFiles& files, Arguments arguments,
 // archive with no sessions is as good as none.
 std::map<std::string, Digest> state_of(MemoryFiles& files) {
   std::map<std::string, Digest> state;
-  Workers workers;
+  Runtime runtime;
   for (const std::string& path : files.names()) {
     if (!has_archive_magic(MemorySource(files.get(path)))) {
       state[path] = digest_of(files.get(path));
@@ -48,7 +48,7 @@ std::map<std::string, Digest> state_of(MemoryFiles& files) {
       FAIL(path << " needs repair");
     for (const SessionEntry& entry : archive.sessions()) {
       const Session session = archive.read_session(entry);
-      SessionReader(archive, workers).verify(session);
+      SessionReader(archive, runtime).verify(session);
       state[fmt::format("{}:{}:{}", path, entry.name, session.info.labels.size())] =
           session.info.digest;
     }
@@ -197,8 +197,8 @@ TEST_CASE("at every moment of a write, a reader sees one whole version", "[stres
       std::ranges::find_if(seen, [&](const auto& state) { return state != before; });
   CHECK(std::all_of(first_new, seen.end(), [&](const auto& state) { return state == after; }));
   // One that began earlier keeps its version, even of a file that compaction replaced.
-  Workers workers;
-  CHECK(SessionReader(early, workers)
+  Runtime runtime;
+  CHECK(SessionReader(early, runtime)
             .equals(early.read_session(early.require_session("a")),
                     MemorySource(files.get("/memory/a"))));
 }

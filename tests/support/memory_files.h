@@ -5,7 +5,7 @@
 #include <mutex>
 #include <random>
 
-#include "format/file.h"
+#include "format/os/file.h"
 
 namespace kvtrie::test {
 

@@ -3,13 +3,13 @@
 #include <algorithm>
 #include <numeric>
 
-#include "format/digest.h"
-#include "format/row_io.h"
+#include "format/records/digest.h"
+#include "format/records/row_io.h"
 #include "tests/support/bases.h"
 #include "tests/support/echoes.h"
 #include "tests/support/models.h"
-#include "tools/interchange/importer.h"
-#include "tools/interchange/llama_body.h"
+#include "tools/formats/cache_format.h"
+#include "tools/formats/llama/llama_body.h"
 
 namespace kvtrie::test {
 namespace {

@@ -3,7 +3,7 @@
 #include <functional>
 #include <vector>
 
-#include "format/profile_file.h"
+#include "format/container/profile_file.h"
 
 namespace kvtrie::test {
 

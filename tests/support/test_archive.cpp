@@ -1,24 +1,23 @@
 #include "tests/support/test_archive.h"
 
-#include "format/rewrite.h"
-#include "format/verify.h"
+#include "format/compact/rewrite.h"
+#include "format/session/verify.h"
 #include "tests/support/models.h"
-#include "tools/interchange/importer.h"
+#include "tools/formats/cache_format.h"
 
 namespace kvtrie::test {
 
-Workers TestArchive::make_workers() const {
-  Workers workers(threads, *kernels);
-  workers.set_model({.identity = {.weights = {.low = model}},
-                     .open = [seed = model] { return made_up_weights(small_shape(), seed); }});
-  return workers;
+Runtime TestArchive::make_runtime() const {
+  return Runtime(threads, *kernels,
+                 {.identity = {.weights = {.low = model}},
+                  .open = [seed = model] { return made_up_weights(small_shape(), seed); }});
 }
 
 void TestArchive::change(const std::function<void(ArchiveWriter&, SessionWriter&)>& change) {
-  Workers workers = make_workers();
+  Runtime runtime = make_runtime();
   const std::unique_ptr<ArchiveWriter> archive = ArchiveWriter::open(kPath, {}, files);
   archive->transact([&] {
-    SessionWriter writer(*archive, workers, options);
+    SessionWriter writer(*archive, runtime, options);
     change(*archive, writer);
   });
 }
@@ -41,21 +40,21 @@ void TestArchive::remove(const std::string& name) {
 }
 
 void TestArchive::compact(const CodingOptions* recoding) {
-  Workers workers = make_workers();
+  Runtime runtime = make_runtime();
   Archive from(kPath, files);
   const std::unique_ptr<ArchiveWriter> to = ArchiveWriter::draft(kPath, files);
   const Recoding all{.options = recoding != nullptr ? *recoding : CodingOptions()};
-  rewrite(from, from.sessions(), *to, workers, recoding != nullptr ? &all : nullptr);
+  rewrite(from, from.sessions(), *to, runtime, recoding != nullptr ? &all : nullptr);
   to->publish(true);
 }
 
 Bytes TestArchive::unpack(const std::string& name) {
-  Workers workers = make_workers();
+  Runtime runtime = make_runtime();
   Archive archive(kPath, files);
   const Session session = archive.read_session(archive.require_session(name));
   Bytes file(session.info.source_bytes);
   MemorySink sink(file);
-  SessionReader(archive, workers).unpack(session, sink);
+  SessionReader(archive, runtime).unpack(session, sink);
   return file;
 }
 
@@ -67,12 +66,12 @@ std::optional<Bytes> TestArchive::try_unpack(const std::string& name) try {
 }
 
 std::set<std::string> TestArchive::damaged() {
-  Workers workers = make_workers();
+  Runtime runtime = make_runtime();
   Archive archive(kPath, files);
   archive.check_index();
   std::set<std::string> names;
   for (const DamagedSession& session :
-       find_damaged(archive, workers, archive.sessions(), VerifyDepth::kContent))
+       find_damaged(archive, runtime, archive.sessions(), VerifyDepth::kContent))
     names.insert(session.name);
   return names;
 }

@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "format/session_writer.h"
+#include "format/session/session_writer.h"
 #include "tests/support/memory_files.h"
 
 namespace kvtrie::test {
@@ -18,7 +18,7 @@ struct TestArchive {
   uint64_t model = 0;
   const Kernels* kernels = &default_kernels();
 
-  Workers make_workers() const;
+  Runtime make_runtime() const;
   void change(const std::function<void(ArchiveWriter&, SessionWriter&)>& change);
   // Replaces any session of that name. Returns the bytes added.
   uint64_t pack(const std::string& name, ByteView file, PackResult* result = nullptr);

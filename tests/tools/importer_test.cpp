@@ -1,4 +1,4 @@
-#include "tools/interchange/importer.h"
+#include "tools/formats/cache_format.h"
 
 #include <fstream>
 #include <iterator>
@@ -8,7 +8,7 @@
 #include "tests/support/checks.h"
 #include "tests/support/slots.h"
 #include "tests/support/test_archive.h"
-#include "tools/interchange/llama_restore.h"
+#include "tools/formats/llama/llama_restore.h"
 
 namespace kvtrie::test {
 namespace {
@@ -148,8 +148,8 @@ Bytes converted(const Slot& source, const Slot& target, uint32_t tokens, uint32_
   TestArchive archive;
   archive.pack("a", source.bytes());
   Archive reading(TestArchive::kPath, archive.files);
-  Workers workers;
-  SessionReader reader(reading, workers);
+  Runtime runtime;
+  SessionReader reader(reading, runtime);
   const StoredState stored =
       StoredState::read(reader, reading.read_session(reading.require_session("a")));
   if (stored.restorable(tokens, window) == 0) return {};
@@ -200,8 +200,8 @@ TEST_CASE("the layout of a stored session is read through its long gaps") {
   TestArchive archive;
   archive.pack("a", file);
   Archive reading(TestArchive::kPath, archive.files);
-  Workers workers;
-  SessionReader reader(reading, workers);
+  Runtime runtime;
+  SessionReader reader(reading, runtime);
   CHECK(StoredState::read(reader, reading.read_session(reading.require_session("a")))
             .state.has_draft);
 }

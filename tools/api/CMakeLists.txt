@@ -1,5 +1,7 @@
-add_library(kvtrie_api OBJECT store.cpp virtual_files.cpp)
-target_link_libraries(kvtrie_api PUBLIC kvtrie_interchange)
+sources_below(sources)
+add_library(kvtrie_api OBJECT ${sources})
+precompile_common_headers(kvtrie_api)
+target_link_libraries(kvtrie_api PUBLIC kvtrie_repository)
 
 # It exports nothing of the libraries inside it. libstdc++ is among them, since a program that links
 # it may have an older one.

@@ -1,9 +1,9 @@
 #pragma once
 
-#include "format/archive_writer.h"
-#include "format/workers.h"
+#include "format/container/archive_writer.h"
+#include "format/runtime/runtime.h"
 #include "tools/api/kvtrie.h"
-#include "tools/interchange/gguf_model.h"
+#include "tools/formats/gguf/gguf_model.h"
 
 namespace kvtrie {
 
@@ -27,7 +27,7 @@ struct Store::State {
   std::filesystem::path path;
   bool is_remote = false;
   std::mutex mutex;
-  Workers workers;
+  Runtime runtime;
   std::unique_ptr<Archive> reader;
   std::optional<FileStatus> status;  // of the file when `reader` was opened
 };

@@ -1,15 +1,15 @@
 #include <algorithm>
 #include <set>
 
-#include "format/profile_file.h"
-#include "format/verify.h"
+#include "format/container/profile_file.h"
+#include "format/session/verify.h"
 #include "tools/api/states.h"
 #include "tools/api/virtual_files.h"
-#include "tools/interchange/cache_view.h"
-#include "tools/interchange/fingerprint.h"
-#include "tools/interchange/gguf_weights.h"
-#include "tools/interchange/importer.h"
-#include "tools/interchange/model_fit.h"
+#include "tools/formats/cache_format.h"
+#include "tools/formats/cache_view.h"
+#include "tools/formats/gguf/fingerprint.h"
+#include "tools/formats/gguf/gguf_weights.h"
+#include "tools/formats/gguf/model_fit.h"
 
 namespace kvtrie {
 namespace {
@@ -32,7 +32,7 @@ ModelIdentity identity_of(const std::optional<Model>& model) {
 Entry entry_of(const SessionInfo& info) {
   return {.name = info.name,
           .format = info.format,
-          .codec = codec_name(info.codec),
+          .codec = std::string(traits(info.codec).name),
           .tokens = info.tokens,
           .source_bytes = info.source_bytes,
           .model_name = info.identity.name,
@@ -43,8 +43,8 @@ Entry entry_of(const SessionInfo& info) {
 CodingOptions coding_of(const AddOptions& options) {
   const auto* const quality = std::ranges::find_if(
       kQualities, [&](const Quality& known) { return options.quality == known.name; });
-  const bool is_lossy = options.codec == codec_name(Codec::kLossy);
-  if (!is_lossy && options.codec != codec_name(Codec::kExact))
+  const bool is_lossy = options.codec == traits(Codec::kLossy).name;
+  if (!is_lossy && options.codec != traits(Codec::kExact).name)
     fail(ErrorKind::kInvalidArgument, "the codec is exact or lossy here, not '{}'", options.codec);
   if (quality == kQualities.end())
     fail(ErrorKind::kInvalidArgument, "the quality is high, medium or low, not '{}'",
@@ -102,8 +102,8 @@ std::vector<ViewLayer> select(const CacheView& view, const Selection& selection)
 }  // namespace
 
 Model Model::of(const fs::path& path) {
-  Workers workers(0);
-  Fingerprinted read = fingerprint_model(path, workers);
+  Runtime runtime(0);
+  Fingerprinted read = fingerprint_model(path, runtime);
   Model model;
   model.state_ = std::make_shared<State>(State{.identity = read.identity(path),
                                                .path = fs::absolute(path),
@@ -122,9 +122,10 @@ std::string Model::fingerprint() const { return to_hex(state_->identity.weights)
 std::string Model::name() const { return state_->identity.name; }
 
 Store::State::State(fs::path where, StoreOptions options)
-    : path(std::move(where)), workers(options.threads) {
+    : path(std::move(where)), runtime(options.threads) {
   if (options.on_progress)
-    workers.set_observer([hear = std::move(options.on_progress)](uint64_t) { hear(); });
+    runtime.progress.listen(
+        {.on_advance = [hear = std::move(options.on_progress)](uint64_t) { hear(); }});
 }
 
 Archive& Store::State::archive() {
@@ -155,9 +156,9 @@ Session Store::State::session(const std::string& name, const std::optional<Model
   if (found.info.identity.is_known() && !found.info.identity.is_same_model(given.identity))
     fail(ErrorKind::kModelMismatch, "'{}' was made by {}, not {}", name,
          found.info.identity.describe(), given.identity.describe());
-  if (given.settings && !given.settings->is_folder && !workers.has_model(given.identity))
-    workers.set_model({.identity = given.identity,
-                       .open = [file = given.path] { return open_gguf_weights(file, {}); }});
+  if (given.settings && !given.settings->is_folder && !runtime.models.has_model(given.identity))
+    runtime.models.offer({.identity = given.identity,
+                          .open = [file = given.path] { return open_gguf_weights(file, {}); }});
   return found;
 }
 
@@ -213,7 +214,7 @@ std::vector<Added> Store::add(std::span<const NewEntry> entries, const AddOption
   const std::unique_ptr<ArchiveWriter> archive = state_->writer(true);
   archive->transact([&] {
     added.clear();
-    SessionWriter writer(*archive, state_->workers, coding);
+    SessionWriter writer(*archive, state_->runtime, coding);
     for (const NewEntry& entry : entries) {
       if (entry.path.empty()) {
         added.push_back(add_one(entry, PiecesSource(entry.pieces), now_ns(), options, writer));
@@ -235,7 +236,7 @@ void Store::remove(std::span<const std::string> names) {
   const std::scoped_lock lock(state_->mutex);
   const std::unique_ptr<ArchiveWriter> archive = state_->writer(false);
   archive->transact([&] {
-    SessionWriter writer(*archive, state_->workers);
+    SessionWriter writer(*archive, state_->runtime);
     for (const std::string& name : std::set(names.begin(), names.end())) writer.remove(name);
   });
 }
@@ -244,12 +245,13 @@ std::optional<Prefix> Store::longest_prefix(std::span<const int32_t> tokens,
                                             const std::optional<Model>& model, bool exact_only) {
   const std::scoped_lock lock(state_->mutex);
   Archive& archive = state_->archive();
-  SessionReader reader(archive, state_->workers);
+  SessionReader reader(archive, state_->runtime);
   const auto usable = [&](const Session& session, uint32_t common) -> uint32_t {
     if (session.info.origin == Origin::kShifted || (exact_only && session.info.has_lossy_past()))
       return 0;
     try {
-      return continuable_tokens(reader, session, common);
+      return format_of(session.info)
+          .restorable_tokens(reader, session, usable_tokens(session.info, common), 0);
     } catch (const Error& error) {
       if (error.kind() != ErrorKind::kCorrupt && error.kind() != ErrorKind::kUnsupported) throw;
       return 0;
@@ -267,7 +269,7 @@ std::vector<int32_t> Store::tokens(const std::string& name, const std::optional<
   const std::scoped_lock lock(state_->mutex);
   const Session session = state_->session(name, model);
   return naming_damage("'" + name + "'", [&] {
-    return SessionReader(*state_->reader, state_->workers).read_tokens(session);
+    return SessionReader(*state_->reader, state_->runtime).read_tokens(session);
   });
 }
 
@@ -275,7 +277,7 @@ Rows Store::read(const std::string& name, const Selection& selection,
                  const std::optional<Model>& model) {
   const std::scoped_lock lock(state_->mutex);
   Session session = state_->session(name, model);
-  SessionReader reader(*state_->reader, state_->workers);
+  SessionReader reader(*state_->reader, state_->runtime);
   const CacheView view(reader, std::move(session), identity_of(model));
   std::vector<ViewLayer> layers = select(view, selection);
   uint64_t size = 0;
@@ -317,7 +319,7 @@ void Store::unpack(const std::string& name, const fs::path& path,
   const std::unique_ptr<File> file = local_file_system().create(path);
   file->allocate(session.info.source_bytes);
   naming_damage("'" + name + "'",
-                [&] { SessionReader(*state_->reader, state_->workers).unpack(session, *file); });
+                [&] { SessionReader(*state_->reader, state_->runtime).unpack(session, *file); });
   file->set_modified(session.info.modified_ns);
   file->publish(true);
 }
@@ -327,11 +329,10 @@ std::vector<std::string> Store::verify() {
   Archive& archive = state_->archive();
   archive.check_index();
   if (archive.health().commits_lost || archive.health().records_lost)
-    fail(ErrorKind::kCorrupt, "{} has lost records; `kvtrie repair` saves the rest",
-         state_->path.string());
+    fail(ErrorKind::kCorrupt, Remedy::kRepair, "{} has lost records", state_->path.string());
   std::vector<std::string> names;
   for (const DamagedSession& damaged :
-       find_damaged(archive, state_->workers, archive.sessions(), VerifyDepth::kContent))
+       find_damaged(archive, state_->runtime, archive.sessions(), VerifyDepth::kContent))
     names.push_back(damaged.name);
   return names;
 }

@@ -2,7 +2,7 @@
 
 #include <atomic>
 
-#include "format/file.h"
+#include "format/os/file.h"
 #include "tools/api/kvtrie.h"
 
 namespace kvtrie {

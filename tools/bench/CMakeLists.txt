@@ -1,5 +1,5 @@
 add_executable(kvtrie_loops loops.cpp peaks_simd.cpp)
-target_link_libraries(kvtrie_loops PRIVATE kvtrie_interchange hwy::hwy nlohmann_json::nlohmann_json)
+target_link_libraries(kvtrie_loops PRIVATE kvtrie_formats hwy::hwy nlohmann_json::nlohmann_json)
 target_compile_definitions(kvtrie_loops PRIVATE
   $<TARGET_PROPERTY:kvtrie_codec,COMPILE_DEFINITIONS>)
 set_source_files_properties(loops.cpp PROPERTIES COMPILE_OPTIONS -O1)

@@ -15,7 +15,7 @@ namespace {
 class Judge {
  public:
   explicit Judge(const std::string& model)
-      : options_{.model = model, .threads = static_cast<int>(workers_.threads())},
+      : options_{.model = model, .threads = static_cast<int>(runtime_.pool.threads())},
         engine_(load_engine(options_)),
         conversation_(*engine_, options_, {}) {}
 
@@ -33,9 +33,9 @@ class Judge {
   Predictions predictions_after(const std::string& path) {
     const auto scratch = ArchiveWriter::draft(path);
     const StoredState stored =
-        pack_for_measuring(*scratch, workers_, *local_file_system().open(path, Access::kRead),
+        pack_for_measuring(*scratch, runtime_, *local_file_system().open(path, Access::kRead),
                            "cache", Rotation::kUnknown);
-    restore_for_measuring(conversation_, *scratch, workers_, stored, stored.cached_tokens,
+    restore_for_measuring(conversation_, *scratch, runtime_, stored, stored.cached_tokens,
                           next_.size());
     return {conversation_, next_};
   }
@@ -63,7 +63,7 @@ class Judge {
             {"margins", margins}};
   }
 
-  Workers workers_{0};
+  Runtime runtime_{0};
   EngineOptions options_;
   std::unique_ptr<Engine> engine_;
   Conversation conversation_;

@@ -6,10 +6,10 @@
 #include <nlohmann/json.hpp>
 
 #include "codec/model/weights.h"
-#include "format/content_hash.h"
-#include "format/row_io.h"
+#include "format/records/content_hash.h"
+#include "format/records/row_io.h"
 #include "tools/bench/peaks.h"
-#include "tools/interchange/importer.h"
+#include "tools/formats/cache_format.h"
 
 namespace kvtrie {
 namespace {

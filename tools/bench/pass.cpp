@@ -9,11 +9,11 @@
 
 #include "codec/model/forward_pass.h"
 #include "codec/predict/float_rows.h"
-#include "format/row_io.h"
+#include "format/records/row_io.h"
 #include "tools/engine/conversation.h"
 #include "tools/engine/stopwatch.h"
-#include "tools/interchange/gguf_weights.h"
-#include "tools/interchange/importer.h"
+#include "tools/formats/cache_format.h"
+#include "tools/formats/gguf/gguf_weights.h"
 
 namespace kvtrie {
 namespace {
@@ -61,7 +61,7 @@ double cache_error(ForwardPass& pass, std::span<const Token> tokens, uint32_t po
 }
 
 nlohmann::json compare(const std::string& path, const std::string& text, int rounds) {
-  const size_t threads = Workers(0).threads();
+  const size_t threads = default_threads();
   const EngineOptions options{.model = path, .threads = static_cast<int>(threads)};
   const std::unique_ptr<Engine> engine = load_engine(options);
   Conversation conversation(*engine, options, {});
@@ -76,7 +76,8 @@ nlohmann::json compare(const std::string& path, const std::string& text, int rou
     result["prefill_seconds"].push_back(
         seconds_for([&] { conversation.append(std::span(all).first(position), [](size_t) {}); }));
     engine->rest();
-    PortableModel model(open_gguf_weights(path), threads);
+    ThreadPool pool(threads);
+    PortableModel model(open_gguf_weights(path), pool);
     ForwardPass pass(model);
     result["pass_seconds"].push_back(seconds_for([&] {
       for (uint32_t first = 0; first < position; first += kMaxBlockRows)

@@ -1,44 +1,7 @@
 find_package(Boost REQUIRED CONFIG COMPONENTS program_options)
 
-add_library(kvtrie_cli
-  cli.cpp
-  cmd_capture.cpp
-  cmd_compact.cpp
-  cmd_copy.cpp
-  cmd_inspect.cpp
-  cmd_label.cpp
-  cmd_list.cpp
-  cmd_pack.cpp
-  cmd_remove.cpp
-  cmd_repair.cpp
-  cmd_resume.cpp
-  cmd_serve.cpp
-  cmd_train.cpp
-  cmd_unpack.cpp
-  cmd_verify.cpp
-  coding_flags.cpp
-  completion.cpp
-  context.cpp
-  conversions.cpp
-  engine_run.cpp
-  html_page.cpp
-  json.cpp
-  layer_costs.cpp
-  measured_commit.cpp
-  measuring.cpp
-  model_flags.cpp
-  names.cpp
-  nearest.cpp
-  new_archive.cpp
-  options.cpp
-  pack_inputs.cpp
-  pack_report.cpp
-  progress.cpp
-  served_model.cpp
-  text.cpp
-  training_text.cpp
-  trie_drawing.cpp
-  unpack_flags.cpp)
+sources_below(sources "^main\\.cpp$")
+add_library(kvtrie_cli ${sources})
 target_compile_definitions(kvtrie_cli PRIVATE KVTRIE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(kvtrie_cli
   PUBLIC kvtrie_engine kvtrie_serve nlohmann_json::nlohmann_json

@@ -4,8 +4,9 @@
 #include <array>
 
 #include "tools/cli/command.h"
-#include "tools/cli/completion.h"
-#include "tools/cli/json.h"
+#include "tools/cli/remedies.h"
+#include "tools/cli/terminal/completion.h"
+#include "tools/cli/terminal/json.h"
 
 namespace kvtrie {
 namespace {
@@ -167,7 +168,7 @@ int run_cli(const std::vector<std::string>& arguments, const Environment& enviro
     return 0;
   } catch (const Error& error) {
     kind = error.kind();
-    message = error.what();
+    message = explain(error, command_line_remedy);
     // Damage is found deep down, where no file has a name.
     const std::string& path = context.archive_path();
     if (kind == ErrorKind::kCorrupt && !path.empty() && message.find(path) == std::string::npos) {

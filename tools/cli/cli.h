@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "format/file.h"
+#include "format/os/file.h"
 
 namespace kvtrie {
 

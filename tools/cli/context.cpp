@@ -1,7 +1,7 @@
 #include "tools/cli/context.h"
 
-#include "tools/cli/json.h"
-#include "tools/cli/text.h"
+#include "tools/cli/terminal/json.h"
+#include "tools/cli/terminal/text.h"
 
 namespace kvtrie {
 
@@ -20,12 +20,9 @@ void Context::declare(Options& options) {
 
 void Context::start() {
   progress_.set_visible(environment_.err_is_terminal && !quiet_);
-  workers_.emplace(threads_);
-  watch_workers();
-}
-
-void Context::watch_workers() {
-  workers().set_observer([this](uint64_t bytes) { progress_.advance(bytes); });
+  runtime_.emplace(threads_);
+  progress().listen({.on_stage = std::bind_front(&ProgressLine::begin, &progress_),
+                     .on_advance = std::bind_front(&ProgressLine::advance, &progress_)});
 }
 
 void Context::print(std::string_view text) {

@@ -2,11 +2,11 @@
 
 #include <nlohmann/json_fwd.hpp>
 
-#include "format/archive_writer.h"
-#include "format/workers.h"
+#include "format/container/archive_writer.h"
+#include "format/runtime/runtime.h"
 #include "tools/cli/cli.h"
-#include "tools/cli/options.h"
-#include "tools/cli/progress.h"
+#include "tools/cli/terminal/options.h"
+#include "tools/cli/terminal/progress_line.h"
 
 namespace kvtrie {
 
@@ -19,13 +19,11 @@ class Context {
   void declare(Options& options);
   // After the flags are parsed.
   void start();
-  // Lets the workers report to the progress line, as they do from the start.
-  void watch_workers();
 
   const Environment& environment() const { return environment_; }
   FileSystem& files() const { return environment_.files; }
-  Workers& workers() { return *workers_; }
-  Progress& progress() { return progress_; }
+  Runtime& runtime() { return *runtime_; }
+  ProgressToken& progress() { return runtime_->progress; }
   bool wants_json() const { return json_; }
 
   // What the command was asked for. The caller has made users' text printable.
@@ -50,12 +48,12 @@ class Context {
 
  private:
   const Environment& environment_;
-  Progress progress_;
+  ProgressLine progress_;
   bool json_ = false;
   bool quiet_ = false;
   size_t threads_ = 0;
   uint64_t session_limit_bytes_ = kDefaultSessionLimitBytes;
-  std::optional<Workers> workers_;
+  std::optional<Runtime> runtime_;
   std::unique_ptr<Archive> archive_;
   std::string archive_path_;
 };

@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "tools/cli/measured_commit.h"
-#include "tools/cli/text.h"
+#include "tools/cli/terminal/text.h"
 #include "tools/engine/stopwatch.h"
-#include "tools/interchange/importer.h"
+#include "tools/formats/cache_format.h"
 
 namespace kvtrie {
 namespace {
@@ -118,8 +118,8 @@ StoredState EngineRun::read_named(Archive& archive, const std::string& name,
   Session session = naming_damage(owner, [&] { return archive.read_session(entry); });
   const ModelIdentity recorded = session.info.identity;
   model_.check_same(session.info);
-  SessionReader reader(archive, context.workers());
-  const bool runs_model = session.info.codec == Codec::kCodedTokens;
+  SessionReader reader(archive, context.runtime());
+  const bool runs_model = !session.info.has_tokens_in_trie();
   if (runs_model) context.progress().begin("decoding the tokens", session.info.source_bytes);
   StoredState stored = StoredState::read(reader, std::move(session));
   if (runs_model) context.progress().end();
@@ -159,7 +159,7 @@ void EngineRun::load_engine(Context& context) {
   engine_options_.model = model_.model().value_or("");
   engine_options_.adapters = model_.adapters();
   engine_options_.rope = model_.rope();
-  engine_options_.threads = static_cast<int>(context.workers().threads());
+  engine_options_.threads = static_cast<int>(context.runtime().pool.threads());
   engine_ = kvtrie::load_engine(engine_options_);
   // A table of learnt positions, as GPT-2 has, cannot be read past its end.
   if (context_tokens() > engine_->trained_tokens() && !engine_->extends_positions()) {
@@ -187,7 +187,7 @@ uint32_t EngineRun::usable(const StoredState& stored, std::span<const Token> pro
 std::optional<StoredState> EngineRun::search(Archive& archive, const ModelIdentity& identity,
                                              Trust trust, std::span<const Token> prompt,
                                              size_t most, Context& context) {
-  SessionReader reader(archive, context.workers());
+  SessionReader reader(archive, context.runtime());
   const auto judge = [&](const Session& session, uint32_t) -> uint32_t {
     if (session.info.origin > trust.origin || (session.info.is_lossy() && !trust.lossy)) {
       passed_over_lossy_ = passed_over_lossy_ || session.info.has_lossy_past();
@@ -256,11 +256,11 @@ Prefill EngineRun::prefill(Archive* archive, const std::optional<StoredState>& s
   result.restored_tokens = stored ? usable(*stored, prompt, most) : 0;
   result.prefilled_tokens = static_cast<uint32_t>(prompt.size()) - result.restored_tokens;
   conversation_->start(static_cast<uint32_t>(prompt.size()) + extra, stored ? &*stored : nullptr);
-  if (stores_ && !no_surprisal_ && store_.coding.codec() < Codec::kTokens)
+  if (stores_ && !no_surprisal_ && traits(store_.coding.codec()).keeps_rows)
     conversation_->record_surprisals();
   if (stored && result.restored_tokens != 0) {
     result.restored_from = stored->session.info.name;
-    SessionReader reader(*archive, context.workers());
+    SessionReader reader(*archive, context.runtime());
     context.progress().begin("restoring", stored->session.info.source_bytes);
     result.restore_seconds =
         seconds_for([&] { conversation_->restore(reader, *stored, result.restored_tokens); });
@@ -271,8 +271,9 @@ Prefill EngineRun::prefill(Archive* archive, const std::optional<StoredState>& s
 }
 
 void EngineRun::append(std::span<const Token> tokens, const char* label, Context& context) {
-  context.progress().begin(label, tokens.size(), Progress::Unit::kTokens);
-  conversation_->append(tokens, [&](size_t count) { context.progress().advance(count); });
+  context.progress().begin(label, tokens.size(), WorkUnit::kTokens);
+  conversation_->append(
+      tokens, [&](size_t count) { context.progress().advance(count, WorkUnit::kTokens); });
   context.progress().end();
 }
 

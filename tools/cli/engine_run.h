@@ -1,8 +1,8 @@
 #pragma once
 
-#include "format/session_writer.h"
-#include "tools/cli/json.h"
-#include "tools/cli/model_flags.h"
+#include "format/session/session_writer.h"
+#include "tools/cli/flags/model_flags.h"
+#include "tools/cli/terminal/json.h"
 #include "tools/engine/conversation.h"
 
 namespace kvtrie {

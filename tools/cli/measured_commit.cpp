@@ -50,7 +50,7 @@ uint64_t commit_measured(EngineRun& run, ArchiveWriter& archive, const PackJob& 
   const auto change = [&](bool is_last) {
     results.clear();
     context.progress().begin("packing", job.total_bytes);
-    SessionWriter writer(archive, context.workers(), run.store_flags().coding.options());
+    SessionWriter writer(archive, context.runtime(), run.store_flags().coding.options());
     for (size_t i = 0; i < job.count; ++i) {
       writer.set_aim(attempts[i].aim);
       results.push_back(job.pack(i, writer));
@@ -61,8 +61,9 @@ uint64_t commit_measured(EngineRun& run, ArchiveWriter& archive, const PackJob& 
       Attempt& attempt = attempts[i];
       const bool is_new = !results[i].was_present || run.store_flags().replace;
       attempt.settled =
-          attempt.settled || !results[i].info.is_lossy() || !results[i].info.is_llama() ||
-          !is_new || settle(run, archive, results[i].info, *job.open(i), is_last, attempt, context);
+          attempt.settled || !results[i].info.is_lossy() ||
+          !is_llama_format(results[i].info.format) || !is_new ||
+          settle(run, archive, results[i].info, *job.open(i), is_last, attempt, context);
       all_settled = all_settled && attempt.settled;
       results[i].measured_kl = attempt.kl;
     }

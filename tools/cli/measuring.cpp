@@ -1,6 +1,6 @@
 #include "tools/cli/measuring.h"
 
-#include "tools/cli/text.h"
+#include "tools/cli/terminal/text.h"
 
 namespace kvtrie {
 namespace {
@@ -13,7 +13,7 @@ void write_on(Conversation& conversation, size_t count, std::vector<Token>& toke
               Context& context) {
   Engine& engine = conversation.engine();
   const auto append = [&](std::span<const Token> some) {
-    conversation.append(some, [&](size_t) { context.progress().advance(0); });
+    conversation.append(some, [&](size_t) { context.progress().check_cancelled(); });
   };
   append(tokens);
   engine.start_sampling({.temperature = 1, .top_p = 1, .min_p = 0, .seed = 1, .ignore_end = true},
@@ -46,24 +46,23 @@ Fidelity measure_session(EngineRun& run, Archive& archive, const std::string& na
   if (next.empty()) fail(ErrorKind::kInvalidArgument, "the text has no tokens; give some, or none");
   next.resize(std::min(next.size(), most));
 
-  context.progress().begin("measuring", judging.original != nullptr ? 0 : count,
-                           Progress::Unit::kTokens);
-  context.workers().set_observer([&](uint64_t) { context.progress().advance(0); });
+  context.progress().begin("measuring", judging.original != nullptr ? 0 : count, WorkUnit::kTokens);
+
   const auto scratch = context.draft((std::filesystem::temp_directory_path() / "kvtrie").string());
   const auto keep = [&](const Source& file) {
-    return pack_for_measuring(*scratch, context.workers(), file, name,
+    return pack_for_measuring(*scratch, context.runtime(), file, name,
                               stored.session.info.identity.rotation);
   };
   if (judging.original == nullptr) {
     conversation.start(static_cast<uint32_t>(count + most), &stored);
     conversation.append(std::span(stored.tokens).first(count),
-                        [&](size_t done) { context.progress().advance(done); });
+                        [&](size_t done) { context.progress().advance(done, WorkUnit::kTokens); });
   }
   const StoredState reference = judging.original != nullptr
                                     ? keep(*judging.original)
                                     : keep(MemorySource(conversation.save()));
   const auto restore = [&](Archive& from, const StoredState& state) {
-    restore_for_measuring(conversation, from, context.workers(), state, count, most);
+    restore_for_measuring(conversation, from, context.runtime(), state, count, most);
   };
   if (!judging.text) {
     restore(*scratch, reference);
@@ -73,7 +72,7 @@ Fidelity measure_session(EngineRun& run, Archive& archive, const std::string& na
   const Predictions expected(conversation, next);
   restore(archive, stored);
   const Predictions found(conversation, next);
-  context.watch_workers();
+
   context.progress().end();
   return compare(expected, found);
 }

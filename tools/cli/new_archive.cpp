@@ -1,7 +1,7 @@
 #include "tools/cli/new_archive.h"
 
-#include "format/rewrite.h"
-#include "format/verify.h"
+#include "format/compact/rewrite.h"
+#include "format/session/verify.h"
 #include "tools/cli/names.h"
 
 namespace kvtrie {
@@ -12,12 +12,12 @@ std::unique_ptr<ArchiveWriter> build_archive(Archive& from, std::span<const Sess
   std::unique_ptr<ArchiveWriter> to = context.draft(path);
   context.progress().begin("copying and verifying", source_bytes_of(from, sessions));
   try {
-    rewrite(from, sessions, *to, context.workers(), recoding);
+    rewrite(from, sessions, *to, context.runtime(), recoding);
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::kCorrupt) throw;
     std::vector<std::string> names;
     for (const DamagedSession& damaged :
-         find_damaged(from, context.workers(), sessions, VerifyDepth::kContent))
+         find_damaged(from, context.runtime(), sessions, VerifyDepth::kContent))
       names.push_back(damaged.name);
     if (names.empty()) throw;
     fail(ErrorKind::kCorrupt,
@@ -32,8 +32,8 @@ std::unique_ptr<ArchiveWriter> build_archive(Archive& from, std::span<const Sess
 std::vector<SessionInfo> uncut_sessions(Archive& archive, std::span<const SessionEntry> sessions,
                                         Context& context) {
   std::vector<SessionInfo> uncut;
-  for (const Session& session : sessions_with_strangers(archive, sessions)) {
-    if (lacks_model(context.workers(), session.info)) uncut.push_back(session.info);
+  for (const Session& session : sessions_with_unused_rows(archive, sessions)) {
+    if (lacks_model(context.runtime(), session.info)) uncut.push_back(session.info);
   }
   return uncut;
 }

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "format/recoding.h"
-#include "tools/cli/model_flags.h"
+#include "format/compact/recoding.h"
+#include "tools/cli/flags/model_flags.h"
 
 namespace kvtrie {
 

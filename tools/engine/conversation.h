@@ -2,10 +2,10 @@
 
 #include <functional>
 
-#include "format/token_index.h"
+#include "format/session/token_index.h"
 #include "tools/engine/engine.h"
 #include "tools/engine/surprisal_record.h"
-#include "tools/interchange/llama_restore.h"
+#include "tools/formats/llama/llama_restore.h"
 
 namespace kvtrie {
 

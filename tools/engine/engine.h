@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "codec/train/sensitivity.h"
-#include "format/cache_layout.h"
-#include "tools/interchange/text_file.h"
+#include "format/records/cache_layout.h"
+#include "tools/formats/text/text_file.h"
 
 namespace kvtrie {
 

@@ -4,8 +4,8 @@
 #include <cmath>
 #include <numeric>
 
-#include "format/session_writer.h"
-#include "tools/interchange/importer.h"
+#include "format/session/session_writer.h"
+#include "tools/formats/cache_format.h"
 
 namespace kvtrie {
 namespace {
@@ -61,30 +61,30 @@ Fidelity compare(const Predictions& reference, const Predictions& other) {
   return result;
 }
 
-void restore_for_measuring(Conversation& conversation, Archive& archive, Workers& workers,
+void restore_for_measuring(Conversation& conversation, Archive& archive, Runtime& runtime,
                            const StoredState& stored, uint32_t count, size_t continuation) {
-  SessionReader reader(archive, workers);
+  SessionReader reader(archive, runtime);
   conversation.start(static_cast<uint32_t>(count + continuation), &stored);
   conversation.restore(reader, stored, count);
 }
 
-Session pack_scratch(ArchiveWriter& scratch, Workers& workers, const Source& file,
+Session pack_scratch(ArchiveWriter& scratch, Runtime& runtime, const Source& file,
                      const std::string& name, Rotation rotation, const CodingOptions& options) {
   Import import = import_file(file);
   import.info.name = name;
   if (import.info.identity.rotation == Rotation::kUnknown) import.info.identity.rotation = rotation;
   scratch.transact([&] {
-    SessionWriter writer(scratch, workers, options);
+    SessionWriter writer(scratch, runtime, options);
     import.pack(file, writer, true);
   });
   return scratch.read_session(scratch.require_session(name));
 }
 
-StoredState pack_for_measuring(ArchiveWriter& scratch, Workers& workers, const Source& file,
+StoredState pack_for_measuring(ArchiveWriter& scratch, Runtime& runtime, const Source& file,
                                const std::string& name, Rotation rotation,
                                const CodingOptions& options) {
-  SessionReader reader(scratch, workers);
-  return StoredState::read(reader, pack_scratch(scratch, workers, file, name, rotation, options));
+  SessionReader reader(scratch, runtime);
+  return StoredState::read(reader, pack_scratch(scratch, runtime, file, name, rotation, options));
 }
 
 }  // namespace kvtrie

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "format/profile_store.h"
+#include "format/trie/profile_store.h"
 #include "tools/engine/conversation.h"
 
 namespace kvtrie {
@@ -45,14 +45,14 @@ struct Fidelity {
 Fidelity compare(const Predictions& reference, const Predictions& other);
 
 // Brings the conversation to the first `count` tokens of a session, with room for a continuation.
-void restore_for_measuring(Conversation& conversation, Archive& archive, Workers& workers,
+void restore_for_measuring(Conversation& conversation, Archive& archive, Runtime& runtime,
                            const StoredState& stored, uint32_t count, size_t continuation);
 
 // Both pack a file into an archive that is there only to be restored from.
-Session pack_scratch(ArchiveWriter& scratch, Workers& workers, const Source& file,
+Session pack_scratch(ArchiveWriter& scratch, Runtime& runtime, const Source& file,
                      const std::string& name, Rotation rotation,
                      const CodingOptions& options = {.level = 1});
-StoredState pack_for_measuring(ArchiveWriter& scratch, Workers& workers, const Source& file,
+StoredState pack_for_measuring(ArchiveWriter& scratch, Runtime& runtime, const Source& file,
                                const std::string& name, Rotation rotation,
                                const CodingOptions& options = {.level = 1});
 

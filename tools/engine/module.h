@@ -4,7 +4,7 @@
 
 #include "codec/train/linear_algebra.h"
 #include "codec/train/regression.h"
-#include "tools/interchange/module_path.h"
+#include "format/os/module_path.h"
 
 namespace kvtrie {
 

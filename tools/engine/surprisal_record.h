@@ -1,6 +1,6 @@
 #pragma once
 
-#include "format/session.h"
+#include "format/records/session.h"
 
 namespace kvtrie {
 

@@ -3,7 +3,8 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(kvtrie_python NB_SUPPRESS_WARNINGS chunk_codec.cpp module.cpp training.cpp)
+sources_below(sources)
+nanobind_add_module(kvtrie_python NB_SUPPRESS_WARNINGS ${sources})
 target_compile_options(nanobind-static PRIVATE -w)
 # Debian's pyconfig.h includes a file in /usr/include, where conda-forge's compiler does not look.
 list(GET Python_INCLUDE_DIRS 0 headers)

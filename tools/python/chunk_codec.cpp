@@ -1,4 +1,4 @@
-#include "format/session_writer.h"
+#include "format/session/session_writer.h"
 #include "tools/api/virtual_files.h"
 #include "tools/python/bindings.h"
 
@@ -33,13 +33,13 @@ CacheLayout layout_of(const std::vector<Group>& groups, uint64_t size_bytes) {
 // Bytes may follow it. One thread at a time may use this.
 class ChunkCodec {
  public:
-  ChunkCodec(int level, size_t threads) : level_(level), workers_(threads) {}
+  ChunkCodec(int level, size_t threads) : level_(level), runtime_(threads) {}
 
   uint64_t encode(const std::string& name, const std::vector<Group>& groups,
                   const Vector<const uint8_t>& chunk, const Vector<uint8_t>& coded) {
     const auto archive = ArchiveWriter::draft(std::make_unique<BufferFile>(span_of(coded), 0));
     archive->transact([&] {
-      SessionWriter(*archive, workers_, {.level = level_})
+      SessionWriter(*archive, runtime_, {.level = level_})
           .pack(MemorySource(span_of(chunk)), layout_of(groups, chunk.size()),
                 {.name = name, .format = "opaque"}, false);
     });
@@ -53,12 +53,12 @@ class ChunkCodec {
     if (!entry || session.info.source_bytes != chunk.size())
       fail(ErrorKind::kCorrupt, "a chunk is damaged, or is not the one that was asked for");
     MemorySink sink(span_of(chunk));
-    SessionReader(archive, workers_).unpack(session, sink);
+    SessionReader(archive, runtime_).unpack(session, sink);
   }
 
  private:
   int level_;
-  Workers workers_;
+  Runtime runtime_;
 };
 
 }  // namespace

@@ -1,6 +1,7 @@
 #include <chrono>
 
 #include "tools/python/bindings.h"
+#include "tools/python/remedies.h"
 
 namespace kvtrie {
 namespace {
@@ -46,7 +47,7 @@ void raise_error(const std::exception_ptr& thrown, void* /*payload*/) {
   } catch (const Error& error) {
     const nb::object type =
         nb::module_::import_("kvtrie._errors").attr("BY_KIND")[static_cast<size_t>(error.kind())];
-    const std::string message = error.what();
+    const std::string message = explain(error, python_remedy);
     const nb::object line =
         nb::steal(PyUnicode_DecodeUTF8(message.data(), std::ssize(message), "backslashreplace"));
     PyErr_SetObject(type.ptr(), line.ptr());

@@ -1,7 +1,7 @@
-#include "format/session_reader.h"
-#include "tools/engine/lossy_training.h"
-#include "tools/engine/model_hints.h"
+#include "format/session/session_reader.h"
 #include "tools/engine/module.h"
+#include "tools/engine/training/lossy_training.h"
+#include "tools/library/model_hints.h"
 #include "tools/python/bindings.h"
 
 namespace kvtrie {
@@ -24,11 +24,11 @@ class PythonModel final : public TrainedModel {
     const nb::gil_scoped_acquire acquire;
     runner_.attr("start")();
   }
-  void restore(Archive& archive, Workers& workers, const Session& session,
+  void restore(Archive& archive, Runtime& runtime, const Session& session,
                size_t /*room*/) override {
     file_.resize(session.info.source_bytes);
     MemorySink sink(file_);
-    SessionReader(archive, workers).unpack(session, sink);
+    SessionReader(archive, runtime).unpack(session, sink);
     const nb::gil_scoped_acquire acquire;
     runner_.attr("restore")(nb::bytes(file_.data(), file_.size()));
   }
@@ -108,7 +108,7 @@ void train_on_sessions(Store& store, const fs::path& output, const std::vector<s
       hints.kv_heads = std::max(session.info.identity.kv_heads,
                                 session.layout.sections.back().planes.front().heads);
   }
-  ProfileTrainer trainer(hints, load_regression(), state.workers);
+  ProfileTrainer trainer(hints, load_regression(), state.runtime);
   for (const Session& session : sessions)
     trainer.add(*state.reader, session, session.info.identity.rotation);
   write_profile(trainer.fit(identity), *file);
@@ -117,17 +117,15 @@ void train_on_sessions(Store& store, const fs::path& output, const std::vector<s
 void train_on_text(const fs::path& output, const Model& model, const std::vector<RopeFields>& ropes,
                    nb::handle runner, const std::vector<std::vector<Token>>& passages,
                    bool is_lossy, size_t threads) {
-  Workers workers(threads);
-  workers.set_observer([](uint64_t) { check_signals(); });
+  Runtime runtime(threads);
+  runtime.progress.listen({.on_advance = [](uint64_t) { check_signals(); }});
   const std::unique_ptr<File> file = local_file_system().create(output);
-  ProfileTrainer trainer(hints_for(model, ropes), load_regression(), workers);
+  ProfileTrainer trainer(hints_for(model, ropes), load_regression(), runtime);
   PythonModel trained(runner);
   std::optional<LossyTraining> lossy;
   if (is_lossy) {
-    lossy.emplace(trained, trainer, load_linear_algebra(workers.threads()), passages, output,
-                  workers,
-                  TrainingProgress{.begin = [](const char*, uint64_t) {},
-                                   .advance = [](uint64_t) { check_signals(); }});
+    lossy.emplace(trained, trainer, load_linear_algebra(runtime.pool.threads()), passages, output,
+                  runtime);
   }
   add_passages(trained, passages, trainer, lossy ? &*lossy : nullptr);
   ProfileFile profile = trainer.fit(Inside::of(model).identity);

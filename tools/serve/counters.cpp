@@ -31,7 +31,7 @@ bool Counters::attempt(std::string_view outcome, const std::function<void()>& wo
   } catch (const std::exception& error) {
     const auto* const ours = dynamic_cast<const Error*>(&error);
     if (ours != nullptr && ours->kind() == ErrorKind::kInterrupted) throw;
-    warn(fmt::format("{}: {}", outcome, error.what()));
+    warn(fmt::format("{}: {}", outcome, explain(error, wording_)));
     return false;
   }
 }

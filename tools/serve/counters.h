@@ -7,6 +7,8 @@
 #include <string>
 #include <vector>
 
+#include "codec/error.h"
+
 namespace kvtrie {
 
 enum class Counter : uint8_t {
@@ -30,7 +32,8 @@ class Counters {
  public:
   using Line = std::function<void(std::string_view)>;
 
-  Counters(Line note, Line warn) : note_(std::move(note)), warn_(std::move(warn)) {}
+  Counters(Line note, Line warn, RemedyWording wording)
+      : note_(std::move(note)), warn_(std::move(warn)), wording_(wording) {}
 
   template <class Number>
   void add(Counter counter, Number amount) {
@@ -53,6 +56,7 @@ class Counters {
  private:
   Line note_;
   Line warn_;
+  RemedyWording wording_;
   std::array<std::atomic<double>, static_cast<size_t>(Counter::kRestarts) + 1> values_{};
 };
 

@@ -2,9 +2,9 @@
 
 #include <thread>
 
-#include "format/eviction.h"
-#include "format/rewrite.h"
-#include "format/verify.h"
+#include "format/compact/rewrite.h"
+#include "format/session/verify.h"
+#include "tools/library/eviction.h"
 
 namespace kvtrie {
 namespace {
@@ -46,12 +46,13 @@ std::optional<Match> SessionStore::find(const ServerTraits& server, std::span<co
                                         uint32_t least) {
   if (tokens.size() < least || !local_file_system().status(options_.path)) return std::nullopt;
   auto archive = std::make_unique<Archive>(options_.path);
-  SessionReader reader(*archive, workers_);
+  SessionReader reader(*archive, runtime_);
   std::optional<StoredState> best;
   uint32_t supplied = least - 1;
   const auto judge = [&](const Session& session, uint32_t common) -> uint32_t {
     if (common <= supplied) return common;  // which ends the search along this branch
-    if (!session.info.is_llama() || !trusts(session.info) || rejected_.contains(session.info.name))
+    if (!is_llama_format(session.info.format) || !trusts(session.info) ||
+        rejected_.contains(session.info.name))
       return 0;
     try {
       StoredState stored = StoredState::read(reader, session);
@@ -90,7 +91,7 @@ std::unique_ptr<ArchiveWriter> SessionStore::open(std::chrono::milliseconds pati
     } catch (const Error&) {
       if (!taken || std::chrono::steady_clock::now() >= deadline) throw;
     }
-    workers_.advance(0);
+    runtime_.progress.check_cancelled();
     std::this_thread::sleep_for(20ms);
   }
 }
@@ -106,7 +107,7 @@ std::string SessionStore::add(ArchiveWriter& archive, const Source& file, Import
   info.labels = options_.labels;
   if (is_bounded()) archive.set_size_limit(std::min(share(kLargestShare), beside(file.size())));
   counters_.add(Counter::kArchiveBytes, archive.transact([&] {
-    SessionWriter(archive, workers_, options_.coding).pack(file, import.layout, info, true);
+    SessionWriter(archive, runtime_, options_.coding).pack(file, import.layout, info, true);
     for (const auto& [name, use] : uses_) {
       if (archive.find_session(name))
         archive.put_use(name,
@@ -144,7 +145,7 @@ void SessionStore::shrink(std::unique_ptr<ArchiveWriter> archive, uint64_t file_
   const Footprint footprint = measure_footprint(*archive, kept);
   uint64_t remaining = footprint.size_bytes();
   std::set<std::string> evicted(footprint.unreadable.begin(), footprint.unreadable.end());
-  for (const Eviction& eviction : eviction_order(*archive, workers_, footprint, pinned, now_s())) {
+  for (const Eviction& eviction : eviction_order(*archive, runtime_, footprint, pinned, now_s())) {
     if (remaining <= target) break;
     evicted.insert(eviction.name);
     remaining = eviction.remaining_bytes;
@@ -166,17 +167,17 @@ void SessionStore::shrink(std::unique_ptr<ArchiveWriter> archive, uint64_t file_
     return copy;
   };
   std::unique_ptr<ArchiveWriter> fresh = draft();
-  if (!survives_damage([&] { rewrite(*archive, kept, *fresh, workers_); })) {
+  if (!survives_damage([&] { rewrite(*archive, kept, *fresh, runtime_); })) {
     // Otherwise one damaged session would stop every save from now on.
     for (const DamagedSession& damaged :
-         find_damaged(*archive, workers_, kept, VerifyDepth::kContent)) {
+         find_damaged(*archive, runtime_, kept, VerifyDepth::kContent)) {
       if (pinned.contains(damaged.name)) continue;
       counters_.warn(fmt::format("'{}' is damaged, and is evicted", damaged.name));
       count += std::erase_if(kept,
                              [&](const SessionEntry& entry) { return entry.name == damaged.name; });
     }
     fresh = draft();
-    rewrite(*archive, kept, *fresh, workers_);
+    rewrite(*archive, kept, *fresh, runtime_);
   }
   fresh->copy_permissions_of(path);
   fresh->publish(true);

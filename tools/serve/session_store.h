@@ -2,10 +2,10 @@
 
 #include <set>
 
-#include "format/session_writer.h"
-#include "tools/interchange/importer.h"
+#include "format/session/session_writer.h"
+#include "tools/formats/import.h"
 #include "tools/serve/counters.h"
-#include "tools/serve/server_traits.h"
+#include "tools/serve/llama/server_traits.h"
 
 namespace kvtrie {
 
@@ -27,8 +27,8 @@ struct Match {
 // on it meanwhile. One thread at a time may use it.
 class SessionStore {
  public:
-  SessionStore(StoreOptions options, Workers& workers, Counters& counters)
-      : options_(std::move(options)), workers_(workers), counters_(counters) {}
+  SessionStore(StoreOptions options, Runtime& runtime, Counters& counters)
+      : options_(std::move(options)), runtime_(runtime), counters_(counters) {}
 
   // The session that supplies the most of the tokens to this server, if that is at least `least`.
   std::optional<Match> find(const ServerTraits& server, std::span<const Token> tokens,
@@ -64,7 +64,7 @@ class SessionStore {
   bool trusts(const SessionInfo& info) const;
 
   StoreOptions options_;
-  Workers& workers_;
+  Runtime& runtime_;
   Counters& counters_;
   std::set<std::string> rejected_;
   std::map<std::string, Use> uses_;

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "format/token_index.h"
+#include "format/session/token_index.h"
 
 namespace kvtrie {
 namespace {

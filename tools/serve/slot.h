@@ -1,8 +1,8 @@
 #pragma once
 
-#include "tools/serve/reply_counts.h"
-#include "tools/serve/server_traits.h"
-#include "tools/serve/slot_request.h"
+#include "tools/serve/llama/reply_counts.h"
+#include "tools/serve/llama/server_traits.h"
+#include "tools/serve/llama/slot_request.h"
 #include "tools/serve/turns.h"
 
 namespace kvtrie {

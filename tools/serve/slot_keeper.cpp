@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "tools/serve/slot_file.h"
+#include "tools/serve/llama/slot_file.h"
 
 namespace kvtrie {
 namespace {
@@ -45,16 +45,16 @@ class SlotKeeper::Shift {
   SlotKeeper& keeper_;
 };
 
-SlotKeeper::SlotKeeper(KeeperOptions options, SessionStore& store, Workers& workers,
+SlotKeeper::SlotKeeper(KeeperOptions options, SessionStore& store, Runtime& runtime,
                        Counters& counters)
     : options_(std::move(options)),
       store_(store),
-      workers_(workers),
+      runtime_(runtime),
       counters_(counters),
       client_(options_.upstream) {
-  workers_.set_observer([this](uint64_t) {
+  runtime_.progress.listen({.on_advance = [this](uint64_t) {
     if (is_abandoned_ && is_abandoned_()) fail(ErrorKind::kInterrupted, "interrupted");
-  });
+  }});
   SlotFile::remove_strays(options_.slot_folder);
 }
 
@@ -155,7 +155,7 @@ void SlotKeeper::start_afresh(const ServerProps& props) {
     const ServerTraits& server =
         mover_
             .emplace(ServerTraits::probe(client_, options_.slot_folder, props, std::move(model)),
-                     client_, options_.slot_folder, store_, workers_, counters_,
+                     client_, options_.slot_folder, store_, runtime_, counters_,
                      [this] { collect(); })
             .server();
     counters_.note(fmt::format("caching {} slot(s) of {}, as ggsq {}{}", props.slots,

@@ -34,7 +34,7 @@ struct Flight {
 // time, in order, and whoever has the turn owns all state here. Any thread may call it.
 class SlotKeeper {
  public:
-  SlotKeeper(KeeperOptions options, SessionStore& store, Workers& workers, Counters& counters);
+  SlotKeeper(KeeperOptions options, SessionStore& store, Runtime& runtime, Counters& counters);
 
   // Gets to know the server, if it answers without a key. Throws if its slots cannot be cached.
   void attach();
@@ -67,7 +67,7 @@ class SlotKeeper {
 
   KeeperOptions options_;
   SessionStore& store_;
-  Workers& workers_;
+  Runtime& runtime_;
   Counters& counters_;
   Turns turns_;
   Abandoned is_abandoned_;  // the turn's holder's

@@ -4,8 +4,8 @@
 #include <utility>
 
 #include "tools/engine/stopwatch.h"
-#include "tools/serve/row_check.h"
-#include "tools/serve/slot_file.h"
+#include "tools/serve/llama/row_check.h"
+#include "tools/serve/llama/slot_file.h"
 
 namespace kvtrie {
 namespace {
@@ -41,13 +41,13 @@ uint32_t least_reuse_of(const Match& match, const EngineDialect& engine) {
 }  // namespace
 
 SlotMover::SlotMover(ServerTraits server, const LlamaClient& client, std::filesystem::path folder,
-                     SessionStore& store, Workers& workers, Counters& counters,
+                     SessionStore& store, Runtime& runtime, Counters& counters,
                      std::function<void()> catch_up)
     : server_(std::move(server)),
       client_(client),
       folder_(std::move(folder)),
       store_(store),
-      workers_(workers),
+      runtime_(runtime),
       counters_(counters),
       catch_up_(std::move(catch_up)),
       slots_(server_.props.slots) {}
@@ -232,7 +232,7 @@ void SlotMover::write(Match& match, const SlotDialect& dialect, SlotFile& file) 
     counters_.add(Counter::kSlotFileBytes, size);
     return file.file();
   };
-  SessionReader reader(*match.archive, workers_);
+  SessionReader reader(*match.archive, runtime_);
   const StoredState& stored = match.stored;
   // Only the very file has a draft model's state. Its checkpoints are better left in the archive.
   if (stored.state.has_draft && match.tokens == stored.tokens.size() &&

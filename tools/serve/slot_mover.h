@@ -20,7 +20,7 @@ class SlotMover {
   // Calls go through `client`, which the caller may change meanwhile. `catch_up` records the
   // replies that have ended since it was last called.
   SlotMover(ServerTraits server, const LlamaClient& client, std::filesystem::path folder,
-            SessionStore& store, Workers& workers, Counters& counters,
+            SessionStore& store, Runtime& runtime, Counters& counters,
             std::function<void()> catch_up);
 
   // Stores what a server that is new to the proxy has in a slot.
@@ -56,7 +56,7 @@ class SlotMover {
   const LlamaClient& client_;
   std::filesystem::path folder_;
   SessionStore& store_;
-  Workers& workers_;
+  Runtime& runtime_;
   Counters& counters_;
   std::function<void()> catch_up_;
   std::vector<Slot> slots_;

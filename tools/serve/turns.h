@@ -4,7 +4,7 @@
 #include <list>
 #include <mutex>
 
-#include "tools/serve/http.h"
+#include "tools/serve/http/http.h"
 
 namespace kvtrie {
 

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+
+namespace kvtrie {
+
+// What a user can do about an error or a warning. The code that finds the trouble knows no flags
+// or arguments, so it names one of these, and each front end words it in a remedies.cpp of its own.
+enum class Remedy : uint8_t {
+  kNone,
+  // Names and outputs.
+  kListSessions,
+  kReplaceSession,
+  kOverwriteFile,
+  kCopyInto,
+  // Models.
+  kGiveModel,
+  kGiveItsSettings,
+  kRecordModel,
+  kGiveHeads,
+  kGiveRotation,
+  kGiveRotationOff,
+  kLeaveOutRotation,
+  kGiveItsCacheTypes,
+
+  // Codecs and conversions.
+  kTrainProfile,
+  kTrainLossyProfile,
+  kChooseCodecWithoutModel,
+  kShortenPrefix,
+  kConvertToTensors,
+  // Trust.
+  kTrustLossy,
+  kTrustUnrecorded,
+  // Damage.
+  kRepair,
+  kHealOrRepair,
+  // Space.
+  kCompact,
+  kCompactWithModel,
+  kRecodeBeforeEvicting,
+  kRaiseSessionLimit,
+  kRaiseSizeLimit,
+  kFreeSpace,
+};
+
+}  // namespace kvtrie

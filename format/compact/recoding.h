@@ -1,0 +1,47 @@
+#pragma once
+
+#include <set>
+
+#include "format/trie/profile_store.h"
+
+namespace kvtrie {
+
+// The sessions that a rewrite cannot copy, but must decode and pack again: those that change their
+// codec, and those whose modelled segments are to be cut.
+
+struct Recoding {
+  CodingOptions options;
+  std::optional<std::set<std::string>> only;  // the sessions that it is for, if not all
+};
+
+enum class Conversion : uint8_t {
+  kNone,  // it is not asked for, or the session has that codec or no cache
+  kWanted,
+  kRowsAreGone,  // it is lossy, or has only tokens
+  kUnfit,        // the codec cannot take such a cache
+  kNoBasis,
+  kNoModel,
+};
+
+// What becomes of the session's codec.
+Conversion conversion_of(Archive& archive, Runtime& runtime, const Recoding& recoding,
+                         const Session& session);
+
+// Those that end in, or branch from, a modelled segment whose last rows none of the sessions uses.
+// Only their model can cut such rows away.
+std::vector<Session> sessions_with_unused_rows(Archive& archive,
+                                               std::span<const SessionEntry> sessions);
+
+struct Repacking {
+  Session session;
+  CodingOptions options;
+};
+
+// The longest goes first, so that the others find their rows in its long segments.
+std::vector<Repacking> plan_repacking(Archive& archive, Runtime& runtime,
+                                      std::span<const SessionEntry> sessions,
+                                      const Recoding* recoding);
+// Inside a transaction.
+void repack(Archive& from, std::span<const Repacking> plan, ArchiveWriter& to, Runtime& runtime);
+
+}  // namespace kvtrie

@@ -1,0 +1,248 @@
+#include "format/compact/rewrite.h"
+
+#include <algorithm>
+#include <set>
+
+#include "format/compact/rewrite_plan.h"
+#include "format/session/session_writer.h"
+#include "format/session/verify.h"
+
+namespace kvtrie {
+namespace {
+
+// A new segment is assembled this much at a time. An old block of few rows holds every plane, and
+// is decoded once for each such part.
+constexpr size_t kAssemblyBytes = size_t{16} << 20;
+
+using Group = RewritePlan::Group;
+using Strand = RewritePlan::Strand;
+
+std::vector<BandRun> parts_of(const OpenSegment& segment) {
+  std::vector<BandRun> parts;
+  size_t size_bytes = kAssemblyBytes;
+  for (size_t b = 0; b < segment.bands.size(); ++b) {
+    if (size_bytes + segment.bands[b].shape.size_bytes() > kAssemblyBytes) {
+      parts.push_back({.first = b, .end = b});
+      size_bytes = 0;
+    }
+    size_bytes += segment.bands[b].shape.size_bytes();
+    ++parts.back().end;
+  }
+  return parts;
+}
+
+class Rewrite {
+ public:
+  Rewrite(Archive& from, ArchiveWriter& to, Runtime& runtime, const CodingOptions* recoding)
+      : from_(from), to_(to), runtime_(runtime), recoding_(recoding), plan_(from, recoding) {}
+
+  void run(std::span<const SessionEntry> sessions) {
+    // The longest session first, so that merged segments follow its path.
+    std::vector<std::pair<uint64_t, const SessionEntry*>> by_size;
+    for (const SessionEntry& entry : sessions)
+      by_size.emplace_back(from_.read_info(entry).source_bytes, &entry);
+    std::ranges::stable_sort(by_size, std::greater(), [](const auto& pair) { return pair.first; });
+    for (const auto& [size, entry] : by_size) {
+      const Session session = from_.read_session(*entry);
+      plan_.mark(session);
+      for (const std::vector<Chunk>& chunks : session.chunks) {
+        for (const Chunk& chunk : chunks) copied_.insert(chunk.block);
+      }
+      runtime_.progress.check_cancelled();
+    }
+    groups_ = plan_.make_groups();
+    copy_profiles();
+    write_blocks(false);
+    write_blocks(true);
+    for (Group& group : groups_) {
+      group.segment.parent = trie_place(group.parent);
+      group.segment.coding.base = trie_place(group.base);
+      ids_.push_back(to_.put_segment(group.segment));
+    }
+    SessionWriter writer(to_, runtime_);
+    for (const SessionEntry& entry : sessions) {
+      Session session = from_.read_session(entry);
+      for (std::vector<Span>& spans : session.spans) {
+        for (Span& span : spans) span.end = trie_place(plan_.new_place(span.end));
+      }
+      writer.put(session);
+      if (const Use use = from_.read_use(entry.name); use.count != 0) to_.put_use(entry.name, use);
+    }
+  }
+
+ private:
+  // The parts of a new segment that one thread makes.
+  struct Assembly {
+    Group* group;
+    std::shared_ptr<const OpenSegment> open;
+    std::vector<BandRun> parts;
+  };
+
+  TriePlace trie_place(RewritePlan::NewPlace place) const {
+    return place.rows == 0 ? TriePlace()
+                           : TriePlace{.segment = ids_[place.group], .rows = place.rows};
+  }
+
+  // Those that are used, in the order in which they were stored, since the last is the choice.
+  void copy_profiles() {
+    const ProfileFile* const given = recoding_ != nullptr ? recoding_->profile : nullptr;
+    std::set<Digest> used;
+    for (const Group& group : groups_) {
+      if (group.segment.coding.profile) used.insert(group.segment.coding.profile);
+    }
+    const bool uses_given = given != nullptr && used.erase(given->id()) != 0;
+    std::vector<Digest> ids(used.begin(), used.end());
+    std::ranges::sort(
+        ids, {}, [&](Digest id) { return from_.find_profile(id).value_or(RecordHeader()).offset; });
+    for (const Digest id : ids) {
+      const Profile profile = from_.read_profile(id);
+      for (const StoredPredictor& predictor : profile.predictors) {
+        for (const Chunk& chunk : predictor.chunks) spare_.insert(chunk.block);
+      }
+      to_.put_profile(profile);
+    }
+    if (uses_given) store_profile(to_, runtime_, *given);
+  }
+
+  std::shared_ptr<const OpenSegment> open(Group& group) const {
+    std::shared_ptr<const OpenSegment> base;
+    if (group.base.rows != 0)
+      base = std::make_shared<const OpenSegment>(groups_[group.base.group].segment, group.shapes(),
+                                                 nullptr);
+    group.segment.coding.base.rows = group.base.rows;
+    return std::make_shared<const OpenSegment>(group.segment, group.shapes(), std::move(base));
+  }
+
+  // Bases first, since a near-copy's blocks depend on theirs.
+  void write_blocks(bool near_copies) {
+    std::vector<Assembly> assemblies;
+    for (Group& group : groups_) {
+      if ((group.base.rows != 0) != near_copies) continue;
+      const RewritePlan::OldSegment& old = *group.strands.front().old;
+      group.segment.bands = keeps_blocks(group.segment.coding)
+                                ? old.segment->bands
+                                : plan_bands(group.shapes(), group.segment.rows);
+      const std::shared_ptr<const OpenSegment> fresh = open(group);
+      if (group.strands.size() == 1 && fresh->rows() == old.open->rows() &&
+          fresh->bands.front().chain == old.open->bands.front().chain &&
+          (fresh->is_chain() || recoding_ == nullptr)) {
+        group.segment.bands = old.segment->bands;
+        for (const Band& band : group.segment.bands) copied_.insert(band.block);
+      } else if (fresh->is_chain() || old.open->is_chain()) {
+        assemblies.push_back({.group = &group, .open = fresh, .parts = parts_of(*fresh)});
+      } else {
+        for (const BandRun part : parts_of(*fresh))
+          assemblies.push_back({.group = &group, .open = fresh, .parts = {part}});
+      }
+    }
+    copy_blocks();
+    runtime_.workers.run(assemblies.size(), [&](size_t a, Workspace& space) {
+      if (assemblies[a].open->coding.lossy) return carry_lossy(assemblies[a], space);
+      assemble(assemblies[a], space);
+    });
+  }
+
+  // In the order in which they lie, which keeps a session's blocks together.
+  void copy_blocks() {
+    std::vector<std::pair<uint64_t, Digest>> blocks;
+    for (const auto* const ids : {&copied_, &spare_}) {
+      for (const Digest id : *ids)
+        blocks.emplace_back(from_.find_block(id).value_or(RecordHeader()).offset, id);
+    }
+    std::ranges::sort(blocks);
+    runtime_.workers.run(blocks.size(), [&](size_t b, Workspace& space) {
+      const Digest id = blocks[b].second;
+      if (!copied_.contains(id) && !has_good_block(from_, id, space)) return;
+      if (to_.claim_block(id)) to_.append_block(id, from_.read_block(id, space.coded));
+      runtime_.progress.check_cancelled();
+    });
+    copied_.clear();
+    spare_.clear();
+  }
+
+  // Its codes stay as they are. Its id changes with its last rows, or with its base's.
+  void carry_lossy(const Assembly& assembly, Workspace& space) {
+    const OpenSegment& old = *assembly.group->strands.front().old->open;
+    const BandShape& band = assembly.open->bands.front();
+    RowSums sums = SegmentDecoder(from_, old, space).band(0).sums;
+    sums.resize(band.shape.rows);
+    const ByteView coded = space.lossy.shorten(
+        *load_basis(from_, old.coding, band.shape.planes),
+        from_.read_block(old.bands.front().block, space.coded), old.rows(), band.shape.rows);
+    assembly.group->segment.bands.front().block = block_id_of(band.shape, sums, band.chain);
+    store_coded_block(to_, assembly.group->segment.bands.front().block, coded, space);
+    runtime_.progress.check_cancelled();
+  }
+
+  void assemble(const Assembly& assembly, Workspace& space) {
+    Group& group = *assembly.group;
+    const std::vector<BandShape>& bands = assembly.open->bands;
+    SegmentEncoder encoder(to_, *assembly.open,
+                           recoding_ != nullptr ? recoding_->effort() : Effort::kUsual, space);
+    std::optional<SegmentDecoder> decoder;
+    for (const BandRun part : assembly.parts) {
+      const size_t first_plane = bands[part.first].first_plane;
+      std::vector<size_t> starts{0};  // of each plane in `content`
+      for (size_t b = part.first; b < part.end; ++b) {
+        for (size_t p = 0; p < bands[b].shape.planes.size(); ++p)
+          starts.push_back(starts.back() + bands[b].shape.plane_bytes(p));
+      }
+      const ByteSpan content = space.content.take(starts.back());
+      for (const Strand& strand : group.strands) {
+        if (!decoder || group.strands.size() > 1)
+          decoder.emplace(from_, *strand.old->open, space.for_source());
+        for (size_t p = 0; p + 1 < starts.size(); ++p) {
+          const size_t row_bytes = group.shapes()[first_plane + p].row_bytes;
+          std::ranges::copy(
+              decoder->plane(first_plane + p)
+                  .subspan(strand.begin * row_bytes, (strand.end - strand.begin) * row_bytes),
+              &content[starts[p] + strand.offset * row_bytes]);
+        }
+      }
+      for (size_t b = part.first; b < part.end; ++b) {
+        const ByteView bytes = content.subspan(starts[bands[b].first_plane - first_plane],
+                                               bands[b].shape.size_bytes());
+        group.segment.bands[b].block =
+            encoder.store(b, bytes, row_sums_of(bands[b].shape, bands[b].first_plane, bytes));
+        runtime_.progress.check_cancelled();
+      }
+    }
+  }
+
+  Archive& from_;
+  ArchiveWriter& to_;
+  Runtime& runtime_;
+  const CodingOptions* recoding_;
+  RewritePlan plan_;
+  std::span<Group> groups_;
+  std::vector<Digest> ids_;  // of the groups' segments
+  // The blocks that wait to be copied. A bad one of a profile is left out: if a session needs it,
+  // the check at the end says so.
+  std::unordered_set<Digest, DigestHash> copied_;
+  std::unordered_set<Digest, DigestHash> spare_;
+};
+
+}  // namespace
+
+void rewrite(Archive& from, std::span<const SessionEntry> sessions, ArchiveWriter& to,
+             Runtime& runtime, const Recoding* recoding) {
+  const std::vector<Repacking> repacked = plan_repacking(from, runtime, sessions, recoding);
+  std::set<std::string> names;
+  for (const Repacking& one : repacked) names.insert(one.session.info.name);
+  std::vector<SessionEntry> kept(sessions.begin(), sessions.end());
+  std::erase_if(kept, [&](const SessionEntry& entry) { return names.contains(entry.name); });
+  const bool recodes_rows = recoding != nullptr && !recoding->only &&
+                            recoding->options.codec.value_or(Codec::kExact) == Codec::kExact;
+  to.transact([&] {
+    Rewrite(from, to, runtime, recodes_rows ? &recoding->options : nullptr).run(kept);
+    repack(from, repacked, to, runtime);
+  });
+  const std::vector<DamagedSession> damaged =
+      find_damaged(to, runtime, to.sessions(), VerifyDepth::kContent);
+  if (!damaged.empty()) {
+    fail(ErrorKind::kCorrupt, "the copy of '{}' failed its check: {}", damaged.front().name,
+         damaged.front().cause);
+  }
+}
+
+}  // namespace kvtrie

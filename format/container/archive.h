@@ -1,0 +1,117 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <unordered_map>
+
+#include "format/container/header.h"
+#include "format/container/index.h"
+#include "format/container/part_cache.h"
+#include "format/container/record.h"
+#include "format/records/limits.h"
+#include "format/records/profile.h"
+#include "format/records/session.h"
+
+namespace kvtrie {
+
+// Where a live session's record lies.
+struct SessionEntry {
+  std::string name;
+  uint64_t offset = 0;
+};
+
+// What an archive has been found to suffer from, apart from damage to its sessions.
+struct Health {
+  bool slot_damaged = false;   // harmless: the other slot serves, and the next commit mends it
+  bool commits_lost = false;   // the file is cut short, or both slots are gone
+  bool index_rebuilt = false;  // from the records
+  bool records_lost = false;   // and some records of sessions or removals were not among them
+};
+
+// One committed state of an archive. A reader takes no lock, and later commits and compactions do
+// not disturb it. Blocks and profiles may be read from several threads.
+class Archive {
+ public:
+  explicit Archive(std::unique_ptr<File> file);
+  explicit Archive(const std::filesystem::path& path, FileSystem& system = local_file_system())
+      : Archive(system.open(path, Access::kRead)) {}
+  virtual ~Archive() = default;
+
+  const std::filesystem::path& path() const { return file_->path(); }
+  const File& file() const { return *file_; }
+  uint64_t size_bytes() const { return end_; }
+  const Health& health() const { return health_; }
+
+  // By name.
+  std::vector<SessionEntry> sessions();
+  std::optional<SessionEntry> find_session(Digest key);
+  std::optional<SessionEntry> find_session(std::string_view name) {
+    return find_session(session_key(name));
+  }
+  // Throws if there is none.
+  SessionEntry require_session(std::string_view name);
+
+  SessionInfo read_info(const SessionEntry& entry);
+  Session read_session(const SessionEntry& entry);
+  // Zero if there is no record, or a damaged one.
+  Use read_use(std::string_view name);
+  std::shared_ptr<const Segment> read_segment(Digest id);
+
+  // Where the block lies, if it is there and its header is sound.
+  std::optional<RecordHeader> find_block(Digest id);
+  ByteView read_block(Digest id, Scratch<uint8_t>& scratch);
+
+  // Where its record lies, if it is there and its header is sound.
+  std::optional<RecordHeader> find_profile(Digest id);
+  Profile read_profile(Digest id);
+  std::vector<Digest> profiles();
+  PredictorCache& predictors() { return predictors_; }
+  BasisCache& bases() { return bases_; }
+
+  std::optional<std::string> look_up(IndexTable table, Digest key);
+  Index& index() { return index_; }
+  // Reads every node; if one is damaged, rebuilds the index.
+  void check_index();
+  // In memory. The table of tokens is left empty, for TokenIndex to fill.
+  void rebuild_index();
+
+  void set_session_limit(uint64_t size_bytes) { session_limit_bytes_ = size_bytes; }
+  void check_session_limit(const SessionInfo& info) const;
+  // Lets sessions be read that a lost record may have replaced or removed. False if there are none.
+  bool accept_doubtful_sessions() { return std::exchange(doubtful_before_, 0) != 0; }
+
+ protected:
+  // Enters a record in the index. Only segments, sessions and profiles need their payload.
+  void enter(const RecordHeader& header, ByteView payload);
+  // Back to `commit_`, with nothing cached.
+  void reset();
+
+  std::unique_ptr<File> file_;
+  Slots slots_;
+  Commit commit_;
+  std::atomic<uint64_t> end_ = 0;
+  Index index_;
+  std::mutex index_mutex_;
+  // A writer cannot rebuild the index beneath its own changes.
+  bool rebuilds_on_damage_ = true;
+
+ private:
+  Commit last_whole_commit() const;
+  template <class Work>
+  auto with_index(const Work& work);
+  std::optional<RecordHeader> find_record(IndexTable table, RecordKind kind, Digest key);
+  // Of a record whose key is its payload's hash.
+  ByteView hashed_payload(const std::optional<RecordHeader>& header, std::string_view what,
+                          Scratch<uint8_t>& scratch) const;
+  ByteView session_payload(const SessionEntry& entry, Scratch<uint8_t>& scratch);
+
+  Health health_;
+  uint64_t doubtful_before_ = 0;
+  uint64_t session_limit_bytes_ = kDefaultSessionLimitBytes;
+  std::unordered_map<Digest, std::shared_ptr<const Segment>, DigestHash> segments_;
+  PredictorCache predictors_;
+  BasisCache bases_;
+};
+
+}  // namespace kvtrie

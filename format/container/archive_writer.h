@@ -1,0 +1,83 @@
+#pragma once
+
+#include <functional>
+#include <unordered_set>
+
+#include "format/container/archive.h"
+
+namespace kvtrie {
+
+// An archive that can be changed. It holds the writer's lock for as long as it lives, and its
+// reading functions see its own uncommitted changes.
+class ArchiveWriter final : public Archive {
+ public:
+  struct Options {
+    bool create = true;
+    // Called before waiting for another writer. It may throw instead.
+    std::function<void()> on_wait;
+  };
+
+  // An archive that this call creates is removed again if nothing is ever committed to it.
+  static std::unique_ptr<ArchiveWriter> open(const std::filesystem::path& path,
+                                             const Options& options,
+                                             FileSystem& system = local_file_system());
+  // An empty archive that has no name until `publish`.
+  static std::unique_ptr<ArchiveWriter> draft(const std::filesystem::path& path,
+                                              FileSystem& system = local_file_system());
+  static std::unique_ptr<ArchiveWriter> draft(std::unique_ptr<File> empty,
+                                              FileSystem& system = local_file_system());
+  ~ArchiveWriter() override;
+  ArchiveWriter(const ArchiveWriter&) = delete;
+  ArchiveWriter& operator=(const ArchiveWriter&) = delete;
+
+  // Runs `change` and commits what it appended, or throws and leaves the archive as it was. If
+  // the index proves damaged it is rebuilt, and `change` runs a second time. Returns the bytes
+  // added, among which is the header of an archive that this writer created.
+  uint64_t transact(const std::function<void()>& change);
+
+  // For a draft: gives it its name. False if that is taken and `replace` is not set.
+  bool publish(bool replace);
+  void copy_permissions_of(const std::filesystem::path& other) {
+    file_->copy_permissions_of(other);
+  }
+  FileSystem& file_system() const { return system_; }
+  // A change that would make the file larger fails, and `was_full` tells that this is why.
+  void set_size_limit(uint64_t size_bytes) { limit_bytes_ = size_bytes; }
+  bool was_full() const { return was_full_; }
+
+  // The rest belong inside `transact`. Those for blocks may be called from several threads.
+
+  // True for the first caller that asks about this block, who must see to it that a good copy is
+  // stored.
+  bool claim_block(Digest id);
+  void append_block(Digest id, ByteView coded);
+  // Stores the segment unless a good copy is there, and returns its id.
+  Digest put_segment(const Segment& segment);
+  // Its chunks are left to the caller. It becomes the choice for its model.
+  void put_profile(const Profile& profile);
+  // These leave the table of tokens to the caller.
+  void put_session(const Session& session);
+  void remove_session(std::string_view name);
+  void put_use(std::string_view name, Use use);
+
+ private:
+  ArchiveWriter(std::unique_ptr<File> file, FileSystem& system);
+
+  uint64_t attempt(const std::function<void()>& change);
+  void append(RecordKind kind, Digest key, ByteView payload);
+  uint64_t flush_index();
+  void commit();
+  void write_slots(const Commit& commit);
+  void roll_back() noexcept;
+
+  FileSystem& system_;
+  bool remove_if_unused_ = false;
+  bool is_draft_ = false;
+  bool slots_touched_ = false;
+  uint64_t limit_bytes_ = UINT64_MAX;
+  std::atomic<bool> was_full_ = false;
+  Commit pending_;
+  std::unordered_set<Digest, DigestHash> claimed_;
+};
+
+}  // namespace kvtrie

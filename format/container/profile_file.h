@@ -1,0 +1,32 @@
+#pragma once
+
+#include "format/records/profile.h"
+
+namespace kvtrie {
+
+// A profile with its predictors' bytes, as `train` writes it to a .kvp file.
+class ProfileFile {
+ public:
+  ProfileFile(ModelIdentity identity, uint64_t rows);
+  // Throws, naming the file, unless all of it is sound.
+  static ProfileFile read(const File& file);
+
+  void add(SectionKind kind, uint8_t level, Bytes predictor,
+           PredictorRole role = PredictorRole::kExact);
+  void set_calibration(std::vector<Calibration> points);
+  // Returns the size.
+  uint64_t write(Sink& file) const;
+
+  const Profile& profile() const { return profile_; }
+  Digest id() const { return id_; }
+  ByteView predictor_bytes(size_t index) const { return bytes_[index]; }
+
+ private:
+  Profile profile_;
+  Digest id_;
+  std::vector<Bytes> bytes_;
+};
+
+bool has_profile_magic(const Source& file);
+
+}  // namespace kvtrie

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "format/os/file.h"
+#include "format/records/digest.h"
+
+namespace kvtrie {
+
+// Spec, "Records". The values are stored.
+enum class RecordKind : uint8_t {
+  kBlock = 1,
+  kSegment,
+  kSession,
+  kRemoval,
+  kUse,
+  kIndex,
+  kCommit,
+  kProfile
+};
+
+constexpr uint64_t kRecordHeaderBytes = 33;
+
+struct RecordHeader {
+  RecordKind kind = RecordKind::kBlock;
+  uint32_t payload_bytes = 0;
+  Digest key;
+  uint64_t checksum = 0;  // of the payload
+  uint64_t offset = 0;    // of the header
+
+  uint64_t end() const { return offset + kRecordHeaderBytes + payload_bytes; }
+};
+
+void write_record(Sink& file, uint64_t offset, RecordKind kind, Digest key, ByteView payload);
+
+// Empty unless a sound header lies at `offset` and its record stops at or before `end`.
+std::optional<RecordHeader> read_record_header(const Source& file, uint64_t offset, uint64_t end);
+
+// Throws if the payload fails its checksum.
+ByteView read_payload(const Source& file, const RecordHeader& header, Scratch<uint8_t>& scratch);
+
+// Visits, in order, every record before `end` whose header is sound, and steps over whatever lies
+// between them. Returns the number of bytes stepped over.
+uint64_t scan_records(const Source& file, uint64_t end,
+                      const std::function<void(const RecordHeader&)>& visit);
+
+}  // namespace kvtrie

@@ -1,0 +1,72 @@
+#include "format/trie/block_store.h"
+
+#include <algorithm>
+
+namespace kvtrie {
+namespace {
+
+LoadedBlock checked(const BandShape& band, ByteView content) {
+  RowSums sums = row_sums_of(band.shape, band.first_plane, content);
+  if (!digest_matches(block_id_of(band.shape, sums, band.chain), band.block)) {
+    fail(ErrorKind::kCorrupt, "a block does not decode to the content that was stored");
+  }
+  return {.content = content, .sums = std::move(sums)};
+}
+
+}  // namespace
+
+bool has_good_block(Archive& archive, Digest id, Workspace& space) {
+  const std::optional<RecordHeader> stored = archive.find_block(id);
+  return stored && survives_damage([&] { read_payload(archive.file(), *stored, space.coded); });
+}
+
+bool GoodBlocks::have(std::vector<Digest> blocks) {
+  std::erase_if(blocks, [&](Digest id) { return known_.contains(id); });
+  std::atomic<bool> good = true;
+  runtime_.workers.run(blocks.size(), [&](size_t b, Workspace& space) {
+    if (!has_good_block(archive_, blocks[b], space)) good = false;
+  });
+  if (good) known_.insert(blocks.begin(), blocks.end());
+  return good;
+}
+
+void store_block(ArchiveWriter& archive, Digest id, const BlockShape& shape, ByteView content,
+                 Workspace& space, const StoreSettings& settings) {
+  const bool needed = archive.claim_block(id) && !has_good_block(archive, id, space);
+  // A history must see every block.
+  if (!needed && settings.encoder_aids.history == nullptr) return;
+  const ByteView coded =
+      space.encoder.encode(shape, content, settings.encoder_aids, settings.effort);
+  const ByteSpan decoded = space.decoded.take(content.size());
+  if (!survives_damage(
+          [&] { space.decoder.decode(shape, coded, decoded, settings.decoder_aids); }) ||
+      std::memcmp(decoded.data(), content.data(), content.size()) != 0) {
+    fail(ErrorKind::kCorrupt,
+         "a new block did not decode to its input, so nothing was stored; test this machine's "
+         "memory");
+  }
+  if (needed) archive.append_block(id, coded);
+}
+
+LoadedBlock load_block(Archive& archive, const BandShape& band, Workspace& space,
+                       const BlockAids& aids) {
+  const ByteView coded = archive.read_block(band.block, space.coded);
+  const ByteSpan content = space.decoded.take(band.shape.size_bytes());
+  space.decoder.decode(band.shape, coded, content, aids);
+  return checked(band, content);
+}
+
+LoadedBlock load_lossy_block(Archive& archive, const BandShape& band, Workspace& space,
+                             const LossyAids& aids) {
+  const ByteView coded = archive.read_block(band.block, space.coded);
+  const ByteSpan content = space.decoded.take(band.shape.size_bytes());
+  space.lossy.decode(band.shape, coded, content, aids);
+  return checked(band, content);
+}
+
+void store_coded_block(ArchiveWriter& archive, Digest id, ByteView coded, Workspace& space) {
+  if (archive.claim_block(id) && !has_good_block(archive, id, space))
+    archive.append_block(id, coded);
+}
+
+}  // namespace kvtrie

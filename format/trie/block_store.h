@@ -1,0 +1,51 @@
+#pragma once
+
+#include "format/container/archive_writer.h"
+#include "format/records/content_hash.h"
+#include "format/runtime/runtime.h"
+
+namespace kvtrie {
+
+// Blocks into and out of an archive, by content. Any worker thread may call these.
+
+// Whether the block is there with a good checksum.
+bool has_good_block(Archive& archive, Digest id, Workspace& space);
+
+// The same for many at once, from the main thread. It remembers the good ones.
+class GoodBlocks {
+ public:
+  GoodBlocks(Archive& archive, Runtime& runtime) : archive_(archive), runtime_(runtime) {}
+  bool have(std::vector<Digest> blocks);
+
+ private:
+  Archive& archive_;
+  Runtime& runtime_;
+  std::unordered_set<Digest, DigestHash> known_;
+};
+
+struct StoreSettings {
+  Effort effort = Effort::kUsual;
+  BlockAids encoder_aids;
+  BlockAids decoder_aids;
+};
+
+// Makes sure that the archive has a good copy of the block `id`, whose content this is. A new copy
+// is decoded and compared before it is written.
+void store_block(ArchiveWriter& archive, Digest id, const BlockShape& shape, ByteView content,
+                 Workspace& space, const StoreSettings& settings = {});
+
+struct LoadedBlock {
+  ByteView content;  // in the workspace's `decoded`
+  RowSums sums;
+};
+
+// Throws unless the block decodes to content that has its id.
+LoadedBlock load_block(Archive& archive, const BandShape& band, Workspace& space,
+                       const BlockAids& aids = {});
+LoadedBlock load_lossy_block(Archive& archive, const BandShape& band, Workspace& space,
+                             const LossyAids& aids);
+
+// Appends a block that is coded already, unless the archive has a good copy.
+void store_coded_block(ArchiveWriter& archive, Digest id, ByteView coded, Workspace& space);
+
+}  // namespace kvtrie

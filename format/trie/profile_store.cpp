@@ -1,0 +1,200 @@
+#include "format/trie/profile_store.h"
+
+#include <algorithm>
+
+#include "format/trie/block_store.h"
+
+namespace kvtrie {
+namespace {
+
+Digest chosen_profile(Archive& archive, const SectionKind& kind, const ModelIdentity* identity) {
+  const std::optional<std::string> value =
+      archive.look_up(IndexTable::kProfileChoices, kind.choice_key(identity));
+  if (!value) return {};
+  ByteReader in(bytes_of(*value), "the index");
+  return read_digest(in);
+}
+
+// A cache of an unrecorded model takes the latest profile of its shape. One of a known model takes
+// its own, or else one that was fitted with no model recorded.
+Digest find_profile(Archive& archive, const SectionKind& kind, const ModelIdentity& identity) {
+  if (!identity.is_known()) return chosen_profile(archive, kind, nullptr);
+  const Digest own = chosen_profile(archive, kind, &identity);
+  const ModelIdentity unknown;
+  return own ? own : chosen_profile(archive, kind, &unknown);
+}
+
+ByteView join_chunks(Archive& archive, Workers& workers, std::span<const Chunk> chunks,
+                     Scratch<uint8_t>& store) {
+  std::vector<size_t> starts{0};
+  for (const Chunk& chunk : chunks) starts.push_back(starts.back() + chunk.size_bytes);
+  const ByteSpan bytes = store.take(starts.back());
+  workers.run(chunks.size(), [&](size_t c, Workspace& space) {
+    const ChunkShape shape(ElementType::kBytes, chunks[c].size_bytes);
+    std::ranges::copy(
+        load_block(archive, {.shape = shape.block(), .block = chunks[c].block}, space).content,
+        &bytes[starts[c]]);
+  });
+  return bytes;
+}
+
+RunJobs jobs_on(ThreadPool& pool) {
+  return [&pool](size_t count, const std::function<void(size_t)>& job) {
+    pool.run(count, [&](size_t i, size_t /*thread*/) { job(i); });
+  };
+}
+
+// The caller may be a job that is using its workspace, so this has workspaces of its own.
+template <class Read>
+auto read_part(Archive& archive, ThreadPool* shared, const Coding& coding, const Read& read) {
+  ThreadPool alone(1);
+  ThreadPool& pool = shared != nullptr ? *shared : alone;
+  Workers workers(pool);
+  return naming_damage("its profile", [&] {
+    const Profile profile = archive.read_profile(coding.profile);
+    Scratch<uint8_t> store;
+    const ByteView bytes = join_chunks(archive, workers, predictor_chunks(profile, coding), store);
+    return read(bytes, profile.predictors[coding.predictor].kind.widths, jobs_on(pool));
+  });
+}
+
+// Later sessions take an archive's profile unasked, so even the parts that none uses yet must load.
+void check_parts(const ProfileFile& file, Runtime& runtime) {
+  for (size_t p = 0; p < file.profile().predictors.size(); ++p) {
+    const StoredPredictor& part = file.profile().predictors[p];
+    if (part.role == PredictorRole::kExact) {
+      read_predictor(file.predictor_bytes(p), part.kind.widths, jobs_on(runtime.pool));
+    } else {
+      read_basis(file.predictor_bytes(p), part.kind.widths, jobs_on(runtime.pool));
+    }
+  }
+}
+
+}  // namespace
+
+void store_profile(ArchiveWriter& archive, Runtime& runtime, const ProfileFile& file) {
+  for (size_t p = 0; p < file.profile().predictors.size(); ++p) {
+    const std::vector<Chunk>& chunks = file.profile().predictors[p].chunks;
+    runtime.workers.run(chunks.size(), [&](size_t c, Workspace& space) {
+      store_block(archive, chunks[c].block,
+                  ChunkShape(ElementType::kBytes, chunks[c].size_bytes).block(),
+                  file.predictor_bytes(p).subspan(c * kMaxRowBytes, chunks[c].size_bytes), space);
+    });
+  }
+  const auto is_chosen = [&](const StoredPredictor& predictor) {
+    return chosen_profile(archive, predictor.kind, nullptr) == file.id();
+  };
+  if (!std::ranges::all_of(file.profile().predictors, is_chosen) ||
+      !survives_damage([&] { archive.read_profile(file.id()); })) {
+    check_parts(file, runtime);
+    archive.put_profile(file.profile());
+  }
+}
+
+// llama.cpp has rotated quantised caches since before its files began to say so.
+RowOrigin first_origin(const ModelIdentity& identity) {
+  return {.position = 0, .rotated = identity.rotation != Rotation::kOff};
+}
+
+Coding choose_coding(Archive& archive, const CodingOptions& options, const ModelIdentity& identity,
+                     const Section& section) {
+  Coding coding;
+  if (!std::ranges::all_of(section.plane_shapes(), &PlaneShape::predictable)) return coding;
+  const SectionKind kind = SectionKind::of(section);
+  const auto take = [&](Digest id, const Profile& profile) {
+    const std::optional<uint32_t> predictor = profile.predictor_for(kind, options.level);
+    if (!predictor || !profile.serves(identity)) return false;
+    coding = {.profile = id, .predictor = *predictor, .origin = first_origin(identity)};
+    return true;
+  };
+  if (options.profile != nullptr && take(options.profile->id(), options.profile->profile()))
+    return coding;
+  const Digest id = find_profile(archive, kind, identity);
+  const bool sound = id && survives_damage([&] {
+                       if (take(id, archive.read_profile(id))) load_predictor(archive, coding);
+                     });
+  return sound ? coding : Coding();
+}
+
+bool can_be_lossy(const Section& section) {
+  return section.rows != 0 && std::ranges::all_of(section.planes, [](const Plane& plane) {
+           return takes_floats(plane.shape);
+         });
+}
+
+bool can_be_lossy(const CacheLayout& layout) {
+  return std::ranges::any_of(layout.sections,
+                             [](const Section& section) { return can_be_lossy(section); });
+}
+
+std::optional<LossyChoice> choose_lossy(Archive& archive, const CodingOptions& options,
+                                        const ModelIdentity& identity, const Section& section) {
+  if (options.codec != Codec::kLossy || !can_be_lossy(section)) return std::nullopt;
+  const SectionKind kind = SectionKind::of(section);
+  const Digest id =
+      options.profile != nullptr ? options.profile->id() : find_profile(archive, kind, identity);
+  if (!id) return std::nullopt;
+  const Profile profile =
+      options.profile != nullptr ? options.profile->profile() : archive.read_profile(id);
+  LossyChoice choice{.kl = options.max_kl * options.aim};
+  for (const uint32_t basis : profile.bases_for(kind))
+    choice.codings.push_back(
+        {.profile = id, .predictor = basis, .origin = first_origin(identity), .lossy = true});
+  if (choice.codings.empty() || !profile.serves(identity)) return std::nullopt;
+  choice.step_level = step_level_for(profile.calibration, choice.kl);
+  return choice;
+}
+
+bool has_lossy_choice(Archive& archive, const CodingOptions& options, const ModelIdentity& identity,
+                      const CacheLayout& layout) {
+  return std::ranges::any_of(layout.sections, [&](const Section& section) {
+    return choose_lossy(archive, options, identity, section).has_value();
+  });
+}
+
+void refuse_without_basis(std::string_view name) {
+  fail(ErrorKind::kInvalidArgument, Remedy::kTrainLossyProfile,
+       "the lossy codec needs a profile that was trained on text through the model of '{}'", name);
+}
+
+const std::vector<Chunk>& predictor_chunks(const Profile& profile, const Coding& coding) {
+  if (coding.predictor >= profile.predictors.size() ||
+      (profile.predictors[coding.predictor].role != PredictorRole::kExact) != coding.lossy)
+    fail(ErrorKind::kCorrupt, "a segment names a predictor that its profile has not");
+  return profile.predictors[coding.predictor].chunks;
+}
+
+std::shared_ptr<const Predictor> load_predictor(Archive& archive, const Coding& coding,
+                                                ThreadPool* pool) {
+  return archive.predictors().get(coding.profile, coding.predictor,
+                                  [&] { return read_part(archive, pool, coding, read_predictor); });
+}
+
+std::shared_ptr<const LoadedBasis> load_basis(Archive& archive, const Coding& coding,
+                                              std::span<const PlaneShape> planes,
+                                              ThreadPool* pool) {
+  std::shared_ptr<const LoadedBasis> basis =
+      archive.bases().get(coding.profile, coding.predictor,
+                          [&] { return read_part(archive, pool, coding, read_basis); });
+  const auto fits = [&](const BasisPlane& plane) {
+    return plane.width() == planes[plane.index].width();
+  };
+  if (basis->planes.size() != planes.size() || !std::ranges::all_of(basis->planes, fits))
+    fail(ErrorKind::kCorrupt, "a segment's basis is for other planes");
+  return basis;
+}
+
+ProfileFile load_profile(Archive& archive, Digest id) {
+  const Profile profile = archive.read_profile(id);
+  ProfileFile file(profile.identity, profile.rows);
+  Runtime alone;
+  Scratch<uint8_t> store;
+  for (const StoredPredictor& predictor : profile.predictors) {
+    const ByteView bytes = join_chunks(archive, alone.workers, predictor.chunks, store);
+    file.add(predictor.kind, predictor.level, {bytes.begin(), bytes.end()}, predictor.role);
+  }
+  file.set_calibration(profile.calibration);
+  return file;
+}
+
+}  // namespace kvtrie

@@ -1,0 +1,65 @@
+#pragma once
+
+#include "format/container/archive_writer.h"
+#include "format/container/profile_file.h"
+#include "format/runtime/runtime.h"
+
+namespace kvtrie {
+
+// How new rows are to be coded.
+struct CodingOptions {
+  // If it is unset, new sessions are exact, and recoding leaves each in the codec that it has.
+  std::optional<Codec> codec;
+  int level = kDefaultLevel;
+  // Used for the sections that it fits, in place of the archive's choice.
+  const ProfileFile* profile = nullptr;
+  // For the lossy codec: the mean KL divergence to allow, in nats.
+  float max_kl = 0;
+  // The share of that to aim for, by the profile's calibration.
+  float aim = 1;
+
+  Effort effort() const { return level == 1 ? Effort::kFastest : Effort::kUsual; }
+};
+
+// Stores the profile, or heals it, and makes it the archive's choice for its model.
+void store_profile(ArchiveWriter& archive, Runtime& runtime, const ProfileFile& file);
+
+// Of a segment at position 0.
+RowOrigin first_origin(const ModelIdentity& identity);
+
+// For a new segment of this section that begins at position 0. It has no profile if the archive
+// has none for it, or a damaged one.
+Coding choose_coding(Archive& archive, const CodingOptions& options, const ModelIdentity& identity,
+                     const Section& section);
+
+// How a section's new rows are to be coded lossily.
+struct LossyChoice {
+  // For a segment at position 0: with the basis for all rows, and then with each refinement's.
+  std::vector<Coding> codings;
+  float kl = 0;
+  int step_level = 0;
+};
+
+bool can_be_lossy(const Section& section);
+bool can_be_lossy(const CacheLayout& layout);  // in some section
+// Empty if the section cannot be lossy, or no profile has a basis for it.
+std::optional<LossyChoice> choose_lossy(Archive& archive, const CodingOptions& options,
+                                        const ModelIdentity& identity, const Section& section);
+
+// For some section.
+bool has_lossy_choice(Archive& archive, const CodingOptions& options, const ModelIdentity& identity,
+                      const CacheLayout& layout);
+[[noreturn]] void refuse_without_basis(std::string_view name);
+
+// These throw if the predictor is damaged. Any thread may call them.
+const std::vector<Chunk>& predictor_chunks(const Profile& profile, const Coding& coding);
+// A part that is not in the cache yet is loaded on the threads of `pool`, if that is given. The
+// basis must be one for `planes`.
+std::shared_ptr<const Predictor> load_predictor(Archive& archive, const Coding& coding,
+                                                ThreadPool* pool = nullptr);
+std::shared_ptr<const LoadedBasis> load_basis(Archive& archive, const Coding& coding,
+                                              std::span<const PlaneShape> planes,
+                                              ThreadPool* pool = nullptr);
+ProfileFile load_profile(Archive& archive, Digest id);
+
+}  // namespace kvtrie

@@ -1,0 +1,268 @@
+#include <thread>
+
+#include "tools/cli/flags/served_model.h"
+#include "tools/cli/remedies.h"
+#include "tools/cli/terminal/json.h"
+#include "tools/cli/terminal/text.h"
+#include "tools/serve/proxy.h"
+#include "tools/serve/supervisor.h"
+
+namespace kvtrie {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::chrono::milliseconds kTick{50};
+constexpr const char* kLoopback = "127.0.0.1";
+
+// The slot folder of a supervised server, if the user names none.
+class PrivateFolder {
+ public:
+  explicit PrivateFolder(fs::path path) : path_(std::move(path)) {
+    std::error_code error;
+    fs::create_directory(path_, error);
+    if (!error) fs::permissions(path_, fs::perms::owner_all, error);
+    if (error)
+      fail(ErrorKind::kIo, "cannot create the folder {}: {}; give --slot-dir", path_.string(),
+           error.message());
+  }
+  ~PrivateFolder() {
+    std::error_code ignored;
+    fs::remove(path_, ignored);
+  }
+  PrivateFolder(const PrivateFolder&) = delete;
+  PrivateFolder& operator=(const PrivateFolder&) = delete;
+
+ private:
+  fs::path path_;
+};
+
+class Serve final : public Command {
+ public:
+  Usage usage() const override {
+    return {
+        "ARCHIVE (--model GGUF [-- SERVER_ARGS...] | --upstream URL --slot-dir DIR)", 1, SIZE_MAX,
+        "A proxy for llama-server: clients change only the port. It restores each prompt's longest "
+        "stored\n"
+        "prefix, and saves a slot when it is idle, before it is taken over, and on Ctrl-C or "
+        "SIGTERM.\n"
+        "The first form starts the server, and starts it again if it ends. The second stands in "
+        "front of\n"
+        "one that runs with --slot-save-path DIR. /metrics has counters for Prometheus.",
+        "kvtrie serve chats.kvt --model model.gguf --port 8080 -- -c 32768"};
+  }
+
+  void declare(Options& options) override {
+    options.text("upstream", "URL", upstream_, "the address of a running llama-server");
+    options.text("slot-dir", "DIR", slot_folder_,
+                 "its --slot-save-path (default, if kvtrie starts it: ARCHIVE.slots)");
+    options.text("server", "PATH", program_,
+                 "the llama-server to start (default: the one on the PATH)");
+    options.text("host", "ADDRESS", host_, "where to listen (default: 127.0.0.1)");
+    options.number("port", port_, 0, int{UINT16_MAX},
+                   "the port to listen on, or 0 for a free one (default: 8080)");
+    options.number("save-idle", save_idle_s_, 0.0, 1e9,
+                   "save a slot after so many seconds without a request (default: 10)");
+    options.value(
+        "max-size", "SIZE",
+        [this](const std::string& word) { store_.max_bytes = parse_size(word, "--max-size"); },
+        "evict the sessions that serve made, so that the archive, slot files and compaction never "
+        "take more disk");
+    declare_trust(options, store_.trust,
+                  "which sessions may be restored; the default, imported, leaves out lossy ones "
+                  "unless the codec is "
+                  "lossy, and context-shifted ones");
+    declare_labels(options, store_.labels);
+    coding_.declare(options);
+    model_.declare(options);
+  }
+
+  void run(Operands operands, Context& context) override {
+    const Operands arguments = operands.subspan(1);
+    store_.path = operands[0];
+    check_usage(arguments);
+    HttpServer listener(host(), port_);
+    const HttpAddress upstream = upstream_address(arguments, listener.port());
+    model_.load(arguments, coding_, context);
+    store_.coding = coding_.options();
+    check_archive(context);
+    std::optional<PrivateFolder> own_folder;
+    const fs::path folder = slot_folder(arguments, own_folder);
+
+    std::mutex log;
+    Counters counters(
+        [&](std::string_view line) {
+          const std::scoped_lock lock(log);
+          context.note(line);
+        },
+        [&](std::string_view line) {
+          const std::scoped_lock lock(log);
+          context.warn(line);
+        },
+        command_line_remedy);
+    const auto identify = [&](const std::string& path, const std::vector<Adapter>& adapters) {
+      return model_.identify(path, adapters, counters, context);
+    };
+    SessionStore store(store_, context.runtime(), counters);
+    SlotKeeper keeper({.upstream = upstream,
+                       .slot_folder = folder,
+                       .save_idle = std::chrono::duration<double>(save_idle_s_),
+                       .identify = identify},
+                      store, context.runtime(), counters);
+    const Abandoned is_stopping = [&] {
+      const std::atomic<bool>* const interrupted = context.environment().interrupted;
+      return interrupted != nullptr && *interrupted;
+    };
+    std::optional<Supervisor> supervisor;
+    if (!upstream_)
+      wait_for(supervisor.emplace(command(arguments, upstream, folder), counters), upstream,
+               is_stopping);
+    attach(keeper, counters);
+
+    Proxy proxy(upstream, keeper, counters);
+    counters.note(
+        fmt::format("listening on {}", HttpAddress{.host = host(), .port = listener.port()}.url()));
+    listener.start([&](HttpRequest request) { return proxy.answer(std::move(request)); });
+    std::thread saver([&] {
+      for (; !is_stopping(); std::this_thread::sleep_for(kTick)) keeper.save_if_idle(is_stopping);
+    });
+    for (; !is_stopping(); std::this_thread::sleep_for(kTick)) {
+      if (supervisor) supervisor->keep_running();
+    }
+    counters.note("saving the slots; a second signal ends that");
+    listener.stop();
+    saver.join();
+    const bool saved = keeper.save_all();
+    Json totals = Json::object();
+    for (const auto& [name, value] : counters.values()) totals[name] = value;
+    if (context.wants_json()) context.print_json(totals);
+    if (!saved)
+      fail(ErrorKind::kIo, "not every slot could be saved to {}; the lines above say why",
+           operands[0]);
+  }
+
+ private:
+  std::string host() const { return host_.value_or(kLoopback); }
+
+  void check_usage(Operands arguments) const {
+    const auto require = [](bool holds, std::string_view otherwise) {
+      if (!holds) fail(ErrorKind::kInvalidArgument, "{}", otherwise);
+    };
+    require(upstream_ || model_.given().model(),
+            "serve needs --model GGUF to start llama-server, or --upstream URL and --slot-dir DIR "
+            "for one that runs");
+    require(!upstream_ || slot_folder_,
+            "--upstream needs --slot-dir, the server's --slot-save-path");
+    require(!upstream_ || (arguments.empty() && !program_),
+            "with --upstream no server is started; leave out --server and the arguments after the "
+            "archive");
+    require(arguments.empty() || arguments[0].starts_with('-'),
+            "serve takes one archive; the server's flags go after --");
+    require(traits(coding_.codec()).keeps_rows,
+            "--codec tokens keeps no cache to restore; choose another");
+    for (const char* flag : {"-m", "--model", "--host"})
+      require(!server_flag(arguments, flag),
+              fmt::format("give {} to kvtrie, before --, and not to the server", flag));
+  }
+
+  HttpAddress upstream_address(Operands arguments, int own_port) const {
+    const std::optional<std::string> port = server_flag(arguments, "--port");
+    HttpAddress address = HttpAddress::parse(upstream_.value_or(
+        fmt::format("{}:{}{}", kLoopback, port ? *port : std::to_string(Supervisor::free_port()),
+                    server_flag(arguments, "--api-prefix").value_or(""))));
+    const bool is_here =
+        address.host == host() || address.host == "localhost" || address.host == kLoopback;
+    if (is_here && address.port == own_port)
+      fail(ErrorKind::kInvalidArgument,
+           "kvtrie and the server cannot both have port {}; give another --port", own_port);
+    return address;
+  }
+
+  // Damage is no reason to leave clients without a server, but a slip of the user's is worth an
+  // error.
+  void check_archive(Context& context) const {
+    std::error_code ignored;
+    if (fs::is_directory(store_.path, ignored) ||
+        !fs::is_directory(fs::absolute(store_.path).parent_path(), ignored))
+      fail(ErrorKind::kIo, "{} cannot be an archive; give a file's name, in a folder that exists",
+           store_.path.string());
+    std::optional<Archive> archive;
+    try {
+      if (context.files().status(store_.path)) archive.emplace(store_.path);
+    } catch (const Error& error) {
+      return context.warn(
+          fmt::format("nothing can be saved or restored for now: {}", error.what()));
+    }
+    coding_.check_bases(archive ? &*archive : nullptr, model_.given().identity(), "a slot");
+  }
+
+  fs::path slot_folder(Operands arguments, std::optional<PrivateFolder>& own) const {
+    std::optional<std::string> named = server_flag(arguments, "--slot-save-path");
+    if (!named) named = slot_folder_;
+    const fs::path folder = named.value_or(store_.path.string() + ".slots");
+    std::error_code ignored;
+    if (!upstream_ && (!named || !fs::exists(folder, ignored))) own.emplace(folder);
+    if (!fs::is_directory(folder, ignored))
+      fail(ErrorKind::kIo, "{} is no folder; give the server's --slot-save-path as --slot-dir",
+           folder.string());
+    return fs::absolute(folder);
+  }
+
+  std::vector<std::string> command(Operands arguments, const HttpAddress& upstream,
+                                   const fs::path& folder) const {
+    std::vector<std::string> words{program_.value_or(Supervisor::default_program()), "--model",
+                                   fs::absolute(model_.given().model().value_or("")), "--host",
+                                   kLoopback};
+    if (!server_flag(arguments, "--port"))
+      words.insert(words.end(), {"--port", std::to_string(upstream.port)});
+    if (!server_flag(arguments, "--slot-save-path"))
+      words.insert(words.end(), {"--slot-save-path", folder});
+    words.insert(words.end(), model_.arguments().begin(), model_.arguments().end());
+    words.insert(words.end(), arguments.begin(), arguments.end());
+    return words;
+  }
+
+  static void wait_for(Supervisor& supervisor, const HttpAddress& upstream,
+                       const Abandoned& is_stopping) {
+    for (; !is_stopping(); std::this_thread::sleep_for(kTick)) {
+      if (const std::optional<std::string> end = supervisor.reap())
+        fail(ErrorKind::kIo, "{} before it was ready; its own lines above say why", *end);
+      try {
+        if (send_request(upstream, {.method = "GET", .target = upstream.prefix + "/health"})
+                .status == kHttpOk)
+          return;
+      } catch (const Error&) {
+        continue;
+      }
+    }
+    fail(ErrorKind::kInterrupted, "interrupted");
+  }
+
+  // A server that is away, or wants a key, is met at the first request that it accepts.
+  static void attach(SlotKeeper& keeper, Counters& counters) {
+    try {
+      keeper.attach();
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::kIo) throw;
+      counters.note(
+          fmt::format("caching begins with the first request that the server accepts; for now {}",
+                      error.what()));
+    }
+  }
+
+  std::optional<std::string> upstream_;
+  std::optional<std::string> slot_folder_;
+  std::optional<std::string> program_;
+  std::optional<std::string> host_;
+  int port_ = 8080;
+  double save_idle_s_ = 10;
+  StoreOptions store_;
+  CodingFlags coding_;
+  ServedModelFlags model_;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> make_serve() { return std::make_unique<Serve>(); }
+
+}  // namespace kvtrie

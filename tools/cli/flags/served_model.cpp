@@ -1,0 +1,101 @@
+#include "tools/cli/flags/served_model.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "tools/formats/gguf/fingerprint.h"
+
+namespace kvtrie {
+namespace {
+
+// These change a cache too, and are known by their text.
+constexpr auto kOtherSettings =
+    std::to_array<std::pair<std::string_view, size_t>>({{"--override-kv", 1},
+                                                        {"--control-vector", 1},
+                                                        {"--control-vector-scaled", 1},
+                                                        {"--control-vector-layer-range", 2}});
+
+// llama.cpp reads underscores in a flag as dashes.
+std::string canonical(std::string word) {
+  if (word.starts_with("--")) std::ranges::replace(word, '_', '-');
+  return word;
+}
+
+bool is_readable(const std::string& path) { return access(path.c_str(), R_OK) == 0; }
+
+}  // namespace
+
+std::optional<std::string> server_flag(Operands arguments, std::string_view name) {
+  std::optional<std::string> value;
+  for (size_t i = 0; i + 1 < arguments.size(); ++i) {
+    if (canonical(arguments[i]) == name) value = arguments[i + 1];
+  }
+  return value;
+}
+
+void ServedModelFlags::load(Operands server_arguments, CodingFlags& coding, Context& context) {
+  arguments_ = given_.arguments();
+  std::vector<std::string> rope;
+  for (size_t i = 0; i + 1 < server_arguments.size(); ++i) {
+    const std::string flag = canonical(server_arguments[i]);
+    if (flag.starts_with("--rope-") || flag.starts_with("--yarn-"))
+      rope.insert(rope.end(), {flag, server_arguments[i + 1]});
+    for (const auto& [name, values] : kOtherSettings) {
+      for (size_t v = 1; flag == name && v <= values && i + v < server_arguments.size(); ++v)
+        settings_.push_back(fmt::format("{}={}", name.substr(2), server_arguments[i + v]));
+    }
+  }
+  Options options;
+  given_.declare(options);
+  options.parse(rope);
+  if (given_.model()) given_.load(context);
+  given_.require_gguf();
+  coding.load(context, given_.identity());
+}
+
+std::string ServedModelFlags::file_for(const std::string& path, Counters& counters,
+                                       Context& context) {
+  const bool is_first = first_path_.value_or(path) == path;
+  if (!first_path_) first_path_ = path;
+  const std::optional<std::string>& given = given_.model();
+  if (!is_readable(path)) {
+    if (given && is_first) return *given;
+    fail(ErrorKind::kInvalidArgument,
+         "the server's model, {}, cannot be read from here; give it as --model", path);
+  }
+  if (!given || fingerprint_model(path, context.runtime()).fingerprint == given_.identity().weights)
+    return path;
+  // A relative path may mean another file to the server.
+  if (std::filesystem::path(path).is_relative())
+    fail(ErrorKind::kModelMismatch,
+         "the server runs {}, which is not {}; give the model that it runs", path, *given);
+  counters.warn(fmt::format(
+      "the server runs {}, which is not {}; only its own sessions are restored", path, *given));
+  return path;
+}
+
+ServedModel ServedModelFlags::identify(const std::string& path,
+                                       const std::vector<Adapter>& adapters, Counters& counters,
+                                       Context& context) {
+  std::vector<Adapter> files = adapters;
+  for (size_t i = 0; i < files.size(); ++i) {
+    if (is_readable(files[i].path)) continue;
+    if (given_.adapters().size() != files.size()) {
+      fail(ErrorKind::kInvalidArgument,
+           "the server's adapter {} cannot be read from here; give each as --lora", files[i].path);
+    }
+    files[i].path = given_.adapters()[i].path;
+  }
+  auto served = std::make_unique<ModelFlags>(
+      given_.with_files(file_for(path, counters, context), files, settings_));
+  served->load(context);
+  served_ = std::move(served);
+  return {.identity = served_->identity(),
+          .window = served_->window(),
+          .check_fit = [this](const LlamaState& state) {
+            served_->check_fit(state, "the server's slot");
+          }};
+}
+
+}  // namespace kvtrie

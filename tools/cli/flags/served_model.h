@@ -1,0 +1,37 @@
+#pragma once
+
+#include "tools/cli/flags/model_flags.h"
+#include "tools/serve/counters.h"
+#include "tools/serve/llama/server_traits.h"
+
+namespace kvtrie {
+
+// The last value of one of llama-server's flags.
+std::optional<std::string> server_flag(Operands arguments, std::string_view name);
+
+// Finds out which model a server runs: from its own files where they can be read, else from the
+// flags.
+class ServedModelFlags {
+ public:
+  void declare(Options& options) { given_.declare(options); }
+  // Takes in the flags that the server is started with, if kvtrie starts it.
+  void load(Operands server_arguments, CodingFlags& coding, Context& context);
+
+  const ModelFlags& given() const { return given_; }
+  // The flags that were given here, and not to the server.
+  const std::vector<std::string>& arguments() const { return arguments_; }
+  // Also offers that model to the workers. Throws if it cannot be known.
+  ServedModel identify(const std::string& path, const std::vector<Adapter>& adapters,
+                       Counters& counters, Context& context);
+
+ private:
+  std::string file_for(const std::string& path, Counters& counters, Context& context);
+
+  ModelFlags given_;
+  std::vector<std::string> arguments_;
+  std::vector<std::string> settings_;
+  std::optional<std::string> first_path_;  // that the server named
+  std::unique_ptr<ModelFlags> served_;
+};
+
+}  // namespace kvtrie

@@ -1,0 +1,139 @@
+#include "tools/cli/report/trie_drawing.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "tools/cli/names.h"
+#include "tools/cli/terminal/text.h"
+
+namespace kvtrie {
+namespace {
+
+// Each edge takes it from the first session below that has it.
+void add_prefix_bits(Archive& archive, const Footprint& footprint, std::vector<TrieEdge>& edges) {
+  std::set<std::string_view> measured;
+  for (const Footprint::Holder& holder : footprint.sessions) {
+    if (holder.has_surprisals) measured.insert(holder.info.name);
+  }
+  std::vector<uint64_t> depths(edges.size());
+  for (size_t e = 1; e < edges.size(); ++e) {
+    depths[e] = depths[edges[e].parent] + edges[e].tokens;
+    for (const std::string& name : edges[e].sessions) {
+      if (!measured.contains(name) || edges[e].prefix_bits || depths[e] == 0) continue;
+      const Surprisals surprisals = archive.read_session(archive.require_session(name)).surprisals;
+      for (size_t at = e; at != 0 && !edges[at].prefix_bits; at = edges[at].parent)
+        edges[at].prefix_bits = prefix_bits(surprisals, depths[at]);
+    }
+  }
+}
+
+std::string describe(const TrieEdge& edge) {
+  std::string text =
+      fmt::format("{}, {}", edge.tokens == 0 ? "no rows" : counted(edge.tokens, "token"),
+                  human_size(edge.size_bytes));
+  if (edge.content == Content::kLossyRows) text += ", lossy";
+  if (edge.content == Content::kModelledRows) text += ", modelled";
+  if (edge.content == Content::kTokens) text += ", tokens only";
+  if (edge.prefix_bits) text += fmt::format(", d = {:.0f} bits", *edge.prefix_bits);
+  return edge.sessions.empty() ? text : text + "  " + printable(list_names(edge.sessions));
+}
+
+}  // namespace
+
+std::vector<TrieEdge> trie_edges(Archive& archive, const Footprint& footprint) {
+  // First a node for each share, then the chains between branchings are joined.
+  std::vector<TrieEdge> nodes(1);
+  std::map<std::pair<size_t, uint32_t>, size_t> child_by_share;
+  std::vector<uint32_t> holders(footprint.shares.size());
+  for (const Footprint::Holder& holder : footprint.sessions) {
+    for (const uint32_t share : holder.shares) ++holders[share];
+  }
+  for (const Footprint::Holder& holder : footprint.sessions) {
+    size_t at = 0;
+    for (const uint32_t share : holder.path) {
+      const auto [place, is_new] = child_by_share.try_emplace({at, share}, nodes.size());
+      if (is_new) {
+        // A window or a recurrent state is drawn along its tokens, too.
+        Content content = footprint.shares[share].content;
+        if (content == Content::kTokens && !holder.info.is_tokens_only()) content = Content::kRows;
+        nodes[at].children.push_back(nodes.size());
+        nodes.push_back({.parent = at,
+                         .tokens = footprint.shares[share].rows,
+                         .size_bytes = footprint.shares[share].size_bytes,
+                         .sessions = {},
+                         .children = {},
+                         .content = content});
+      }
+      at = place->second;
+    }
+    if (at == 0) {
+      nodes[0].children.push_back(nodes.size());
+      at = nodes.size();
+      nodes.emplace_back();
+    }
+    if (!holder.info.has_tokens_in_trie()) {
+      nodes[at] = {.tokens = holder.info.tokens.value_or(0),
+                   .size_bytes = holder.record_bytes,
+                   .content = Content::kTokens};
+    }
+    nodes[at].sessions.push_back(holder.info.name);
+    // Its windows, states and chunks are drawn with its last edge, unless others have them too.
+    for (const uint32_t share : holder.shares)
+      nodes[at].size_bytes += holders[share] == 1 ? footprint.shares[share].size_bytes : 0;
+    for (const uint32_t share : holder.path)
+      nodes[at].size_bytes -= holders[share] == 1 ? footprint.shares[share].size_bytes : 0;
+  }
+  std::vector<TrieEdge> edges(1);
+  std::vector<size_t> edge_of(nodes.size());
+  for (size_t n = 1; n < nodes.size(); ++n) {
+    const TrieEdge& above = nodes[nodes[n].parent];
+    edge_of[n] = edge_of[nodes[n].parent];
+    if (nodes[n].parent == 0 || above.children.size() > 1 || !above.sessions.empty()) {
+      edges[edge_of[n]].children.push_back(edges.size());
+      edges.emplace_back().parent = edge_of[n];
+      edge_of[n] = edges.size() - 1;
+    }
+    TrieEdge& edge = edges[edge_of[n]];
+    edge.tokens += nodes[n].tokens;
+    edge.size_bytes += nodes[n].size_bytes;
+    edge.sessions = nodes[n].sessions;
+    edge.content = std::max(edge.content, nodes[n].content);
+  }
+  add_prefix_bits(archive, footprint, edges);
+  return edges;
+}
+
+std::string draw_trie(const std::vector<TrieEdge>& edges, size_t most_lines) {
+  struct Pending {
+    size_t edge;
+    std::string first;  // before its own line
+    std::string rest;   // before the lines below it
+  };
+  std::string drawing;
+  std::vector<Pending> stack{{.edge = 0, .first = "", .rest = ""}};
+  for (size_t lines = 0; !stack.empty();) {
+    const Pending at = std::move(stack.back());
+    stack.pop_back();
+    const TrieEdge& edge = edges[at.edge];
+    if (at.edge != 0) {
+      if (lines++ == most_lines)
+        return drawing + fmt::format("... and {} more; --all draws them\n", edges.size() - lines);
+      drawing += at.first + describe(edge) + "\n";
+    }
+    // The turns of one conversation stay at one depth.
+    if (at.edge != 0 && edge.children.size() == 1) {
+      stack.push_back({.edge = edge.children[0], .first = at.rest + "+ ", .rest = at.rest});
+      continue;
+    }
+    for (auto child = edge.children.rbegin(); child != edge.children.rend(); ++child) {
+      const bool last = child == edge.children.rbegin();
+      stack.push_back({.edge = *child,
+                       .first = at.rest + (last ? "└─ " : "├─ "),
+                       .rest = at.rest + (last ? "   " : "│  ")});
+    }
+  }
+  return drawing;
+}
+
+}  // namespace kvtrie

@@ -1,0 +1,78 @@
+#pragma once
+
+#include "format/session/session_reader.h"
+
+namespace kvtrie {
+
+// K or V of one layer as heads x positions x channels.
+struct ViewTensor {
+  ElementType type = ElementType::kF32;  // quantised rows are given as f32
+  uint32_t heads = 0;
+  uint32_t channels = 0;  // 0 for a V that the cache does not have
+  uint64_t offset = 0;    // where `read` is to put it
+
+  uint64_t size_bytes(size_t positions) const {
+    return uint64_t{heads} * positions * channels * traits(type).unit_bytes;
+  }
+};
+
+struct ViewLayer {
+  uint32_t index = 0;
+  bool sliding = false;
+  std::vector<int32_t> positions;     // rising
+  std::array<ViewTensor, 2> tensors;  // K and V
+};
+
+// A parsed session as plain tensors, whichever program saved it. Its layers have the model's
+// numbers, but llama.cpp's files have none, so theirs are counted in the order of the file.
+class CacheView {
+ public:
+  // `told` supplies heads and rotation where the session has none. Decodes no rows. Throws if the
+  // session has no tensors that are understood.
+  CacheView(SessionReader& reader, Session session, const ModelIdentity& told = {});
+
+  const Session& session() const { return session_; }
+  // What had to be assumed, for the user; empty if nothing.
+  const std::string& doubt() const { return doubt_; }
+  // The arrays of the layout that are recurrent states.
+  const std::vector<size_t>& states() const { return states_; }
+
+  // All layers, with those of their positions that are in this range.
+  std::vector<ViewLayer> layers(uint32_t first = 0, uint32_t end = UINT32_MAX) const;
+  // Some of those, with their offsets set. It decodes only the blocks that they need.
+  void read(std::span<const ViewLayer> layers, Sink& sink) const;
+
+ private:
+  // How K or V lies in a section.
+  struct Part {
+    size_t plane = 0;
+    uint32_t code_bits =
+        0;  // if it is packed as mlx does, with scales and biases in the next planes
+    uint32_t hadamard = 0;
+  };
+  // Consecutive positions of a layer.
+  struct Stretch {
+    uint32_t layer = 0;
+    size_t section = 0;
+    uint32_t first_row = 0;
+    uint32_t first_position = 0;
+    uint32_t count = 0;
+    std::array<std::optional<Part>, 2> parts;
+  };
+
+  void add_llama(const ModelIdentity& told);
+  void add_tensors();
+  void add_planes(size_t section, Stretch stretch,
+                  const std::function<void(const Plane&, Part&, ViewTensor&)>& describe);
+  void read_batch(size_t section, uint32_t first, uint32_t end, std::span<const ViewLayer> layers,
+                  Sink& sink) const;
+
+  SessionReader& reader_;
+  Session session_;
+  std::string doubt_;
+  std::vector<size_t> states_;
+  std::map<uint32_t, ViewLayer> layers_;  // without positions
+  std::vector<Stretch> stretches_;        // those of a layer rise
+};
+
+}  // namespace kvtrie

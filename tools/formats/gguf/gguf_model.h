@@ -1,0 +1,48 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "format/os/file.h"
+#include "format/records/digest.h"
+
+namespace kvtrie {
+
+struct GgufTensor {
+  uint64_t columns = 0;
+  uint64_t rows = 0;  // 0 if it has more than two dimensions
+  uint32_t type = 0;  // ggml's id
+  uint64_t offset = 0;
+};
+
+// What kvtrie needs from a GGUF file's header. It links no llama.cpp.
+struct GgufModel {
+  std::string architecture;
+  bool is_folder = false;  // of Hugging Face files, which no engine here runs
+  std::string name;        // may be empty
+  uint64_t vocabulary = 0;
+  std::string rope_scaling;  // may be empty
+  // Each is a way in which the model may divide its RoPE's angles, by pair.
+  std::vector<std::vector<float>> rope_factors;
+  uint32_t files = 1;  // into which the model is split
+  // Integers, floats' bits and short lists of them, by key without the architecture's prefix.
+  std::map<std::string, std::vector<uint64_t>, std::less<>> numbers;
+  std::map<std::string, GgufTensor, std::less<>> tensors;  // those in this file
+  // Of the settings that affect the cache, and of the tensors' names, shapes and types.
+  Digest header_digest;
+  uint64_t data_offset = 0;
+
+  // The largest value under the key.
+  uint64_t number(std::string_view key, uint64_t otherwise = 0) const;
+  // A float, if it is above 0.
+  float real(std::string_view key, float otherwise) const;
+};
+
+// Throws if the file is no GGUF.
+GgufModel read_gguf(const Source& file);
+
+// The paths of a model's files, given the first.
+std::vector<std::filesystem::path> gguf_files(const std::filesystem::path& first, uint32_t count);
+
+}  // namespace kvtrie

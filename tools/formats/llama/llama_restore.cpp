@@ -1,0 +1,269 @@
+#include "tools/formats/llama/llama_restore.h"
+
+#include <algorithm>
+
+namespace kvtrie {
+namespace {
+
+std::string describe(const std::vector<TensorRecord>& records) {
+  if (records.empty()) return "none";
+  return fmt::format("{} of {} {} values", records.size(),
+                     values_in(records[0].type, records[0].row_bytes),
+                     traits(records[0].type).name);
+}
+
+void check_tensors(const StoredState& owner, std::string_view what,
+                   const std::vector<TensorRecord>& stored,
+                   const std::vector<TensorRecord>& wanted) {
+  const auto width = [](const TensorRecord& record) {
+    return values_in(record.type, record.row_bytes);
+  };
+  const std::string difference = fmt::format("its {} tensors are {}, and the engine's are {}", what,
+                                             describe(stored), describe(wanted));
+  if (!std::ranges::equal(stored, wanted, {}, width, width)) {
+    owner.refuse(ErrorKind::kModelMismatch, difference + "; it was made by another model");
+  }
+  if (!std::ranges::equal(stored, wanted, {}, &TensorRecord::type, &TensorRecord::type)) {
+    owner.refuse(ErrorKind::kModelMismatch, difference, Remedy::kGiveItsCacheTypes);
+  }
+}
+
+void check_group(const StoredState& owner, bool recurrent, const CellGroup& stored,
+                 const CellGroup& wanted) {
+  check_tensors(owner, recurrent ? "state" : "K", stored.keys, wanted.keys);
+  if (!stored.values.empty() && wanted.values.empty()) {
+    owner.refuse(
+        ErrorKind::kUnsupported,
+        "it is an MLA cache from before llama.cpp build 7832, whose channels may be in another "
+        "order");
+  }
+  if (stored.values.empty() && !wanted.values.empty()) {
+    owner.refuse(ErrorKind::kCorrupt, "it has no V, so it is truncated or from another model");
+  }
+  check_tensors(owner, "V", stored.values, wanted.values);
+  if (stored.rotation && wanted.rotation && stored.rotation != wanted.rotation) {
+    owner.refuse(ErrorKind::kModelMismatch, "the engine rotates K and V differently",
+                 Remedy::kGiveRotation);
+  }
+}
+
+// Lays out the new state. Its fields go into `fields_`, and its data is decoded into place later.
+class StateWriter {
+ public:
+  StateWriter(const StoredState& stored, const EngineDialect& engine)
+      : stored_(stored), engine_(engine) {
+    check_convertible(stored, engine.body);
+  }
+
+  ByteWriter& fields() { return out_; }
+
+  // The sections from `first` on, as they were after so many tokens.
+  void add_sections(uint32_t tokens, size_t first = 0) {
+    const std::vector<const CellGroup*> groups = stored_.groups_for(tokens);
+    size_t window_section = groups.size();
+    for (size_t s = 1; s < groups.size() && engine_.window != 0; ++s) {
+      if (!engine_.body[s].recurrent) window_section = s;
+    }
+    for (size_t s = first; s < groups.size(); ++s) {
+      if (engine_.body[s].recurrent) {
+        add_recurrent(tokens, *groups[s], engine_.body[s].groups.front());
+      } else {
+        add_attention(tokens, *groups[s], engine_.body[s],
+                      s == window_section ? engine_.window_cells : UINT32_MAX);
+      }
+    }
+  }
+
+  // Without the states of a draft model, which the server does without.
+  void add_checkpoint(const Checkpoint& checkpoint) {
+    const LlamaBody& part = stored_.state.trailer_bodies[checkpoint.body];
+    uint32_t first_position = 0;
+    for (const LlamaSection& section : part)
+      first_position = std::max(first_position, section.groups.front().runs.front().first_position);
+    out_.u64(checkpoint.tokens);
+    out_.u32(first_position);
+    out_.u32(checkpoint.tokens - 1);
+    out_.u64(0);
+    end_fields(0);
+    const size_t header = written_.size() - 1;
+    const uint64_t start = size_bytes_;
+    out_.u32(kLlamaBlobMagic);
+    out_.u32(0);
+    add_sections(checkpoint.tokens, engine_.body.size() - part.size());
+    const uint64_t size = size_bytes_ + fields_.size() - start;
+    std::ranges::copy(bytes_of(std::span(&size, 1)), written_[header].second.end() - sizeof(size));
+    out_.u64(0);
+    out_.u64(0);
+  }
+
+  void finish(SessionReader& reader, const OpenSink& open) {
+    end_fields(0);
+    Sink& sink = open(size_bytes_);
+    for (const auto& [offset, bytes] : written_) sink.write(offset, bytes);
+    naming_damage(fmt::format("'{}'", stored_.session.info.name), [&] {
+      for (const Rows& rows : rows_)
+        reader.read_rows(stored_.session, rows.section, rows.first_row, rows.target, sink);
+      for (const auto& [array, offset] : arrays_)
+        reader.read_array(stored_.session, array, offset, sink);
+    });
+  }
+
+ private:
+  struct Rows {
+    size_t section;
+    uint32_t first_row;
+    Section target;
+  };
+
+  void add_attention(uint32_t tokens, const CellGroup& from, const LlamaSection& like,
+                     uint32_t most_cells) {
+    const CellGroup& model = like.groups.front();
+    CellGroup to = model;
+    to.runs = from.runs;
+    to.cells = from.cells;
+    uint32_t first_row = 0;
+    // A whole section keeps its order of cells, which decides the order of the engine's sums.
+    if (tokens != from.runs.back().first_position + from.runs.back().count ||
+        from.cells > most_cells) {
+      const auto [position, row] = unbroken_start(from);
+      to.cells = std::min(tokens - position, most_cells);
+      to.runs = {{.first_position = tokens - to.cells, .count = to.cells}};
+      first_row = row + (tokens - to.cells - position);
+    }
+    if (like.streams != 0) out_.u32(like.streams);
+    add_cells(to, like.extra_words);
+    out_.u32(to.values_transposed ? 1 : 0);
+    out_.u32(to.layers);
+    if (to.rotation) out_.bytes(bytes_of(*to.rotation));
+    for (TensorRecord& record : to.keys) add_tensor(record, to.cells, false);
+    for (TensorRecord& record : to.values) add_tensor(record, to.cells, to.values_transposed);
+    for (uint32_t stream = 1; stream < like.streams; ++stream) out_.u32(0);
+    if (Section target = section_of(to); !target.planes.empty())
+      rows_.push_back({.section = stored_.section_index(from),
+                       .first_row = first_row,
+                       .target = std::move(target)});
+  }
+
+  void add_recurrent(uint32_t tokens, const CellGroup& from, const CellGroup& model) {
+    for (const uint32_t field : {1U, tokens - 1, 0U, 0U, model.layers}) out_.u32(field);
+    for (const TensorRecord& source : from.keys) {
+      TensorRecord record = source;
+      add_tensor(record, 1, false);
+      if (record.row_bytes != 0) arrays_.emplace_back(stored_.array_index(source), record.offset);
+    }
+  }
+
+  void end_fields(uint64_t data_bytes) {
+    written_.emplace_back(size_bytes_, fields_);
+    size_bytes_ += fields_.size() + data_bytes;
+    fields_.clear();
+  }
+
+  void add_cells(const CellGroup& group, uint32_t extra_words) {
+    out_.u32(group.cells);
+    std::vector<PositionRun> runs = group.runs;
+    std::ranges::sort(runs, {}, &PositionRun::first_cell);
+    for (const PositionRun& run : runs) {
+      for (uint32_t position = run.first_position; position < run.first_position + run.count;
+           ++position) {
+        // For text, x and y both equal the position.
+        const std::array<uint32_t, 5> words{position, 1, position, position,
+                                            static_cast<uint32_t>(stored_.tokens[position])};
+        out_.bytes(bytes_of(std::span(words).first(2 + extra_words)));
+        out_.u32(0);
+      }
+    }
+  }
+
+  void add_tensor(TensorRecord& record, uint32_t cells, bool transposed) {
+    if (record.typed) out_.u32(static_cast<uint32_t>(ggml_type_of(record.type)));
+    if (transposed) {
+      out_.u32(traits(record.type).unit_bytes);
+      out_.u32(static_cast<uint32_t>(values_in(record.type, record.row_bytes)));
+    } else {
+      out_.u64(record.row_bytes);
+    }
+    record.offset = size_bytes_ + fields_.size();
+    end_fields(cells * record.row_bytes);
+  }
+
+  const StoredState& stored_;
+  const EngineDialect& engine_;
+  Bytes fields_;
+  ByteWriter out_{fields_};
+  uint64_t size_bytes_ = 0;
+  std::vector<std::pair<uint64_t, Bytes>> written_;
+  std::vector<Rows> rows_;
+  std::vector<std::pair<size_t, uint64_t>> arrays_;
+};
+
+}  // namespace
+
+SlotDialect SlotDialect::of(const LlamaState& sample) {
+  return {.version = sample.sequence_version(),
+          .packed_tokens = sample.packed_tokens,
+          .engine = {.body = sample.body}};
+}
+
+bool SlotDialect::describes(const LlamaState& state) const {
+  const auto alike = [](const LlamaSection& a, const LlamaSection& b) {
+    return a.streams == b.streams && a.extra_words == b.extra_words &&
+           std::ranges::equal(a.groups, b.groups, {}, &CellGroup::values_transposed,
+                              &CellGroup::values_transposed);
+  };
+  return !state.whole_context && state.version == version && state.packed_tokens == packed_tokens &&
+         std::ranges::equal(state.body, engine.body, alike);
+}
+
+void check_convertible(const StoredState& stored, const LlamaBody& engine) {
+  const LlamaBody& body = stored.state.body;
+  if (stored.cached_tokens == 0) stored.refuse(ErrorKind::kUnsupported, "it is empty");
+  if (!std::ranges::equal(body, engine, {}, &LlamaSection::recurrent, &LlamaSection::recurrent)) {
+    stored.refuse(ErrorKind::kModelMismatch,
+                  fmt::format("its {} section(s) are not the {} that this model has; it is from "
+                              "another model, or truncated",
+                              body.size(), engine.size()));
+  }
+  for (size_t s = 0; s < body.size(); ++s) {
+    if (engine[s].groups.size() != 1)
+      stored.refuse(ErrorKind::kUnsupported, "the engine's layout is unknown");
+    check_group(stored, body[s].recurrent, body[s].groups.front(), engine[s].groups.front());
+  }
+}
+
+ByteView write_engine_state(SessionReader& reader, const StoredState& stored, uint32_t tokens,
+                            const EngineDialect& engine, Scratch<uint8_t>& buffer) {
+  StateWriter writer(stored, engine);
+  writer.fields().bytes(engine.prefix);
+  writer.add_sections(tokens);
+  ByteSpan state;
+  std::optional<MemorySink> sink;
+  writer.finish(reader, [&](uint64_t size) -> Sink& {
+    state = buffer.take(size);
+    return sink.emplace(state);
+  });
+  return state;
+}
+
+void write_slot_file(SessionReader& reader, const StoredState& stored, uint32_t tokens,
+                     const SlotDialect& dialect, const OpenSink& open) {
+  StateWriter writer(stored, dialect.engine);
+  ByteWriter& out = writer.fields();
+  out.u32(kLlamaSequenceMagic);
+  out.u32(dialect.version);
+  if (dialect.packed_tokens) out.bytes(bytes_of(std::array{tokens + 4, UINT32_MAX, 1U}));
+  out.u32(tokens);
+  out.bytes(bytes_of(std::span(stored.tokens).first(tokens)));
+  if (dialect.packed_tokens) out.u32(0);  // media
+  writer.add_sections(tokens);
+  std::vector<Checkpoint> checkpoints = stored.state.readable_checkpoints;
+  std::erase_if(checkpoints, [&](const Checkpoint& other) { return other.tokens >= tokens; });
+  if (dialect.with_checkpoints && !checkpoints.empty()) {
+    out.bytes(
+        bytes_of(std::array{kCheckpointTrailer, 1U, static_cast<uint32_t>(checkpoints.size())}));
+    for (const Checkpoint& checkpoint : checkpoints) writer.add_checkpoint(checkpoint);
+  }
+  writer.finish(reader, open);
+}
+
+}  // namespace kvtrie

@@ -1,0 +1,37 @@
+#pragma once
+
+#include "tools/formats/llama/stored_state.h"
+
+namespace kvtrie {
+
+// The state of a few tokens from a live engine, which shows how it lays states out.
+struct EngineDialect {
+  Bytes prefix;
+  LlamaBody body;
+  uint32_t window = 0;                 // the model's, or 0
+  uint32_t window_cells = UINT32_MAX;  // the most that the engine's window section takes
+};
+
+// How a server lays out its slot files.
+struct SlotDialect {
+  uint32_t version = 0;
+  bool packed_tokens = false;
+  bool with_checkpoints = false;  // whether those within the tokens are written too
+  EngineDialect engine;
+
+  static SlotDialect of(const LlamaState& sample);
+  // Whether the stored file is in this dialect as it is.
+  bool describes(const LlamaState& state) const;
+};
+
+// Versions, stream counts, cell fields and a transposed V are converted. This throws, naming any
+// other difference.
+void check_convertible(const StoredState& stored, const LlamaBody& engine);
+
+// These write the first `tokens` of the session, which `restorable` must allow.
+ByteView write_engine_state(SessionReader& reader, const StoredState& stored, uint32_t tokens,
+                            const EngineDialect& engine, Scratch<uint8_t>& buffer);
+void write_slot_file(SessionReader& reader, const StoredState& stored, uint32_t tokens,
+                     const SlotDialect& dialect, const OpenSink& open);
+
+}  // namespace kvtrie

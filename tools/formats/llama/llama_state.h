@@ -1,0 +1,63 @@
+#pragma once
+
+#include <string>
+
+#include "format/records/cache_layout.h"
+#include "format/records/model_identity.h"
+#include "tools/formats/llama/llama_body.h"
+
+namespace kvtrie {
+
+// The window or recurrent sections as they were after fewer tokens.
+struct Checkpoint {
+  uint32_t tokens = 0;
+  size_t body = 0;  // among the trailers'
+};
+
+// A file that llama.cpp saved: a server's slot (`ggsq`) or a whole context (`ggsn`).
+struct LlamaState {
+  bool whole_context = false;
+  uint32_t version = 0;
+  uint64_t tokens_offset = 0;
+  uint32_t tokens = 0;
+  bool packed_tokens = false;
+  uint32_t media = 0;        // images or sounds among the tokens
+  std::string architecture;  // `ggsn` only
+  LlamaBody body;
+  uint32_t checkpoints = 0;
+  std::vector<Checkpoint> readable_checkpoints;
+  bool has_draft = false;
+  std::vector<LlamaBody> trailer_bodies;  // the states inside trailers that could be read
+  uint64_t tail_bytes = 0;                // after all that is understood
+
+  std::string_view format() const { return whole_context ? "ggsn" : "ggsq"; }
+  uint32_t sequence_version() const;
+  // The first stream of the first attention section that has any K.
+  const CellGroup* first_attention() const;
+  // Only then does its rotation matter.
+  bool is_quantised() const;
+  Rotation rotation() const;
+};
+
+// Whether a session with this SessionInfo::format was saved by llama.cpp.
+inline bool is_llama_format(std::string_view name) { return name == "ggsq" || name == "ggsn"; }
+
+struct LlamaReading {
+  std::optional<LlamaState> state;
+  // If there is no state:
+  bool cut_short = false;
+  std::string problem;  // empty if the file is not llama.cpp's at all
+};
+
+LlamaReading read_llama_state(const Source& file);
+
+// A sequence's state as an engine of this version holds it in memory. Throws if it is unreadable.
+LlamaBody read_llama_blob(ByteView blob, uint32_t version);
+// The bytes of such a state that come before its sections.
+size_t llama_blob_prefix_bytes(ByteView blob);
+
+// The section for one stream's rows; it has no planes if the stream holds no data.
+Section section_of(const CellGroup& group);
+CacheLayout layout_of(const LlamaState& state, uint64_t size_bytes);
+
+}  // namespace kvtrie

@@ -1,0 +1,180 @@
+#include "tools/formats/llama/stored_state.h"
+
+#include <algorithm>
+
+#include "tools/formats/parsing/skeleton_file.h"
+
+namespace kvtrie {
+namespace {
+
+[[noreturn]] void refuse(ErrorKind kind, const Session& session, std::string_view why,
+                         Remedy remedy = Remedy::kNone) {
+  fail(kind, remedy, "'{}' cannot be restored: {}", session.info.name, why);
+}
+
+// One past the last position, if no position is held twice.
+uint32_t end_position(const Session& session, const LlamaSection& section) {
+  if (section.groups.empty() || section.groups.front().cells == 0) return 0;
+  const std::vector<PositionRun>& runs = section.groups.front().runs;
+  if (section.groups.size() > 1 || runs.front().sequence != runs.back().sequence) {
+    refuse(ErrorKind::kUnsupported, session, "it holds several sequences");
+  }
+  uint32_t next = runs.front().first_position;
+  for (const PositionRun& run : runs) {
+    if (run.first_position < next)
+      refuse(ErrorKind::kUnsupported, session, "its cells repeat a position");
+    next = run.first_position + run.count;
+  }
+  return next;
+}
+
+// Whether it can stand for the last sections of the state.
+bool agrees(const Session& session, const LlamaState& state, const Checkpoint& checkpoint) {
+  const LlamaBody& part = state.trailer_bodies[checkpoint.body];
+  if (checkpoint.tokens == 0 || part.size() > state.body.size()) return false;
+  const auto alike = [&](const LlamaSection& ours, const LlamaSection& main) {
+    const auto shape = [](const TensorRecord& record) {
+      return std::pair(record.type, record.row_bytes);
+    };
+    if (ours.recurrent != main.recurrent || ours.groups.size() != 1 || main.groups.size() != 1)
+      return false;
+    const CellGroup& group = ours.groups.front();
+    return end_position(session, ours) == checkpoint.tokens &&
+           std::ranges::equal(group.keys, main.groups.front().keys, {}, shape, shape) &&
+           std::ranges::equal(group.values, main.groups.front().values, {}, shape, shape);
+  };
+  const std::span<const LlamaSection> body = state.body;
+  try {
+    return std::ranges::equal(part, body.last(part.size()), alike) &&
+           std::ranges::all_of(body.first(body.size() - part.size()), [](const LlamaSection& rest) {
+             return !rest.recurrent && !rest.groups.empty() &&
+                    unbroken_start(rest.groups.front()).first == 0;
+           });
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+}  // namespace
+
+std::pair<uint32_t, uint32_t> unbroken_start(const CellGroup& group) {
+  uint32_t position = group.runs.back().first_position + group.runs.back().count;
+  uint32_t row = group.cells;
+  for (auto run = group.runs.rbegin();
+       run != group.runs.rend() && run->first_position + run->count == position; ++run) {
+    position -= run->count;
+    row -= run->count;
+  }
+  return {position, row};
+}
+
+std::optional<LlamaState> read_stored_layout(SessionReader& reader, const Session& session) {
+  if (!is_llama_format(session.info.format) || session.info.is_tokens_only()) return std::nullopt;
+  const SkeletonFile file(reader, session);
+  LlamaReading reading = read_llama_state(file);
+  file.rethrow_damage();
+  return std::move(reading.state);
+}
+
+StoredState StoredState::read(SessionReader& reader, Session session) {
+  if (session.info.cut_short)
+    kvtrie::refuse(ErrorKind::kCorrupt, session,
+                   "the file was truncated when it was packed; save it again");
+  std::optional<LlamaState> state;
+  std::vector<Token> tokens = naming_damage(fmt::format("'{}'", session.info.name), [&] {
+    state = read_stored_layout(reader, session);
+    return reader.read_tokens(session);
+  });
+  if (session.info.is_tokens_only())
+    return {.session = std::move(session), .tokens = std::move(tokens)};
+  if (!state)
+    kvtrie::refuse(ErrorKind::kUnsupported, session,
+                   "it is not a llama.cpp cache that kvtrie knows");
+  if (state->media != 0 || std::ranges::any_of(tokens, [](Token token) { return token < 0; })) {
+    kvtrie::refuse(ErrorKind::kUnsupported, session,
+                   "it holds images or sound; unpack it for llama-server");
+  }
+  const uint32_t cached = end_position(session, state->body.front());
+  for (const LlamaSection& section : state->body) {
+    if (end_position(session, section) != cached || cached > tokens.size()) {
+      kvtrie::refuse(ErrorKind::kCorrupt, session, "its cells do not agree with its tokens");
+    }
+  }
+  std::erase_if(state->readable_checkpoints, [&](const Checkpoint& checkpoint) {
+    return checkpoint.tokens >= cached || !agrees(session, *state, checkpoint);
+  });
+  return {.session = std::move(session),
+          .state = std::move(*state),
+          .tokens = std::move(tokens),
+          .cached_tokens = cached};
+}
+
+Recipe StoredState::recipe() const {
+  // llama.cpp gives all layers the same types. With no V, V follows K.
+  const CellGroup* const group = state.first_attention();
+  if (group == nullptr) return session.recipe;
+  return {.keys = group->keys[0].type,
+          .values = (group->values.empty() ? group->keys : group->values)[0].type,
+          .transposed = group->values_transposed};
+}
+
+uint32_t StoredState::restorable(uint32_t wanted, uint32_t window) const {
+  const uint32_t count = std::min(wanted, cached_tokens);
+  if (count == 0) return 0;
+  // The token at position `count` attends to the window - 1 positions before it.
+  const uint32_t first_needed = window != 0 && count >= window ? count - window + 1 : 0;
+  const auto reaches = [&](const LlamaSection& section) {
+    if (section.recurrent) return count == cached_tokens;
+    if (count == cached_tokens && (window != 0 || &section != &state.body.front())) return true;
+    const uint32_t first = unbroken_start(section.groups.front()).first;
+    return first <= first_needed && first < count;
+  };
+  if (std::ranges::all_of(state.body, reaches)) return count;
+  uint32_t best = 0;
+  for (const Checkpoint& checkpoint : state.readable_checkpoints) {
+    if (checkpoint.tokens <= count) best = std::max(best, checkpoint.tokens);
+  }
+  return best;
+}
+
+uint32_t StoredState::usable(uint32_t wanted, uint32_t window) const {
+  return restorable(usable_tokens(session.info, wanted), window);
+}
+
+std::vector<const CellGroup*> StoredState::groups_for(uint32_t count) const {
+  std::vector<const CellGroup*> groups;
+  for (const LlamaSection& section : state.body) groups.push_back(&section.groups.front());
+  const auto checkpoint = std::ranges::find(state.readable_checkpoints, count, &Checkpoint::tokens);
+  if (checkpoint == state.readable_checkpoints.end()) return groups;
+  const LlamaBody& part = state.trailer_bodies[checkpoint->body];
+  for (size_t s = 0; s < part.size(); ++s)
+    groups[groups.size() - part.size() + s] = &part[s].groups.front();
+  return groups;
+}
+
+template <class List, class Test>
+size_t StoredState::index_in(const List& list, const Test& test) const {
+  const auto found = std::ranges::find_if(list, test);
+  if (found == list.end())
+    refuse(ErrorKind::kUnsupported,
+           "it was packed with another layout; unpack it and pack it again");
+  return static_cast<size_t>(found - list.begin());
+}
+
+size_t StoredState::section_index(const CellGroup& group) const {
+  const Section source = section_of(group);
+  return index_in(session.layout.sections, [&](const Section& section) {
+    return section.planes == source.planes && section.rows == source.rows;
+  });
+}
+
+size_t StoredState::array_index(const TensorRecord& record) const {
+  const Array source{.offset = record.offset, .size_bytes = record.row_bytes, .type = record.type};
+  return index_in(session.layout.arrays, [&](const Array& array) { return array == source; });
+}
+
+void StoredState::refuse(ErrorKind kind, std::string_view why, Remedy remedy) const {
+  kvtrie::refuse(kind, session, why, remedy);
+}
+
+}  // namespace kvtrie

@@ -1,0 +1,269 @@
+#include "tools/serve/http/http.h"
+
+// httplib 0.43 percent-decodes the values of headers, which would change a key on its way through.
+// Its parser finds this before the function of that name in the outer namespace.
+namespace httplib::detail {
+[[maybe_unused]] static std::string decode_path_component(const std::string& value) {
+  return value;
+}
+}  // namespace httplib::detail
+
+#define CPPHTTPLIB_LISTEN_BACKLOG 512
+#include <httplib.h>
+
+#include <algorithm>
+#include <array>
+#include <stop_token>
+#include <thread>
+
+#include "codec/error.h"
+
+namespace kvtrie {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr auto kWatchInterval = 20ms;
+constexpr auto kConnectTimeout = 5s;
+constexpr auto kTransferTimeout = 10min;
+constexpr auto kReplyTimeout = 24h;  // a long prompt on a CPU takes hours
+constexpr size_t kFewestThreads = 4;
+constexpr size_t kMostThreads = 1024;
+constexpr size_t kLargestBodyBytes = size_t{100} << 20;  // as llama-server allows
+constexpr size_t kPieceBytes = size_t{16} << 10;
+
+constexpr std::array kConnectionHeaders{
+    "Connection", "Content-Length",    "Expect", "Keep-Alive", "Proxy-Authorization",
+    "TE",         "Transfer-Encoding", "Upgrade"};
+
+HttpHeaders end_to_end(const httplib::Headers& headers) {
+  HttpHeaders kept;
+  for (const auto& header : headers) {
+    const auto is_it = [&](const char* name) { return is_same_header(header.first, name); };
+    if (std::ranges::none_of(kConnectionHeaders, is_it)) kept.emplace_back(header);
+  }
+  return kept;
+}
+
+// One request to another server. If it is abandoned, its socket is shut, which ends a blocked read
+// here and cancels the work there.
+class Exchange {
+ public:
+  Exchange(const HttpAddress& address, const HttpRequest& request)
+      : url_(address.url()), client_(address.host, address.port) {
+    client_.set_tcp_nodelay(true);
+    client_.set_connection_timeout(kConnectTimeout);
+    client_.set_write_timeout(kTransferTimeout);
+    client_.set_read_timeout(kReplyTimeout);
+    client_.set_payload_max_length(SIZE_MAX);
+    if (request.is_abandoned) watch(request.is_abandoned);
+    httplib::Headers headers(request.headers.begin(), request.headers.end());
+    headers.emplace("Connection", "close");
+    if (!request.body.empty() || request.method == "POST")
+      headers.emplace("Content-Length", std::to_string(request.body.size()));
+    stream_ = client_.open_stream(request.method, request.target, {}, headers, request.body);
+    if (!stream_.is_valid()) refuse(stream_.error);
+  }
+
+  const httplib::Response& response() const { return *stream_.response; }
+
+  std::string next() {
+    std::string piece(kPieceBytes, 0);
+    const ssize_t size = stream_.read(piece.data(), piece.size());
+    if (size < 0 || (size == 0 && stream_.has_read_error())) refuse(httplib::Error::Read);
+    piece.resize(static_cast<size_t>(size));
+    return piece;
+  }
+
+ private:
+  // A copy of the socket, whose number cannot pass to another while it is watched.
+  struct Socket {
+    Socket() = default;
+    Socket(const Socket&) = delete;
+    Socket& operator=(const Socket&) = delete;
+    ~Socket() { reset(-1); }
+    void reset(int other) {
+      if (const int old = std::exchange(number, other); old >= 0) close(old);
+    }
+    int number = -1;
+  };
+
+  void watch(const Abandoned& is_abandoned) {
+    client_.set_socket_options([this](int socket) {
+      const std::scoped_lock lock(mutex_);
+      socket_.reset(fcntl(socket, F_DUPFD_CLOEXEC, 0));
+    });
+    watcher_ = std::jthread([this, is_abandoned](const std::stop_token& stop) {
+      std::condition_variable_any never;
+      std::unique_lock lock(mutex_);
+      while (!never.wait_for(lock, stop, kWatchInterval, [&] { return stop.stop_requested(); })) {
+        if (!is_abandoned()) continue;
+        abandoned_ = true;
+        shutdown(socket_.number, SHUT_RDWR);
+      }
+    });
+  }
+
+  [[noreturn]] void refuse(httplib::Error error) const {
+    if (abandoned_) fail(ErrorKind::kInterrupted, "the request was abandoned");
+    fail(ErrorKind::kIo, "{} {}", url_,
+         error == httplib::Error::Read || error == httplib::Error::Write ? "broke the connection"
+                                                                         : "does not answer");
+  }
+
+  std::string url_;
+  httplib::Client client_;
+  httplib::ClientImpl::StreamHandle stream_;
+  std::mutex mutex_;
+  Socket socket_;
+  std::atomic<bool> abandoned_ = false;
+  std::jthread watcher_;
+};
+
+// False if the body cannot be read.
+bool read_body(const httplib::Request& from, const httplib::ContentReader& reader,
+               std::string& body) {
+  // httplib would take a form apart or refuse an encoding, and a proxy wants the bytes.
+  auto& headers = const_cast<httplib::Headers&>(from.headers);
+  headers.erase("Content-Type");
+  headers.erase("Content-Encoding");
+  return reader([&](const char* data, size_t size) {
+    body.append(data, size);
+    return true;
+  });
+}
+
+void write_reply(HttpReply reply, httplib::Response& to) {
+  to.status = reply.status;
+  to.body = std::move(reply.body);
+  if (reply.next) {
+    to.set_chunked_content_provider(
+        "", [next = std::move(reply.next)](size_t, httplib::DataSink& sink) {
+          try {
+            const std::string piece = next();
+            if (!piece.empty()) return sink.write(piece.data(), piece.size());
+            sink.done();
+            return true;
+          } catch (const std::exception&) {
+            return false;  // with no closing chunk, the client knows that the reply is cut short
+          }
+        });
+  }
+  to.headers = httplib::Headers(reply.headers.begin(), reply.headers.end());
+}
+
+}  // namespace
+
+bool is_same_header(std::string_view a, std::string_view b) {
+  const auto lower = [](char c) { return std::tolower(static_cast<unsigned char>(c)); };
+  return std::ranges::equal(a, b, {}, lower, lower);
+}
+
+HttpAddress HttpAddress::parse(const std::string& url) {
+  const std::regex form(
+      R"((?:http://)?(?:\[([0-9a-f:.]+)\]|([\w.-]+))(?::(\d{1,5}))?((?:/[\w.~-]+)*?)(?:/v1)?/*)",
+      std::regex::icase);
+  std::smatch parts;
+  const bool matches = std::regex_match(url, parts, form);
+  const int port = matches && parts[3].matched ? std::stoi(parts[3]) : 80;
+  if (!matches || port == 0 || port > UINT16_MAX) {
+    fail(ErrorKind::kInvalidArgument,
+         "'{}' is no plain http URL; give one such as http://127.0.0.1:8080", url);
+  }
+  return {.host = parts[parts[1].matched ? 1 : 2], .port = port, .prefix = parts[4]};
+}
+
+std::string HttpAddress::url() const {
+  const bool is_v6 = host.find(':') != std::string::npos;
+  return fmt::format("http://{}:{}{}", is_v6 ? "[" + host + "]" : host, port, prefix);
+}
+
+HttpReply send_request(const HttpAddress& address, const HttpRequest& request) {
+  const auto exchange = std::make_shared<Exchange>(address, request);
+  const httplib::Response& response = exchange->response();
+  HttpReply reply{.status = response.status, .headers = end_to_end(response.headers)};
+  if (request.method == "HEAD" || reply.status == httplib::NoContent_204 ||
+      reply.status == httplib::NotModified_304) {
+    if (response.has_header("Content-Length"))
+      reply.headers.emplace_back("Content-Length", response.get_header_value("Content-Length"));
+  } else if (response.has_header("Content-Length")) {
+    for (std::string piece; !(piece = exchange->next()).empty();) reply.body += piece;
+  } else {
+    reply.next = [exchange] { return exchange->next(); };
+  }
+  return reply;
+}
+
+struct HttpServer::State {
+  httplib::Server server;
+  int port = 0;
+  std::atomic<bool> stopping = false;
+  std::jthread listener;
+};
+
+HttpServer::HttpServer(const std::string& host, int port) : state_(std::make_unique<State>()) {
+  httplib::Server& server = state_->server;
+  server.new_task_queue = [] { return new httplib::ThreadPool(kFewestThreads, kMostThreads); };
+  server.set_tcp_nodelay(true);
+  server.set_read_timeout(kTransferTimeout);
+  server.set_write_timeout(kTransferTimeout);
+  server.set_payload_max_length(kLargestBodyBytes);
+  // The default would share the port with another server, without a word.
+  server.set_socket_options([](int socket) {
+    const int on = 1;
+    setsockopt(socket, SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on));
+  });
+  errno = 0;
+  state_->port = port == 0                         ? server.bind_to_any_port(host)
+                 : server.bind_to_port(host, port) ? port
+                                                   : -1;
+  if (state_->port < 0) {
+    fail(ErrorKind::kIo, "cannot listen on {}, port {}: {}; give another --host or --port", host,
+         port,
+         errno == EADDRINUSE ? "it is in use"
+         : errno == EACCES   ? "permission denied"
+                             : "that is no address of this machine");
+  }
+}
+
+HttpServer::~HttpServer() { stop(); }
+
+int HttpServer::port() const { return state_->port; }
+
+void HttpServer::start(const Handler& handler) {
+  const auto serve = [this, handler](const httplib::Request& from, httplib::Response& to,
+                                     const httplib::ContentReader* reader) {
+    HttpRequest request{.method = from.method,
+                        .target = from.target,
+                        .headers = end_to_end(from.headers),
+                        .is_abandoned = [this, closed = from.is_connection_closed] {
+                          return state_->stopping || closed();
+                        }};
+    const_cast<httplib::Ranges&>(from.ranges).clear();  // they are the upstream's to apply
+    if (reader != nullptr && !read_body(from, *reader, request.body)) {
+      to.status = std::max<int>(to.status, httplib::BadRequest_400);
+      return;
+    }
+    write_reply(handler(std::move(request)), to);
+  };
+  const httplib::Server::Handler plain = [serve](const auto& from, auto& to) {
+    serve(from, to, nullptr);
+  };
+  const httplib::Server::HandlerWithContentReader with_body =
+      [serve](const auto& from, auto& to, const auto& reader) { serve(from, to, &reader); };
+  httplib::Server& server = state_->server;
+  const std::string any = R"([\s\S]*)";
+  server.Get(any, plain).Options(any, plain).Delete(any, plain).Post(any, plain);
+  server.Post(any, with_body).Put(any, with_body).Patch(any, with_body).Delete(any, with_body);
+  state_->listener = std::jthread([&server] { server.listen_after_bind(); });
+  server.wait_until_ready();
+}
+
+void HttpServer::stop() {
+  state_->stopping = true;
+  if (!state_->listener.joinable()) return;
+  state_->server.stop();
+  state_->listener.join();
+}
+
+}  // namespace kvtrie

@@ -1,0 +1,130 @@
+#include "tools/serve/llama/llama_client.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "tools/serve/llama/reply_counts.h"
+
+namespace kvtrie {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+// All by which the server decides whether to serve a request.
+constexpr std::array kCredentials{"Authorization", "X-Api-Key",      "Cookie",        "Host",
+                                  "Origin",        "Sec-Fetch-Site", "Sec-Fetch-Mode"};
+constexpr std::array kNotNow{401, 403, 502, 503};
+
+std::string message_of(const HttpReply& reply) {
+  const Json body = Json::parse(reply.body, nullptr, false);
+  const Json::json_pointer place("/error/message");
+  const bool has_message = body.contains(place) && body[place].is_string();
+  return fmt::format("status {}{}", reply.status,
+                     has_message ? " (" + body[place].get<std::string>() + ")" : "");
+}
+
+}  // namespace
+
+LlamaClient::LlamaClient(HttpAddress address, const HttpHeaders& headers)
+    : address_(std::move(address)) {
+  std::ranges::copy_if(headers, std::back_inserter(credentials_), [](const auto& header) {
+    return std::ranges::any_of(
+        kCredentials, [&](const char* name) { return is_same_header(header.first, name); });
+  });
+  credentials_.emplace_back("Content-Type", "application/json");
+}
+
+HttpReply LlamaClient::send(const std::string& route, std::string body,
+                            const Abandoned& is_abandoned) const {
+  HttpReply reply = send_request(address_, {.method = body.empty() ? "GET" : "POST",
+                                            .target = address_.prefix + route,
+                                            .headers = credentials_,
+                                            .body = std::move(body),
+                                            .is_abandoned = is_abandoned});
+  for (std::string piece; reply.next && !(piece = reply.next()).empty();) reply.body += piece;
+  if (std::ranges::count(kNotNow, reply.status) != 0)
+    fail(ErrorKind::kIo, "{} answers {} with {}", address_.url(), route, message_of(reply));
+  return reply;
+}
+
+Json LlamaClient::call(const std::string& route, std::string body) const {
+  const HttpReply reply = send(route, std::move(body));
+  Json result = Json::parse(reply.body, nullptr, false);
+  if (reply.status != kHttpOk || !result.is_structured()) {
+    fail(ErrorKind::kUnsupported, "{} answers {} with {}", address_.url(), route,
+         reply.status != kHttpOk ? message_of(reply) : "something other than JSON");
+  }
+  return result;
+}
+
+ServerProps LlamaClient::props() const {
+  const Json props = call("/props");
+  return {
+      .model_path = props.value("model_path", ""),
+      .slots = props.value("total_slots", 0U),
+      .context_tokens = props.value(Json::json_pointer("/default_generation_settings/n_ctx"), 0U),
+      .shows_slots = props.value("endpoint_slots", false),
+      .is_sleeping = props.value("is_sleeping", false),
+      .marker = props.value("media_marker", ""),
+      .build = props.value("build_info", "")};
+}
+
+std::vector<Adapter> LlamaClient::adapters() const {
+  std::vector<Adapter> adapters;
+  for (const Json& adapter : call("/lora-adapters"))
+    adapters.push_back({.path = adapter.at("path"), .scale = adapter.at("scale")});
+  return adapters;
+}
+
+std::vector<int64_t> LlamaClient::last_tasks() const {
+  std::vector<int64_t> tasks;
+  for (const Json& slot : call("/slots")) tasks.push_back(slot.value("id_task", int64_t{-1}));
+  return tasks;
+}
+
+std::vector<Token> LlamaClient::tokenize(const Json& prompt) const {
+  return call("/tokenize", Json{{"content", prompt}, {"add_special", true}}.dump()).at("tokens");
+}
+
+std::vector<Token> LlamaClient::tokenize_chat(const std::string& chat) const {
+  return tokenize(call("/apply-template", chat).at("prompt"));
+}
+
+Json LlamaClient::act(uint32_t slot, std::string_view action, const std::string& file_name) const {
+  return call(fmt::format("/slots/{}?action={}", slot, action),
+              Json{{"filename", file_name}}.dump());
+}
+
+SlotSave LlamaClient::save(uint32_t slot, const std::string& file_name) const {
+  const Json result = act(slot, "save", file_name);
+  return {.tokens = result.at("n_saved"), .size_bytes = result.at("n_written")};
+}
+
+uint32_t LlamaClient::restore(uint32_t slot, const std::string& file_name) const {
+  return act(slot, "restore", file_name).at("n_restored");
+}
+
+uint32_t LlamaClient::erase(uint32_t slot) const { return act(slot, "erase", "").at("n_erased"); }
+
+// The server samples one token all the same, and reports an error if that is half a character. So
+// the status says nothing, and a save tells what the slot holds.
+uint32_t LlamaClient::prefill(uint32_t slot, std::span<const Token> tokens, bool reuse,
+                              const Abandoned& is_abandoned) const {
+  const Json body{{"prompt", std::vector(tokens.begin(), tokens.end())},
+                  {"id_slot", slot},
+                  {"n_predict", 0},
+                  {"cache_prompt", reuse},
+                  {"n_cache_reuse", 0},
+                  {"response_fields", Json::array({"timings"})}};
+  ReplyCounts counts;
+  counts.scan(send("/completion", body.dump(), is_abandoned).body);
+  return static_cast<uint32_t>(counts.reused_tokens.value_or(0));
+}
+
+void LlamaClient::send_message(uint32_t slot) const {
+  const Json message{{"role", "user"}, {"content", "."}};
+  send("/v1/messages",
+       Json{{"messages", Json::array({message})}, {"max_tokens", 1}, {"id_slot", slot}}.dump());
+}
+
+}  // namespace kvtrie

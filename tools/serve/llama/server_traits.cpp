@@ -1,0 +1,84 @@
+#include "tools/serve/llama/server_traits.h"
+
+#include <algorithm>
+
+#include "tools/serve/llama/slot_file.h"
+
+namespace kvtrie {
+namespace {
+
+// In any vocabulary, and at the start of no chat.
+constexpr std::array<Token, 2> kSampleTokens{7, 8};
+// Some builds make no checkpoint within the first 64 tokens.
+constexpr size_t kCheckpointedTokens = 72;
+constexpr uint64_t kMostCellBytes = 28;  // its fields, and its token in the list
+constexpr uint64_t kMostHeaderBytes = 16;
+
+uint64_t most_bytes(const LlamaSection& section, uint32_t cells) {
+  if (section.groups.empty()) return 0;
+  if (section.recurrent) cells = 1;
+  uint64_t bytes = cells * kMostCellBytes + (section.streams + 4) * kMostHeaderBytes;
+  for (const auto* records : {&section.groups.front().keys, &section.groups.front().values}) {
+    for (const TensorRecord& record : *records)
+      bytes += kMostHeaderBytes + cells * record.row_bytes;
+  }
+  return bytes;
+}
+
+bool finds_checkpoint(const LlamaClient& client) {
+  std::vector<Token> tokens(kCheckpointedTokens, kSampleTokens[0]);
+  client.prefill(0, tokens, false);
+  tokens.back() = kSampleTokens[1];
+  return client.prefill(0, tokens, true) != 0;
+}
+
+}  // namespace
+
+ServerTraits ServerTraits::probe(const LlamaClient& client,
+                                 const std::filesystem::path& slot_folder, ServerProps props,
+                                 ServedModel model) {
+  ServerTraits traits{.props = std::move(props), .model = std::move(model)};
+  const auto erase_all = [&] {
+    for (uint32_t slot = 0; slot < traits.props.slots; ++slot) client.erase(slot);
+  };
+  erase_all();
+  client.prefill(0, kSampleTokens, false);
+  SlotFile file(slot_folder);
+  std::optional<Import> import = file.save_from(client, 0);
+  if (!import || !import->llama)
+    fail(ErrorKind::kUnsupported, "the server keeps no tokens in its slots");
+  traits.sample = std::move(*import->llama);
+  traits.sample_bytes = file.file().size();
+  traits.model.check_fit(traits.sample);
+  if (traits.props.slots > 1) {
+    // Left to itself, the server would not take the slot that it used last.
+    client.send_message(0);
+    traits.pins_messages = client.erase(0) > kSampleTokens.size();
+    for (const uint32_t slot : {0U, 1U}) client.prefill(slot, kSampleTokens, false);
+    traits.empties_idle_slots = client.erase(0) == 0;
+  }
+  if (traits.is_recurrent()) traits.makes_checkpoints = finds_checkpoint(client);
+  erase_all();
+  return traits;
+}
+
+bool ServerTraits::is_recurrent() const {
+  return std::ranges::any_of(sample.body, &LlamaSection::recurrent);
+}
+
+uint64_t ServerTraits::most_file_bytes(uint32_t tokens, uint32_t checkpoints) const {
+  uint64_t bytes = sample.trailer_bodies.empty() ? 0 : sample_bytes;
+  for (const LlamaSection& section : sample.body) {
+    const bool is_partial = section.recurrent || &section != &sample.body.front();
+    const bool is_trimmed = is_partial && saves_checkpoints() && model.window != 0;
+    const uint64_t copies = is_partial && saves_checkpoints() ? 1 + checkpoints : 1;
+    bytes += copies * most_bytes(section, is_trimmed ? std::min(tokens, model.window) : tokens);
+  }
+  if (sample.has_draft && !sample.trailer_bodies.empty()) {
+    for (const LlamaSection& section : sample.trailer_bodies.back())
+      bytes += uint64_t{1 + checkpoints} * most_bytes(section, tokens);
+  }
+  return bytes + uint64_t{tokens} * sizeof(Token);
+}
+
+}  // namespace kvtrie
