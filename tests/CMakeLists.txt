@@ -22,6 +22,7 @@ add_executable(kvtrie_bombs stress/bombs.cpp)
 target_link_libraries(kvtrie_bombs PRIVATE kvtrie_format)
 
 add_subdirectory(conformance)
+add_subdirectory(release)
 
 find_package(Catch2 3 REQUIRED)
 sources_below(sources)
