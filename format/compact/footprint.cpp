@@ -196,6 +196,24 @@ uint64_t Footprint::size_bytes() const {
   return std::accumulate(sizes.begin(), sizes.end(), uint64_t{0});
 }
 
+std::vector<Footprint::SessionBytes> Footprint::bytes_by_session() const {
+  std::vector<size_t> holders(shares.size());
+  for (const Holder& holder : sessions) {
+    for (const uint32_t share : holder.shares) ++holders[share];
+  }
+  std::vector<SessionBytes> all;
+  for (const Holder& holder : sessions) {
+    SessionBytes bytes{.stored = holder.record_bytes, .own = holder.record_bytes};
+    for (const uint32_t share : holder.shares) {
+      if (shares[share].content == Content::kProfiles) continue;
+      bytes.stored += shares[share].size_bytes;
+      if (holders[share] == 1) bytes.own += shares[share].size_bytes;
+    }
+    all.push_back(bytes);
+  }
+  return all;
+}
+
 Footprint measure_footprint(Archive& archive, std::span<const SessionEntry> sessions) {
   Survey survey(archive);
   for (const SessionEntry& entry : sessions) survey.add(entry);

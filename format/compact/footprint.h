@@ -43,6 +43,13 @@ struct Footprint {
 
   std::array<uint64_t, kContentKinds> bytes_by_content() const;
   uint64_t size_bytes() const;
+
+  struct SessionBytes {
+    uint64_t stored = 0;  // All that the session needs, whether or not it is shared.
+    uint64_t own = 0;     // What removing it, and no other, would free.
+  };
+  // Returns the bytes of each of `sessions`, in that order. Profiles count for none of them.
+  std::vector<SessionBytes> bytes_by_session() const;
 };
 
 Footprint measure_footprint(Archive& archive, std::span<const SessionEntry> sessions);

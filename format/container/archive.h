@@ -66,8 +66,12 @@ class Archive {
   std::optional<RecordHeader> find_profile(Digest id);
   Profile read_profile(Digest id);
   std::vector<Digest> profiles();
-  PredictorCache& predictors() { return predictors_; }
-  BasisCache& bases() { return bases_; }
+  // These are the parts of profiles that have been loaded from this archive, and found sound.
+  LoadedProfiles& loaded_profiles() { return loaded_profiles_; }
+  // Parts that outlive the archive are kept in `lasting` too, and are not decoded again by the next
+  // archive that is given it. It may be null.
+  void keep_profiles_in(LoadedProfiles* lasting) { lasting_profiles_ = lasting; }
+  LoadedProfiles* lasting_profiles() const { return lasting_profiles_; }
 
   std::optional<std::string> look_up(IndexTable table, Digest key);
   Index& index() { return index_; }
@@ -110,8 +114,8 @@ class Archive {
   uint64_t doubtful_before_ = 0;
   uint64_t session_limit_bytes_ = kDefaultSessionLimitBytes;
   std::unordered_map<Digest, std::shared_ptr<const Segment>, DigestHash> segments_;
-  PredictorCache predictors_;
-  BasisCache bases_;
+  LoadedProfiles loaded_profiles_;
+  LoadedProfiles* lasting_profiles_ = nullptr;
 };
 
 }  // namespace kvtrie

@@ -15,11 +15,12 @@ namespace kvtrie {
 template <class Part, size_t kMostEntries>
 class PartCache {
  public:
+  // `load` returns the part, and is called only if the cache does not have it.
   template <class Load>
   std::shared_ptr<const Part> get(Digest profile, uint32_t index, const Load& load) {
     const std::shared_ptr<Entry> entry = entry_for({profile, index});
     const std::scoped_lock lock(entry->mutex);
-    if (!entry->part) entry->part = std::make_shared<const Part>(load());
+    if (!entry->part) entry->part = load();
     return entry->part;
   }
 
@@ -45,9 +46,11 @@ class PartCache {
   std::deque<std::shared_ptr<Entry>> entries_;
 };
 
-// For two kinds of section: predictors of two levels, or a basis and its three small refinements.
-// Each may take hundreds of megabytes.
-using PredictorCache = PartCache<Predictor, 4>;
-using BasisCache = PartCache<LoadedBasis, 8>;
+// There is room for two kinds of section, each with predictors of two levels, or a basis and its
+// three small refinements. A part may take hundreds of megabytes.
+struct LoadedProfiles {
+  PartCache<Predictor, 4> predictors;
+  PartCache<LoadedBasis, 8> bases;
+};
 
 }  // namespace kvtrie

@@ -58,6 +58,32 @@ auto read_part(Archive& archive, ThreadPool* shared, const Coding& coding, const
   });
 }
 
+// A part that an earlier archive has loaded is not decoded again. Its blocks are still checked, so
+// that no new session comes to depend on a copy that has been damaged since.
+template <class Cache, class Read>
+auto load_part(Archive& archive, ThreadPool* pool, const Coding& coding,
+               Cache LoadedProfiles::* cache, const Read& read) {
+  return (archive.loaded_profiles().*cache).get(coding.profile, coding.predictor, [&] {
+    bool was_read = false;
+    const auto read_anew = [&] {
+      was_read = true;
+      auto part = read_part(archive, pool, coding, read);
+      return std::make_shared<const decltype(part)>(std::move(part));
+    };
+    LoadedProfiles* const lasting = archive.lasting_profiles();
+    if (lasting == nullptr) return read_anew();
+    auto part = (lasting->*cache).get(coding.profile, coding.predictor, read_anew);
+    if (was_read) return part;
+    naming_damage("its profile", [&] {
+      const Profile profile = archive.read_profile(coding.profile);
+      Scratch<uint8_t> scratch;
+      for (const Chunk& chunk : predictor_chunks(profile, coding))
+        archive.read_block(chunk.block, scratch);
+    });
+    return part;
+  });
+}
+
 // Later sessions take an archive's profile unasked, so even the parts that none uses yet must load.
 void check_parts(const ProfileFile& file, Runtime& runtime) {
   for (size_t p = 0; p < file.profile().predictors.size(); ++p) {
@@ -166,16 +192,14 @@ const std::vector<Chunk>& predictor_chunks(const Profile& profile, const Coding&
 
 std::shared_ptr<const Predictor> load_predictor(Archive& archive, const Coding& coding,
                                                 ThreadPool* pool) {
-  return archive.predictors().get(coding.profile, coding.predictor,
-                                  [&] { return read_part(archive, pool, coding, read_predictor); });
+  return load_part(archive, pool, coding, &LoadedProfiles::predictors, read_predictor);
 }
 
 std::shared_ptr<const LoadedBasis> load_basis(Archive& archive, const Coding& coding,
                                               std::span<const PlaneShape> planes,
                                               ThreadPool* pool) {
   std::shared_ptr<const LoadedBasis> basis =
-      archive.bases().get(coding.profile, coding.predictor,
-                          [&] { return read_part(archive, pool, coding, read_basis); });
+      load_part(archive, pool, coding, &LoadedProfiles::bases, read_basis);
   const auto fits = [&](const BasisPlane& plane) {
     return plane.width() == planes[plane.index].width();
   };

@@ -2,6 +2,7 @@
 #include <map>
 #include <random>
 
+#include "format/codecs/model/model_rows.h"
 #include "format/compact/recoding.h"
 #include "tests/support/checks.h"
 #include "tests/support/models.h"

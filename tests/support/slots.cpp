@@ -171,7 +171,8 @@ Bytes Slot::bytes() const {
 Bytes Slot::modelled_bytes() const {
   Bytes file = bytes();
   const Section section = import_file(MemorySource(file)).layout.sections.at(1);
-  PortableModel made_up(made_up_weights(), 1);
+  ThreadPool pool(1);
+  PortableModel made_up(made_up_weights(), pool);
   const std::vector<Bytes> planes = cache_of(made_up, tokens, type, jitter);
   MemorySink sink(file);
   for (size_t p = 0; p < planes.size(); ++p)

@@ -1,29 +1,18 @@
 #include <algorithm>
-#include <set>
 
 #include "format/session/tokens_only.h"
 #include "tools/cli/engine_run.h"
+#include "tools/cli/flags/capture_texts.h"
 #include "tools/cli/names.h"
 #include "tools/cli/report/pack_report.h"
 
 namespace kvtrie {
 namespace {
 
-struct Text {
-  std::string name;
-  std::vector<ChatMessage> messages;  // empty for plain text
-  std::vector<Token> tokens;
-};
-
 class Capture final : public Command {
  public:
   Usage usage() const override {
-    return {"ARCHIVE --model GGUF --name NAME (--prompt TEXT | --file FILE)", 1, 1,
-            "Restores the longest stored prefix of the text, prefills the rest, and stores the "
-            "cache. A .jsonl\n"
-            "file holds a chat on each line, {\"name\": ..., \"messages\": [{\"role\": ..., "
-            "\"content\": ...}]}, and\n"
-            "gives a session for each; --name then goes before their names, as a folder.",
+    return {"ARCHIVE --model GGUF --name NAME (--prompt TEXT | --file FILE)", 1, 1, kCaptureDetails,
             "kvtrie capture chats.kvt --model model.gguf --name manual --file manual.txt"};
   }
 
@@ -37,7 +26,7 @@ class Capture final : public Command {
     const std::optional<std::string> prompt = run_.read_prompt();
     if (!prompt || prompt->empty())
       fail(ErrorKind::kInvalidArgument, "capture needs some text, from --prompt or --file");
-    std::vector<Text> texts = texts_of(*prompt);
+    std::vector<CaptureText> texts = capture_texts(*prompt, run_.file(), name_);
     run_.identify_model(context);
     run_.set_stores(true);
     context.write(path,
@@ -49,9 +38,8 @@ class Capture final : public Command {
       context.close();
     }
     run_.load_engine(context);
-    for (Text& text : texts) {
-      text.tokens = run_.engine().tokenize(
-          text.messages.empty() ? *prompt : run_.engine().format_chat(text.messages, false), true);
+    for (CaptureText& text : texts) {
+      text.tokenize(run_.engine());
       run_.check_length(text.tokens.size(), "'" + text.name + "'");
     }
     if (context.files().status(path)) refuse_other_texts(context.read(path), texts, context);
@@ -59,7 +47,7 @@ class Capture final : public Command {
     std::vector<PackResult> results;
     uint64_t bytes_added = 0;
     Prefill total;
-    for (const Text& text : texts) {
+    for (const CaptureText& text : texts) {
       Archive* const archive = context.files().status(path) ? &context.read(path) : nullptr;
       const Prefill prefill = run_.prefill(
           archive, archive != nullptr ? best_start(*archive, text, context) : std::nullopt,
@@ -74,34 +62,8 @@ class Capture final : public Command {
   }
 
  private:
-  std::vector<Text> texts_of(const std::string& prompt) const {
-    const std::filesystem::path file = run_.file().value_or("-");
-    std::vector<Text> texts;
-    if (is_chat_file(file)) {
-      for (Chat& chat : parse_chats(prompt, file.string())) {
-        const std::string name =
-            chat.name.empty()
-                ? fmt::format("{}-{}", name_.value_or(file.stem().string()), chat.line)
-                : (name_ ? *name_ + "/" : "") + chat.name;
-        texts.push_back({.name = name, .messages = std::move(chat.messages), .tokens = {}});
-      }
-    } else {
-      if (!name_ && file == "-")
-        fail(ErrorKind::kInvalidArgument, "capture needs a --name for the session");
-      texts.push_back(
-          {.name = name_.value_or(file.filename().string()), .messages = {}, .tokens = {}});
-    }
-    std::set<std::string> names;
-    for (const Text& text : texts) {
-      check_new_name(text.name);
-      if (!names.insert(text.name).second)
-        fail(ErrorKind::kInvalidArgument, "{} has two chats named '{}'", file.string(), text.name);
-    }
-    return texts;
-  }
-
   // The session of this name, if it is this very text from this model.
-  std::optional<Session> captured_before(Archive& archive, const Text& text,
+  std::optional<Session> captured_before(Archive& archive, const CaptureText& text,
                                          Context& context) const {
     std::optional<Session> same;
     const std::optional<SessionEntry> entry = archive.find_session(text.name);
@@ -116,9 +78,9 @@ class Capture final : public Command {
     return same;
   }
 
-  void refuse_other_texts(Archive& archive, const std::vector<Text>& texts,
+  void refuse_other_texts(Archive& archive, const std::vector<CaptureText>& texts,
                           Context& context) const {
-    for (const Text& text : texts) {
+    for (const CaptureText& text : texts) {
       survives_damage([&] {
         if (run_.replaces() || !archive.find_session(text.name) ||
             captured_before(archive, text, context))
@@ -132,7 +94,8 @@ class Capture final : public Command {
   }
 
   // Another session with the same tokens may have other bytes, so a text's own comes first.
-  std::optional<StoredState> best_start(Archive& archive, const Text& text, Context& context) {
+  std::optional<StoredState> best_start(Archive& archive, const CaptureText& text,
+                                        Context& context) {
     std::optional<StoredState> own;
     survives_damage([&] {
       if (std::optional<Session> session =
