@@ -11,6 +11,7 @@ enum class Remedy : uint8_t {
   // Names and outputs.
   kListSessions,
   kReplaceSession,
+  kReplaceCopy,
   kOverwriteFile,
   kCopyInto,
   // Models.
@@ -22,11 +23,15 @@ enum class Remedy : uint8_t {
   kGiveRotationOff,
   kLeaveOutRotation,
   kGiveItsCacheTypes,
+  kRecordRopeFactors,
+  kRaiseContext,
+  kLowerContext,
 
   // Codecs and conversions.
   kTrainProfile,
   kTrainLossyProfile,
   kChooseCodecWithoutModel,
+  kAllowMoreDivergence,
   kShortenPrefix,
   kConvertToTensors,
   // Trust.

@@ -21,6 +21,10 @@ endif()
 add_executable(kvtrie_bombs stress/bombs.cpp)
 target_link_libraries(kvtrie_bombs PRIVATE kvtrie_format)
 
+add_executable(kvtrie_api_driver front_ends/driver.cpp)
+target_link_libraries(kvtrie_api_driver PRIVATE kvtrie::kvtrie)
+target_compile_options(kvtrie_api_driver PRIVATE -O0)
+
 add_subdirectory(conformance)
 add_subdirectory(release)
 

@@ -1,6 +1,9 @@
 #pragma once
 
 // kvtrie's C++ API. Link the CMake target kvtrie::kvtrie. All failures are a kvtrie::Error.
+//
+// A Store does what the commands do, through the same library. What this header declares is only
+// ever added to, and its structs keep their layout, so a program need not be compiled again.
 
 #include <cstddef>
 #include <cstdint>
@@ -60,7 +63,7 @@ struct NewEntry {
 struct AddOptions {
   std::optional<Model> model;
   bool replace = false;
-  std::string codec = "exact";   // or lossy
+  std::string codec = "exact";   // or lossy, model or tokens
   std::string quality = "high";  // medium or low, for lossy
   int level = 6;                 // from 1, the fastest, to 9
   std::filesystem::path profile;
@@ -105,6 +108,105 @@ struct Rows {
   std::shared_ptr<void> storage;  // owns the matrices' bytes
 };
 
+// Which sessions may supply a prefix. Each level takes in those before it.
+enum class Trust : uint8_t {
+  kComputed,  // by a model that kvtrie ran
+  kImported,  // from a file
+  kLossy,     // lossy sessions, and those that continue one
+  kAny,       // also those that may be context-shifted, or have no recorded model
+};
+
+// All that an archive knows of a session.
+struct EntryDetails {
+  Entry entry;
+  std::string origin;           // computed, imported, continued or shifted
+  std::optional<float> max_kl;  // for a lossy session, the divergence that was asked for
+  uint64_t stored_bytes = 0;    // all that it needs, whether or not that is shared
+  uint64_t own_bytes = 0;       // what removing it, and no other, would free
+  int64_t modified_ns = 0;      // of its file; all times count from 1970
+  int64_t stored_s = 0;
+  std::optional<int64_t> last_used_s;
+  uint64_t uses = 0;
+};
+
+struct Inventory {
+  std::vector<EntryDetails> sessions;
+  std::vector<std::string> damaged;  // sessions whose records cannot be read
+  uint64_t archive_bytes = 0;
+  uint64_t source_bytes = 0;
+  uint64_t reclaimable_bytes = 0;         // what `compact` would free
+  std::map<std::string, uint64_t> bytes;  // by what they hold, such as rows or profiles
+};
+
+struct CheckOptions {
+  std::vector<std::string> names;  // With none, all sessions are checked, and the index.
+  std::optional<Model> model;      // The `model` codec needs it.
+  bool quick = false;              // This checks only checksums.
+};
+
+struct Checked {
+  std::map<std::string, std::string> damaged;  // the cause, by the session's name
+  std::vector<std::string> without_model;      // Only their checksums could be checked.
+  bool index_damaged = false;
+  bool records_lost = false;
+  bool ok = false;  // There is none of the above.
+};
+
+struct LabelOptions {
+  std::optional<Model> model;
+  std::map<std::string, std::string> labels;  // An empty value removes its label.
+  std::optional<std::string> origin;          // Nothing else makes a session more trusted.
+  std::optional<bool> rotated;                // whether a quantised cache is Hadamard-rotated
+  uint32_t kv_heads = 0;                      // where no model tells it
+};
+
+struct CompactOptions {
+  std::optional<uint64_t> max_bytes;  // Sessions are evicted until the archive is no larger.
+  std::vector<std::string> pins;      // These are never evicted.
+  bool dry_run = false;
+  // Any of these recodes the sessions in `names`, or else all, as in AddOptions.
+  std::optional<std::string> codec;
+  std::optional<std::string> quality;
+  std::optional<int> level;
+  std::filesystem::path profile;
+  std::vector<std::string> names;
+  std::optional<Model> model;
+};
+
+struct Compacted {
+  std::vector<std::string> evicted;
+  std::vector<std::string> reduced;  // to their tokens, in place of being evicted
+  uint64_t sessions_kept = 0;
+  uint64_t bytes_before = 0;
+  uint64_t archive_bytes = 0;  // After a dry run this is an estimate.
+};
+
+struct CopyOptions {
+  std::vector<std::string> names;  // With none, all sessions are copied.
+  std::optional<Model> model;      // Cutting a block of the `model` codec needs it.
+  bool overwrite = false;          // for `copy` and `repair`: an existing file
+  bool replace = false;            // for `copy_into`: a session of the same name and other bytes
+};
+
+struct Copied {
+  std::vector<std::string> names;
+  std::vector<std::string> lost;  // Only `repair` leaves sessions out.
+  uint64_t archive_bytes = 0;
+  uint64_t bytes_added = 0;
+};
+
+struct ConvertOptions {
+  std::optional<std::string> format;  // safetensors, hdf5, ggsq2, ggsq3 or ggsq4
+  std::optional<uint32_t> prefix;     // only so many of the first tokens
+  // These three are for slot files. `like` is any one that the target server saved.
+  std::optional<uint32_t> streams;
+  std::optional<bool> transpose_v;
+  std::filesystem::path like;
+  std::optional<Model> model;
+  std::optional<bool> rotated;  // These two are as in LabelOptions.
+  uint32_t kv_heads = 0;
+};
+
 // An archive that is not a local file. `read` fills all the bytes or throws, on any thread.
 struct RangeReader {
   std::string name;
@@ -134,12 +236,22 @@ class Store {
   std::optional<Entry> find(const std::string& name);
   // Each is one commit: all or nothing.
   std::vector<Added> add(std::span<const NewEntry> entries, const AddOptions& options = {});
+  // This also removes the sessions' sidecars. `compact` gives the space back.
   void remove(std::span<const std::string> names);
+  std::vector<Entry> label(std::span<const std::string> names, const LabelOptions& options);
 
   // The session of that model, or of no recorded one, that can be continued from the most of these
   // tokens.
   std::optional<Prefix> longest_prefix(std::span<const int32_t> tokens,
                                        const std::optional<Model>& model, bool exact_only = false);
+  // The same search under a level of trust, as the commands make it. It passes over damaged rows.
+  std::optional<Prefix> find_prefix(std::span<const int32_t> tokens,
+                                    const std::optional<Model>& model,
+                                    Trust trust = Trust::kImported);
+  // Eviction spares sessions that are used. Reading or unpacking the session that the last search
+  // found counts as a use, and this counts any other. A use that cannot be recorded now, as the
+  // archive is busy or read-only, is no error.
+  void note_use(const std::string& name);
 
   // These throw if the session is recorded as another model's. The `model` codec needs one.
   std::vector<int32_t> tokens(const std::string& name, const std::optional<Model>& model = {});
@@ -150,8 +262,28 @@ class Store {
   void unpack(const std::string& name, const std::filesystem::path& path,
               const std::optional<Model>& model = {});
 
-  // Decodes everything, and returns the names of the sessions that are damaged.
+  // As `unpack`, but the file is made for another program or server.
+  void convert(const std::string& name, const std::filesystem::path& path,
+               const ConvertOptions& options);
+
+  // Decodes everything, and returns the names of the sessions that are damaged. Throws if there is
+  // no archive. It also throws rather than return none while anything else is wrong or unchecked.
   std::vector<std::string> verify();
+  // The same as a report, with the model that some sessions need.
+  Checked check(const CheckOptions& options = {});
+  Inventory inspect();
+
+  // Writes the archive anew without what was removed, and may evict or recode sessions.
+  Compacted compact(const CompactOptions& options = {});
+  // The first writes a new archive. The second adds to another, in one commit, sharing rows with
+  // it.
+  Copied copy(const std::filesystem::path& path, const CopyOptions& options = {});
+  Copied copy_into(const std::filesystem::path& other, const CopyOptions& options = {});
+  // Writes a new archive of every session that still decodes. It takes no names.
+  Copied repair(const std::filesystem::path& path, const CopyOptions& options = {});
+
+  // Returns what the commands would have warned of, in the calls since the last time.
+  std::vector<std::string> take_warnings();
 
  private:
   friend struct Inside;

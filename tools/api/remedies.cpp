@@ -10,12 +10,14 @@ std::string_view cpp_remedy(Remedy remedy) {
       return "Store::list gives the names";
     case Remedy::kReplaceSession:
       return "set `replace` in the options, or choose another name";
+    case Remedy::kReplaceCopy:
+      return "set `replace` in the options to replace it";
     case Remedy::kOverwriteFile:
       return "set `overwrite` in the options to replace it";
     case Remedy::kCopyInto:
       return "Store::copy_into adds one archive's sessions to another";
     case Remedy::kGiveModel:
-      return "pass that as the Model";
+      return "pass that as the Model, which Store::check takes for verifying";
     case Remedy::kGiveItsSettings:
       return "pass the Model that made it";
     case Remedy::kRecordModel:
@@ -30,6 +32,14 @@ std::string_view cpp_remedy(Remedy remedy) {
       return "leave `rotated` unset";
     case Remedy::kGiveItsCacheTypes:
       return "the cache types must be those that it was made with";
+    case Remedy::kRecordRopeFactors:
+      return "the label rope-factors, set to long or short, records them";
+    case Remedy::kRaiseContext:
+      return "shorten it";
+    case Remedy::kLowerContext:
+      return "allow a smaller context";
+    case Remedy::kAllowMoreDivergence:
+      return "allow more, or choose the codec exact";
     case Remedy::kTrainProfile:
       return "kvtrie's program or its Python package trains one";
     case Remedy::kTrainLossyProfile:

@@ -31,7 +31,7 @@ constexpr std::array<CommandEntry, 15> kCommands{{
     {"serve", "Save and restore a llama-server's slots as clients use it", make_serve},
     {"train", "Fit a profile, which makes a model's caches smaller", make_train},
     {"remove", "Remove sessions", make_remove},
-    {"copy", "Copy some sessions to a new archive", make_copy},
+    {"copy", "Copy sessions to a new archive, or into another", make_copy},
     {"compact", "Give back the space of removed sessions, evict to a size, or recode",
      make_compact},
     {"repair", "Save all that a damaged archive still holds", make_repair},

@@ -1,5 +1,15 @@
 #pragma once
 
+// tools/cli is the command line. A command parses its flags into the library's policies, makes a
+// call or two, and prints the report:
+//
+//   commands/  has one file for each command, and cli.cpp lists them;
+//   flags/     has the groups of flags that several commands share;
+//   report/    words what several commands print;
+//   terminal/  parses options, and writes text, JSON and progress.
+//
+// What is stored, trusted or evicted is decided in tools/library, never here.
+
 #include <memory>
 #include <span>
 #include <string>

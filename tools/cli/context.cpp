@@ -1,5 +1,6 @@
 #include "tools/cli/context.h"
 
+#include "tools/cli/remedies.h"
 #include "tools/cli/terminal/json.h"
 #include "tools/cli/terminal/text.h"
 
@@ -49,52 +50,38 @@ void Context::error(std::string_view line) {
   environment_.err(fmt::format("kvtrie: {}\n", printable(line)));
 }
 
-Archive& Context::read(const std::string& path) {
+Notices Context::notices() {
+  return Notices([this](Severity severity, std::string_view text, Remedy remedy) {
+    const std::string line = explain(text, remedy, command_line_remedy);
+    severity == Severity::kNote ? note(line) : warn(line);
+  });
+}
+
+RepositoryOptions Context::repository_options(const std::string& path) {
+  const auto on_wait = [this, path] {
+    if (environment_.err_is_terminal) note(fmt::format("waiting for another writer of {}", path));
+  };
+  return {.files = &files(),
+          .session_limit_bytes = session_limit_bytes_,
+          .notices = notices(),
+          .on_wait = on_wait};
+}
+
+Repository& Context::open(const std::string& path) {
   close();
   archive_path_ = path;
-  archive_ = std::make_unique<Archive>(path, files());
-  archive_->set_session_limit(session_limit_bytes_);
+  return repository_.emplace(path, runtime(), repository_options(path));
+}
+
+Archive& Context::read(const std::string& path) {
+  archive_ = open(path).snapshot();
   return *archive_;
 }
 
-ArchiveWriter& Context::write(const std::string& path, bool create) {
-  close();
-  archive_path_ = path;
-  const auto on_wait = [&] {
-    if (environment_.err_is_terminal) note(fmt::format("waiting for another writer of {}", path));
-  };
-  std::unique_ptr<ArchiveWriter> writer =
-      ArchiveWriter::open(path, {.create = create, .on_wait = on_wait}, files());
-  writer->set_session_limit(session_limit_bytes_);
-  ArchiveWriter& result = *writer;
-  archive_ = std::move(writer);
-  return result;
-}
-
-std::unique_ptr<ArchiveWriter> Context::draft(const std::string& path) {
-  std::unique_ptr<ArchiveWriter> writer = ArchiveWriter::draft(path, files());
-  writer->set_session_limit(session_limit_bytes_);
-  return writer;
-}
-
 void Context::close() {
-  if (!archive_) return;
-  const Health health = archive_->health();
   archive_.reset();
-  if (health.commits_lost) {
-    warn(fmt::format(
-        "{} is cut short or has lost its header, and was read as of its last whole commit; "
-        "`kvtrie repair` saves that",
-        archive_path_));
-  }
-  if (health.slot_damaged)
-    warn(fmt::format("a commit slot of {} was damaged; the next write mends it", archive_path_));
-  if (health.index_rebuilt) {
-    warn(fmt::format("the index of {} was damaged and had to be rebuilt{}", archive_path_,
-                     health.records_lost
-                         ? ", and records are lost; `kvtrie repair` saves the rest"
-                         : "; no session is lost, and `kvtrie compact` keeps the new one"));
-  }
+  if (repository_) repository_->report_health();
+  repository_.reset();
 }
 
 }  // namespace kvtrie

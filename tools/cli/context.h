@@ -2,11 +2,10 @@
 
 #include <nlohmann/json_fwd.hpp>
 
-#include "format/container/archive_writer.h"
-#include "format/runtime/runtime.h"
 #include "tools/cli/cli.h"
 #include "tools/cli/terminal/options.h"
 #include "tools/cli/terminal/progress_line.h"
+#include "tools/library/repository.h"
 
 namespace kvtrie {
 
@@ -36,11 +35,16 @@ class Context {
   void warn(std::string_view line);
   void error(std::string_view line);
 
-  // The archive lives as long as the context, or until `close`. It is then that the user hears of
-  // trouble that was worked around.
+  // The library's notes and warnings go to stderr through this.
+  Notices notices();
+
+  // The repository lives until the next is opened, or until `close`. It is then that the user hears
+  // of damage that was worked around.
+  Repository& open(const std::string& path);
+  // This opens the repository, and returns its last commit.
   Archive& read(const std::string& path);
-  ArchiveWriter& write(const std::string& path, bool create);
-  std::unique_ptr<ArchiveWriter> draft(const std::string& path);
+  // A command that works on a second archive opens it with these.
+  RepositoryOptions repository_options(const std::string& path);
   void close();
 
   // For the message of an error that does not name it.
@@ -54,7 +58,8 @@ class Context {
   size_t threads_ = 0;
   uint64_t session_limit_bytes_ = kDefaultSessionLimitBytes;
   std::optional<Runtime> runtime_;
-  std::unique_ptr<Archive> archive_;
+  std::optional<Repository> repository_;
+  std::shared_ptr<Archive> archive_;
   std::string archive_path_;
 };
 

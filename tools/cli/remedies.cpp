@@ -10,6 +10,8 @@ std::string_view command_line_remedy(Remedy remedy) {
       return "`kvtrie list` shows the names";
     case Remedy::kReplaceSession:
       return "give --replace, or another --name";
+    case Remedy::kReplaceCopy:
+      return "--replace replaces it";
     case Remedy::kOverwriteFile:
       return "--force overwrites it";
     case Remedy::kCopyInto:
@@ -29,7 +31,15 @@ std::string_view command_line_remedy(Remedy remedy) {
     case Remedy::kLeaveOutRotation:
       return "leave out --rotation";
     case Remedy::kGiveItsCacheTypes:
-      return "--cache-type-k and --cache-type-v must be those that it was made with";
+      return "--cache-type-k, --cache-type-v and --rotation must be those that it was made with";
+    case Remedy::kRecordRopeFactors:
+      return "`kvtrie label --meta rope-factors=long`, or short, records them";
+    case Remedy::kRaiseContext:
+      return "shorten it, or raise --ctx-size";
+    case Remedy::kLowerContext:
+      return "give a smaller --ctx-size";
+    case Remedy::kAllowMoreDivergence:
+      return "allow more, or use --codec exact";
     case Remedy::kTrainProfile:
       return "`kvtrie train` makes one";
     case Remedy::kTrainLossyProfile:

@@ -9,8 +9,6 @@ namespace {
 // llama.cpp pads its caches to this many cells.
 constexpr uint32_t kCellPadding = 256;
 
-uint32_t padded(uint32_t cells) { return (cells + kCellPadding - 1) / kCellPadding * kCellPadding; }
-
 bool environment_disables_rotation() {
   static const char* const kValue = std::getenv("LLAMA_ATTN_ROT_DISABLE");
   static const bool kDisabled = kValue != nullptr && std::strtol(kValue, nullptr, 10) != 0;
@@ -18,6 +16,10 @@ bool environment_disables_rotation() {
 }
 
 }  // namespace
+
+uint32_t padded_context(uint32_t cells) {
+  return (cells + kCellPadding - 1) / kCellPadding * kCellPadding;
+}
 
 bool CacheOptions::admits(const StoredState& stored) const {
   if (stored.state.first_attention() == nullptr) return true;
@@ -28,10 +30,34 @@ bool CacheOptions::admits(const StoredState& stored) const {
   return key_type.value_or(key) == key && value_type.value_or(value) == value && rotation_fits;
 }
 
+// An open context that is large enough is kept. For a LongRoPE model the size is also the only way
+// to choose the factors.
+uint32_t Conversation::context_size(uint32_t room, const StoredState* stored) const {
+  const uint32_t needed = padded_context(std::max(room, 2U));
+  const uint32_t size = std::max(needed, context_ ? context_->tokens : 0);
+  const LongRope rule = cache_.long_rope;
+  if (!rule) return size;
+  RopeFactors wanted = cache_.rope_factors;
+  if (stored != nullptr && !stored->session.info.is_tokens_only()) {
+    const SessionInfo& info = stored->session.info;
+    // Release 1.0 recorded no factors, and opened a context no larger than the session needed.
+    if (info.origin == Origin::kComputed)
+      wanted = rule.factors_for(padded_context(stored->cached_tokens));
+    if (recorded_factors(info) != RopeFactors::kUnknown) wanted = recorded_factors(info);
+  }
+  if (wanted == RopeFactors::kLong) return std::max(size, padded_context(rule.original_tokens + 1));
+  return rule.factors_for(size) == RopeFactors::kShort ? size : needed;
+}
+
+bool Conversation::has_factors_of(const StoredState& stored) const {
+  const RopeFactors recorded = recorded_factors(stored.session.info);
+  return !cache_.long_rope || recorded == RopeFactors::kUnknown || recorded == rope_factors_;
+}
+
 void Conversation::start(uint32_t room, const StoredState* stored) {
   const Recipe recipe = stored != nullptr ? stored->recipe() : Recipe();
   Rotation rotation = cache_.rotation;
-  ContextOptions wanted{.tokens = padded(std::max(room, 2U)),
+  ContextOptions wanted{.tokens = context_size(room, stored),
                         .key_type = ggml_type_of(cache_.key_type.value_or(recipe.keys)),
                         .value_type = ggml_type_of(cache_.value_type.value_or(recipe.values)),
                         .flash_attention = cache_.flash_attention};
@@ -41,7 +67,7 @@ void Conversation::start(uint32_t room, const StoredState* stored) {
     rotation = stored->session.info.identity.rotation;
   const bool by_default = !environment_disables_rotation();  // read before the engine sets it
   wanted.rotation = rotation == Rotation::kUnknown ? by_default : rotation == Rotation::kOn;
-  if (context_) wanted.tokens = std::max(wanted.tokens, context_->tokens);
+
   if (context_ != wanted) {
     context_.reset();
     dialect_.reset();
@@ -52,16 +78,20 @@ void Conversation::start(uint32_t room, const StoredState* stored) {
   tokens_.clear();
   record_.reset();
   origin_ = Origin::kComputed;
+  rope_factors_ = cache_.long_rope.factors_for(wanted.tokens);
 }
 
 void Conversation::restore(SessionReader& reader, const StoredState& stored, uint32_t count) {
+  if (!has_factors_of(stored))
+    stored.refuse(ErrorKind::kUnsupported, "its RoPE factors are for a smaller context");
   if (!dialect_) {
     // Build numbers and versions do not tell the layout, so the engine is asked for a sample.
     engine_.decode(std::array<Token, 2>{0, 0});
     const ByteSpan sample = buffer_.take(engine_.state_bytes());
     engine_.save_state(sample);
     engine_.clear();
-    const uint32_t window_cells = padded(engine_.window() + static_cast<uint32_t>(batch_tokens()));
+    const uint32_t window_cells =
+        padded_context(engine_.window() + static_cast<uint32_t>(batch_tokens()));
     dialect_ = {.prefix = Bytes(sample.data(), sample.data() + llama_blob_prefix_bytes(sample)),
                 .body = read_llama_blob(sample, engine_.state_version()),
                 .window = engine_.window(),
@@ -75,6 +105,7 @@ void Conversation::restore(SessionReader& reader, const StoredState& stored, uin
   buffer_ = {};
   const SessionInfo& info = stored.session.info;
   origin_ = info.is_lossy() ? std::max(info.origin, Origin::kContinued) : info.origin;
+  if (recorded_factors(info) == RopeFactors::kUnknown) rope_factors_ = RopeFactors::kUnknown;
 }
 
 // No cache holds logits, so the last token is run again, and then the state is loaded again.

@@ -6,6 +6,7 @@
 #include "tools/engine/engine.h"
 #include "tools/engine/surprisal_record.h"
 #include "tools/formats/llama/llama_restore.h"
+#include "tools/library/long_rope.h"
 
 namespace kvtrie {
 
@@ -16,9 +17,16 @@ struct CacheOptions {
   std::optional<bool> flash_attention;
   Rotation rotation = Rotation::kUnknown;
 
+  // A LongRoPE model takes these factors, unless a stored session has others.
+  LongRope long_rope;
+  RopeFactors rope_factors = RopeFactors::kUnknown;
+
   // Whether the session has the types and rotation that were asked for.
   bool admits(const StoredState& stored) const;
 };
+
+// Returns the size of the context that llama.cpp opens when it is asked for `cells`.
+uint32_t padded_context(uint32_t cells);
 
 // The tokens that an engine holds, and the ways in which they get there and back out.
 class Conversation {
@@ -26,12 +34,17 @@ class Conversation {
   Conversation(Engine& engine, const EngineOptions& options, CacheOptions cache)
       : engine_(engine), options_(options), cache_(cache) {}
 
-  // Begins afresh, with room for so many tokens, and with the cache types of `stored` if given.
+  // Begins afresh, with room for `room` tokens. If `stored` is given, its cache types are taken,
+  // and
+  // its RoPE factors too where they allow that much room.
   void start(uint32_t room, const StoredState* stored);
   // After `start`: until the next, the surprisals of appended tokens are recorded where those of
   // all before them are known. That takes the logits of every token.
   void record_surprisals() { record_.emplace(); }
-  // After those. `count` is what StoredState::restorable allows, and not 0.
+  // After `start`: whether the session's keys have the RoPE factors of this context, as far as is
+  // known.
+  bool has_factors_of(const StoredState& stored) const;
+  // This comes after those. `count` is what StoredState::restorable allows, and not 0.
   void restore(SessionReader& reader, const StoredState& stored, uint32_t count);
 
   // `on_batch` hears how many tokens each batch had.
@@ -50,12 +63,15 @@ class Conversation {
   std::span<const Token> tokens() const { return tokens_; }
   Origin origin() const { return origin_; }
   Rotation rotation() const;
+  // The factors are unknown if any rows were restored whose factors were never recorded.
+  RopeFactors rope_factors() const { return rope_factors_; }
   Surprisals surprisals() const { return record_ ? record_->surprisals() : Surprisals(); }
 
   // The slot file that llama-server would save now. Valid until the next call that starts or saves.
   ByteView save();
 
  private:
+  uint32_t context_size(uint32_t room, const StoredState* stored) const;
   void resume_record(const StoredState& stored, ByteView state);
 
   Engine& engine_;
@@ -66,6 +82,7 @@ class Conversation {
   std::vector<Token> tokens_;
   std::optional<SurprisalRecord> record_;
   Origin origin_ = Origin::kComputed;
+  RopeFactors rope_factors_ = RopeFactors::kUnknown;
   Scratch<uint8_t> buffer_;
 };
 

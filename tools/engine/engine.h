@@ -9,25 +9,9 @@
 #include "codec/train/sensitivity.h"
 #include "format/records/cache_layout.h"
 #include "tools/formats/text/text_file.h"
+#include "tools/library/model_settings.h"
 
 namespace kvtrie {
-
-// Each is llama.cpp's flag of that name; unset means the model's own value.
-struct RopeOptions {
-  std::optional<std::string> scaling;
-  std::optional<float> freq_base;
-  std::optional<float> freq_scale;
-  std::optional<float> yarn_orig_ctx;
-  std::optional<float> yarn_ext_factor;
-  std::optional<float> yarn_attn_factor;
-  std::optional<float> yarn_beta_fast;
-  std::optional<float> yarn_beta_slow;
-};
-
-struct Adapter {
-  std::string path;
-  float scale = 1;
-};
 
 struct EngineOptions {
   std::string model;

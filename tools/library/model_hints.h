@@ -1,8 +1,8 @@
 #pragma once
 
 #include "codec/train/section_trainer.h"
-#include "tools/engine/engine.h"
 #include "tools/formats/gguf/gguf_model.h"
+#include "tools/library/model_settings.h"
 
 namespace kvtrie {
 

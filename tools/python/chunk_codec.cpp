@@ -37,6 +37,7 @@ class ChunkCodec {
 
   uint64_t encode(const std::string& name, const std::vector<Group>& groups,
                   const Vector<const uint8_t>& chunk, const Vector<uint8_t>& coded) {
+    const PoolStopper stopper(runtime_.pool);
     const auto archive = ArchiveWriter::draft(std::make_unique<BufferFile>(span_of(coded), 0));
     archive->transact([&] {
       SessionWriter(*archive, runtime_, {.level = level_})
@@ -47,6 +48,7 @@ class ChunkCodec {
   }
 
   void decode(const std::string& name, const Vector<uint8_t>& coded, const Vector<uint8_t>& chunk) {
+    const PoolStopper stopper(runtime_.pool);
     Archive archive(std::make_unique<BufferFile>(span_of(coded), coded.size()));
     const std::optional<SessionEntry> entry = archive.find_session(name);
     const Session session = entry ? archive.read_session(*entry) : Session();

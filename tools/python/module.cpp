@@ -6,27 +6,6 @@
 namespace kvtrie {
 namespace {
 
-// Names and labels are bytes, as file names are.
-nb::object text(const std::string& bytes) {
-  return nb::steal(PyUnicode_DecodeUTF8(bytes.data(), std::ssize(bytes), "surrogateescape"));
-}
-
-std::string bytes(const nb::bytes& object) { return {object.c_str(), object.size()}; }
-
-nb::tuple fields_of(const Entry& entry) {
-  nb::dict labels;
-  for (const auto& [key, value] : entry.labels) labels[text(key)] = text(value);
-  return nb::make_tuple(text(entry.name), text(entry.format), entry.codec, entry.tokens,
-                        entry.source_bytes, text(entry.model_name), entry.model_fingerprint,
-                        labels);
-}
-
-template <class Work>
-auto unlocked(const Work& work) {
-  const nb::gil_scoped_release release;
-  return work();
-}
-
 // An array over memory that `owner` keeps alive.
 template <class Element>
 nb::object array_of(std::span<Element> values, std::shared_ptr<void> owner) {
@@ -68,6 +47,7 @@ void open_remote(Store* store, const std::string& name, uint64_t size_bytes, nb:
   };
   new (store) Store({.name = name, .size_bytes = size_bytes, .read = read},
                     {.threads = threads, .on_progress = check_signals});
+  Inside::of(*store).wording = python_remedy;
 }
 
 using NewFields =
@@ -118,12 +98,18 @@ nb::tuple read(Store& store, const nb::bytes& name,
   return nb::make_tuple(list, rows.warning);
 }
 
+nb::object prefix_fields(const std::optional<Prefix>& found) {
+  return found ? nb::make_tuple(text(found->name), found->tokens, found->is_lossy) : nb::none();
+}
+
 void bind_store(nb::module_& module) {
   using MaybeModel = const std::optional<Model>&;
-  nb::class_<Store>(module, "Store")
-      .def("__init__",
+  nb::class_<Store> type(module, "Store");
+  bind_upkeep(type);
+  type.def("__init__",
            [](Store* store, const std::filesystem::path& path, size_t threads) {
              new (store) Store(path, {.threads = threads, .on_progress = check_signals});
+             Inside::of(*store).wording = python_remedy;
            })
       .def("__init__", open_remote, nb::keep_alive<1, 4>())
       .def("list",
@@ -143,20 +129,27 @@ void bind_store(nb::module_& module) {
            nb::arg().none())
       .def("remove",
            [](Store& store, const std::vector<nb::bytes>& names) {
-             std::vector<std::string> keys(names.size());
-             std::ranges::transform(names, keys.begin(), bytes);
-             unlocked([&] { store.remove(keys); });
+             unlocked([&, keys = bytes(names)] { store.remove(keys); });
            })
       .def(
           "longest_prefix",
           [](Store& store, const Vector<const int32_t>& tokens, MaybeModel model,
              bool exact_only) -> nb::object {
-            const std::optional<Prefix> found =
-                unlocked([&] { return store.longest_prefix(span_of(tokens), model, exact_only); });
-            return found ? nb::make_tuple(text(found->name), found->tokens, found->is_lossy)
-                         : nb::none();
+            return prefix_fields(
+                unlocked([&] { return store.longest_prefix(span_of(tokens), model, exact_only); }));
           },
           nb::arg(), nb::arg().none(), nb::arg())
+      .def(
+          "find_prefix",
+          [](Store& store, const Vector<const int32_t>& tokens, MaybeModel model, uint8_t trust) {
+            return prefix_fields(
+                unlocked([&] { return store.find_prefix(span_of(tokens), model, Trust{trust}); }));
+          },
+          nb::arg(), nb::arg().none(), nb::arg())
+      .def("note_use",
+           [](Store& store, const nb::bytes& name) {
+             unlocked([&, key = bytes(name)] { store.note_use(key); });
+           })
       .def(
           "tokens",
           [](Store& store, const nb::bytes& name, MaybeModel model) {
@@ -171,15 +164,38 @@ void bind_store(nb::module_& module) {
             unlocked([&, key = bytes(name)] { store.unpack(key, path, model); });
           },
           nb::arg(), nb::arg(), nb::arg().none())
-      .def("verify", [](Store& store) {
-        nb::list names;
-        for (const std::string& name : unlocked([&] { return store.verify(); }))
-          names.append(text(name));
-        return names;
-      });
+      .def("take_warnings",
+           [](Store& store) { return texts(unlocked([&] { return store.take_warnings(); })); });
 }
 
 }  // namespace
+
+nb::object text(const std::string& bytes) {
+  return nb::steal(PyUnicode_DecodeUTF8(bytes.data(), std::ssize(bytes), "surrogateescape"));
+}
+
+std::string bytes(const nb::bytes& object) { return {object.c_str(), object.size()}; }
+
+nb::tuple fields_of(const Entry& entry) {
+  nb::dict labels;
+  for (const auto& [key, value] : entry.labels) labels[text(key)] = text(value);
+  return nb::make_tuple(text(entry.name), text(entry.format), entry.codec, entry.tokens,
+                        entry.source_bytes, text(entry.model_name), entry.model_fingerprint,
+                        labels);
+}
+
+nb::list texts(const std::vector<std::string>& all) {
+  nb::list list;
+  for (const std::string& one : all) list.append(text(one));
+  return list;
+}
+
+std::vector<std::string> bytes(const std::vector<nb::bytes>& objects) {
+  std::vector<std::string> all;
+  all.reserve(objects.size());
+  for (const nb::bytes& object : objects) all.push_back(bytes(object));
+  return all;
+}
 
 void check_signals() {
   using Clock = std::chrono::steady_clock;

@@ -10,6 +10,8 @@ std::string_view python_remedy(Remedy remedy) {
       return "Archive.list() gives the names";
     case Remedy::kReplaceSession:
       return "give replace=True, or another name";
+    case Remedy::kReplaceCopy:
+      return "replace=True replaces it";
     case Remedy::kOverwriteFile:
       return "overwrite=True replaces it";
     case Remedy::kCopyInto:
@@ -30,6 +32,14 @@ std::string_view python_remedy(Remedy remedy) {
       return "leave out rotated=";
     case Remedy::kGiveItsCacheTypes:
       return "the cache types must be those that it was made with";
+    case Remedy::kRecordRopeFactors:
+      return "the label rope-factors, set to long or short, records them";
+    case Remedy::kRaiseContext:
+      return "shorten it";
+    case Remedy::kLowerContext:
+      return "allow a smaller context";
+    case Remedy::kAllowMoreDivergence:
+      return "allow more, or use codec=\"exact\"";
     case Remedy::kTrainProfile:
       return "Archive.train() makes one";
     case Remedy::kTrainLossyProfile:

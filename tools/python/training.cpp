@@ -77,11 +77,7 @@ class PythonModel final : public TrainedModel {
 };
 
 ModelHints hints_for(const std::optional<Model>& model, const std::vector<RopeFields>& ropes) {
-  ModelHints hints;
-  if (model) {
-    if (const std::optional<GgufModel>& settings = Inside::of(*model).settings)
-      hints = hints_of(*settings, {});
-  }
+  ModelHints hints = model ? Inside::of(*model).hints() : ModelHints();
   for (const auto& [head, first, radians] : ropes)
     hints.ropes.push_back({.head = head, .first = first, .radians = radians});
   return hints;
@@ -96,22 +92,23 @@ void write_profile(const ProfileFile& profile, File& file) {
 void train_on_sessions(Store& store, const fs::path& output, const std::vector<std::string>& names,
                        const std::optional<Model>& model, const std::vector<RopeFields>& ropes) {
   auto& state = Inside::of(store);
-  const std::scoped_lock lock(state.mutex);
-  const std::unique_ptr<File> file = local_file_system().create(output);
-  ModelHints hints = hints_for(model, ropes);
-  std::vector<Session> sessions;
-  ModelIdentity identity = model ? Inside::of(*model).identity : ModelIdentity();
-  for (const std::string& name : names) {
-    const Session& session = sessions.emplace_back(state.session(name, model));
-    if (!identity.is_known()) identity = session.info.identity;
-    if (hints.kv_heads == 0 && !session.layout.sections.empty())
-      hints.kv_heads = std::max(session.info.identity.kv_heads,
-                                session.layout.sections.back().planes.front().heads);
-  }
-  ProfileTrainer trainer(hints, load_regression(), state.runtime);
-  for (const Session& session : sessions)
-    trainer.add(*state.reader, session, session.info.identity.rotation);
-  write_profile(trainer.fit(identity), *file);
+  state.call([&] {
+    const std::unique_ptr<File> file = local_file_system().create(output);
+    ModelHints hints = hints_for(model, ropes);
+    std::vector<StoredSession> sessions;
+    ModelIdentity identity = model ? Inside::of(*model).identity() : ModelIdentity();
+    for (const std::string& name : names) {
+      const Session& session = sessions.emplace_back(state.session(name, model)).session;
+      if (!identity.is_known()) identity = session.info.identity;
+      if (hints.kv_heads == 0 && !session.layout.sections.empty())
+        hints.kv_heads = std::max(session.info.identity.kv_heads,
+                                  session.layout.sections.back().planes.front().heads);
+    }
+    ProfileTrainer trainer(hints, load_regression(), state.runtime);
+    for (const auto& [archive, session] : sessions)
+      trainer.add(*archive, session, session.info.identity.rotation);
+    write_profile(trainer.fit(identity), *file);
+  });
 }
 
 void train_on_text(const fs::path& output, const Model& model, const std::vector<RopeFields>& ropes,
@@ -128,7 +125,7 @@ void train_on_text(const fs::path& output, const Model& model, const std::vector
                   runtime);
   }
   add_passages(trained, passages, trainer, lossy ? &*lossy : nullptr);
-  ProfileFile profile = trainer.fit(Inside::of(model).identity);
+  ProfileFile profile = trainer.fit(Inside::of(model).identity());
   if (lossy && !lossy->finish(profile))
     fail(ErrorKind::kUnsupported,
          "the lossy codec cannot be trained for this model's rows; give lossy=False");
@@ -143,7 +140,7 @@ void bind_training(nb::module_& module) {
              nb::arg().none(), nb::arg(), Unlocked());
   module.def("train_on_text", train_on_text, Unlocked());
   module.def("ropes_of", [](const Model& model) {
-    const std::optional<GgufModel>& settings = Inside::of(model).settings;
+    const std::optional<GgufModel>& settings = Inside::of(model).header();
     std::vector<RopeFields> ropes;
     for (const Rope& rope : hints_for(model, {}).ropes)
       ropes.emplace_back(rope.head, rope.first, rope.radians);

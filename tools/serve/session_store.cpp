@@ -2,10 +2,6 @@
 
 #include <thread>
 
-#include "format/compact/rewrite.h"
-#include "format/session/verify.h"
-#include "tools/library/eviction.h"
-
 namespace kvtrie {
 namespace {
 
@@ -13,110 +9,111 @@ using namespace std::chrono_literals;
 
 constexpr std::string_view kNamePrefix = "serve/";
 
-// Shares of the size limit. The archive and its compacted copy must fit together.
+// The archive and its compacted copy must fit the size limit together. So the archive grows to 0.6
+// of the limit, and a compaction keeps 0.37, which leaves 0.03 for the error of its estimate.
 constexpr double kLargestShare = 0.6;
-constexpr double kNearlyFullShare = 0.55;
 constexpr double kKeptShare = 0.37;
+// From this share on, an idle proxy compacts before a save has to wait for it.
+constexpr double kNearlyFullShare = 0.55;
 // A compaction that frees less of the archive is not worth its writes.
 constexpr double kLeastFreedShare = 0.02;
 
-// Sessions of the same tokens and cache types take each other's place.
-std::string name_for(const Import& import) {
-  const SessionInfo& info = import.info;
-  uint64_t hash = checksum_of(bytes_of(import.tokens), info.identity.key());
+// Sessions of the same model, tokens and cache types take each other's place.
+std::string name_for(const Import& import, const ServedModel& model) {
+  uint64_t hash = checksum_of(bytes_of(import.tokens), model.identity.key());
   for (const Section& section : import.layout.sections) {
     if (section.sliding) continue;
     for (const Plane& plane : section.planes)
       hash = checksum_of(bytes_of(traits(plane.shape.type).name), hash);
   }
-  // A doubtful state must not replace a trusted one.
-  hash = checksum_of(bytes_of(std::array{static_cast<uint8_t>(info.origin)}), hash);
+  const auto mix = [&](auto value) {
+    hash = checksum_of(bytes_of(std::array{static_cast<uint8_t>(value)}), hash);
+  };
+  mix(import.info.origin);  // A doubtful state must not replace a trusted one.
+  if (model.rope_factors != RopeFactors::kUnknown) mix(model.rope_factors);
   return fmt::format("{}{:016x}", kNamePrefix, hash);
+}
+
+Notices notices_to(Counters& counters) {
+  return Notices([&counters](Severity severity, std::string_view text, Remedy /*remedy*/) {
+    severity == Severity::kNote ? counters.note(text) : counters.warn(text);
+  });
 }
 
 }  // namespace
 
-bool SessionStore::trusts(const SessionInfo& info) const {
-  const Origin most = options_.trust.value_or(
-      options_.coding.codec == Codec::kLossy ? Origin::kContinued : Origin::kImported);
-  return info.origin <= most && (!info.is_lossy() || most >= Origin::kContinued);
-}
+SessionStore::SessionStore(StoreOptions options, Runtime& runtime, Counters& counters)
+    : options_(std::move(options)),
+      counters_(counters),
+      repository_(options_.path, runtime, {.notices = notices_to(counters)}) {}
 
 std::optional<Match> SessionStore::find(const ServerTraits& server, std::span<const Token> tokens,
                                         uint32_t least) {
-  if (tokens.size() < least || !local_file_system().status(options_.path)) return std::nullopt;
-  auto archive = std::make_unique<Archive>(options_.path);
-  SessionReader reader(*archive, runtime_);
-  std::optional<StoredState> best;
-  uint32_t supplied = least - 1;
-  const auto judge = [&](const Session& session, uint32_t common) -> uint32_t {
-    if (common <= supplied) return common;  // which ends the search along this branch
-    if (!is_llama_format(session.info.format) || !trusts(session.info) ||
-        rejected_.contains(session.info.name))
-      return 0;
-    try {
-      StoredState stored = StoredState::read(reader, session);
-      check_convertible(stored, server.sample.body);
-      // Some servers reuse a window only if it has two cells more than they need.
-      const uint32_t count =
-          stored.usable(common, server.model.window == 0 ? 0 : server.model.window + 2);
-      if (count > supplied) std::tie(best, supplied) = std::pair(std::move(stored), count);
-      return count;
-    } catch (const Error& error) {
-      if (error.kind() == ErrorKind::kIo || error.kind() == ErrorKind::kInterrupted) throw;
-      counters_.warn(error.what());
-      reject(session.info.name);
-      return 0;
-    }
+  if (tokens.size() < least) return std::nullopt;
+  const auto restorable = [&](SessionReader& reader, const Session& session, uint32_t wanted) {
+    if (!is_llama_format(session.info.format) || rejected_.contains(session.info.name)) return 0U;
+    const StoredState stored = StoredState::read(reader, session);
+    check_convertible(stored, server.sample.body);
+    // Some servers reuse a window only if it has two cells more than they need.
+    return stored.restorable(wanted, server.model.window == 0 ? 0 : server.model.window + 2);
   };
-  TokenIndex(*archive, reader).longest_prefix(server.model.identity, tokens, judge);
-  if (!best) return std::nullopt;
-  return Match{.archive = std::move(archive), .stored = std::move(*best), .tokens = supplied};
+  const auto on_unusable = [&](const SessionInfo& info, const Error& error) {
+    counters_.warn(error.what());
+    reject(info.name);
+  };
+  // No user is there to see that a session of an unrecorded model gave a wrong reply.
+  TrustPolicy trust = TrustPolicy::for_storing(options_.trust, options_.coding.is_lossy());
+  trust.takes_unrecorded = false;
+  std::optional<FoundPrefix> found =
+      repository_.find_prefix({.tokens = tokens,
+                               .model = *server.model.spec,
+                               .trust = trust,
+                               .rope_factors = server.model.rope_factors,
+                               .least_tokens = least,
+                               .restorable = restorable,
+                               .on_unusable = on_unusable});
+  repository_.release();
+  if (!found) return std::nullopt;
+  SessionReader reader(*found->archive, repository_.runtime());
+  return Match{.archive = found->archive,
+               .stored = StoredState::read(reader, std::move(found->session)),
+               .tokens = found->tokens};
 }
 
-void SessionStore::note_use(const std::string& name) {
-  Use& use = uses_[name];
-  use = {.count = use.count + 1, .last_s = now_s()};
+void SessionStore::commit_uses() {
+  if (!is_nearly_full()) repository_.commit_uses();
 }
 
-std::unique_ptr<ArchiveWriter> SessionStore::open(std::chrono::milliseconds patience) const {
+std::shared_ptr<ArchiveWriter> SessionStore::open(std::chrono::milliseconds patience) {
   const auto deadline = std::chrono::steady_clock::now() + patience;
-  for (bool taken = false;; taken = false) {
-    const auto on_wait = [&] {
-      taken = true;
+  for (;; std::this_thread::sleep_for(20ms)) {
+    if (std::shared_ptr<ArchiveWriter> archive = repository_.try_lock(true)) return archive;
+    if (std::chrono::steady_clock::now() >= deadline)
       fail(ErrorKind::kIo, "another command is writing to {}", options_.path.string());
-    };
-    try {
-      return ArchiveWriter::open(options_.path, {.on_wait = on_wait});
-    } catch (const Error&) {
-      if (!taken || std::chrono::steady_clock::now() >= deadline) throw;
-    }
-    runtime_.progress.check_cancelled();
-    std::this_thread::sleep_for(20ms);
+    repository_.runtime().progress.check_cancelled();
   }
 }
 
 std::string SessionStore::add(ArchiveWriter& archive, const Source& file, Import import,
-                              const ModelIdentity& model) {
-  SessionInfo& info = import.info;
-  const Rotation recorded = std::exchange(info.identity, model).rotation;
-  if (recorded != Rotation::kUnknown) info.identity.rotation = recorded;
-  info.name = name_for(import);
-  info.modified_ns = now_ns();
-  info.stored_s = now_s();
-  info.labels = options_.labels;
+                              const ServedModel& model) {
+  // What the server's own file records of the rotation outweighs what the user said.
+  const Rotation recorded = import.info.identity.rotation;
+  const ModelSpec spec = model.spec->with_layout(
+      recorded != Rotation::kUnknown ? recorded : model.identity.rotation, 0);
+  const NewSession session{.name = name_for(import, model),
+                           .bytes = &file,
+                           .import = std::move(import),
+                           .rope_factors = model.rope_factors};
   if (is_bounded()) archive.set_size_limit(std::min(share(kLargestShare), beside(file.size())));
-  counters_.add(Counter::kArchiveBytes, archive.transact([&] {
-    SessionWriter(archive, runtime_, options_.coding).pack(file, import.layout, info, true);
-    for (const auto& [name, use] : uses_) {
-      if (archive.find_session(name))
-        archive.put_use(name,
-                        {.count = archive.read_use(name).count + use.count, .last_s = use.last_s});
-    }
-  }));
-  uses_.clear();
-  rejected_.erase(info.name);
-  return info.name;
+  const IngestReport report = repository_.add(archive, {&session, 1},
+                                              {.model = spec,
+                                               .coding = options_.coding,
+                                               .replace = true,
+                                               .labels = options_.labels,
+                                               .requires_profile_fit = false});
+  counters_.add(Counter::kArchiveBytes, report.bytes_added);
+  rejected_.erase(session.name);
+  return session.name;
 }
 
 bool SessionStore::has_room(const Archive& archive, uint64_t file_bytes) const {
@@ -129,63 +126,35 @@ bool SessionStore::is_nearly_full() const {
   return status && status->size_bytes > share(kNearlyFullShare);
 }
 
-void SessionStore::shrink(std::unique_ptr<ArchiveWriter> archive, uint64_t file_bytes, int round) {
-  const uint64_t size_bytes = archive->file().size();
-  archive->check_index();
-  if (archive->health().records_lost)
-    fail(ErrorKind::kCorrupt, "{} has lost records; run `kvtrie repair`", options_.path.string());
-  std::vector<SessionEntry> kept = archive->sessions();
-  std::set<std::string> pinned;
-  for (const SessionEntry& entry : kept) {
-    if (!entry.name.starts_with(kNamePrefix)) pinned.insert(entry.name);
-  }
+void SessionStore::shrink(std::shared_ptr<ArchiveWriter> archive, uint64_t file_bytes, int round) {
+  const std::shared_ptr<ArchiveWriter> writer = std::move(archive);
+  const uint64_t size_bytes = writer->file().size();
   // An archive that was too large from the start can be shrunk only by going past the limit.
   const uint64_t copy_bytes = beside(std::min(size_bytes, share(kLargestShare)));
-  const uint64_t target = std::min(share(kKeptShare), beside(file_bytes) / 2) >> (2 * round);
-  const Footprint footprint = measure_footprint(*archive, kept);
-  uint64_t remaining = footprint.size_bytes();
-  std::set<std::string> evicted(footprint.unreadable.begin(), footprint.unreadable.end());
-  for (const Eviction& eviction : eviction_order(*archive, runtime_, footprint, pinned, now_s())) {
-    if (remaining <= target) break;
-    evicted.insert(eviction.name);
-    remaining = eviction.remaining_bytes;
-  }
-  if (remaining > std::min(copy_bytes, beside(file_bytes)) ||
-      static_cast<double>(remaining) > static_cast<double>(size_bytes) * (1 - kLeastFreedShare)) {
+  const auto require_gain = [&](const CompactionReport& plan) {
+    const auto worth_writing =
+        static_cast<uint64_t>(static_cast<double>(size_bytes) * (1 - kLeastFreedShare));
+    if (plan.estimated_bytes <= std::min({copy_bytes, beside(file_bytes), worth_writing})) return;
     fail(ErrorKind::kUnsupported,
          "--max-size leaves no room for a slot file of {} bytes and its session{}; raise it",
-         file_bytes, pinned.empty() ? "" : " beside the sessions that serve did not make");
-  }
-  size_t count = std::erase_if(kept, [&](const SessionEntry& entry) {
-    return evicted.contains(entry.name) && !pinned.contains(entry.name);
-  });
-  // The copy must take the place of a link's target.
-  const std::filesystem::path path = std::filesystem::canonical(options_.path);
-  const auto draft = [&] {
-    std::unique_ptr<ArchiveWriter> copy = ArchiveWriter::draft(path);
-    copy->set_size_limit(copy_bytes);
-    return copy;
+         file_bytes, plan.pinned == 0 ? "" : " beside the sessions that serve did not make");
   };
-  std::unique_ptr<ArchiveWriter> fresh = draft();
-  if (!survives_damage([&] { rewrite(*archive, kept, *fresh, runtime_); })) {
-    // Otherwise one damaged session would stop every save from now on.
-    for (const DamagedSession& damaged :
-         find_damaged(*archive, runtime_, kept, VerifyDepth::kContent)) {
-      if (pinned.contains(damaged.name)) continue;
-      counters_.warn(fmt::format("'{}' is damaged, and is evicted", damaged.name));
-      count += std::erase_if(kept,
-                             [&](const SessionEntry& entry) { return entry.name == damaged.name; });
-    }
-    fresh = draft();
-    rewrite(*archive, kept, *fresh, runtime_);
-  }
-  fresh->copy_permissions_of(path);
-  fresh->publish(true);
+  // A later round means that the last one left too little room, so each keeps a quarter as much.
+  const uint64_t target = std::min(share(kKeptShare), beside(file_bytes) / 2) >> (2 * round);
+  const CompactionReport report = repository_.compact(
+      *writer, {.max_bytes = target,
+                .max_is_promised = false,
+                .is_pinned = [](const std::string& name) { return !name.starts_with(kNamePrefix); },
+                // Otherwise one damaged session would stop every save from now on.
+                .evicts_damaged = true,
+                .copy_limit_bytes = copy_bytes,
+                .on_plan = require_gain});
+  const size_t count = report.evicted.size();
   counters_.add(Counter::kEvictions, count);
-  counters_.add(Counter::kArchiveBytes, fresh->size_bytes());
+  counters_.add(Counter::kArchiveBytes, report.bytes_after);
   counters_.note(
       fmt::format("evicted {} of {} sessions, and compacted the archive from {} to {} bytes", count,
-                  count + kept.size(), size_bytes, fresh->size_bytes()));
+                  count + report.kept, size_bytes, report.bytes_after));
 }
 
 }  // namespace kvtrie

@@ -148,7 +148,7 @@ void SlotKeeper::start_afresh(const ServerProps& props) {
     const std::vector<Adapter> adapters = client_.adapters();
     has_adapters_ = !adapters.empty();
     instance_ = instance_of(props);
-    ServedModel model = options_.identify(props.model_path, adapters);
+    ServedModel model = options_.identify(props.model_path, adapters, props.context_tokens);
     // A slot may hold the rows of other adapters, and its file's size is not known in advance.
     for (uint32_t slot = 0; slot < props.slots && !has_adapters_ && !store_.is_bounded(); ++slot)
       SlotMover::rescue(client_, slot, options_.slot_folder, model, store_, counters_);

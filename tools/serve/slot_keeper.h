@@ -9,7 +9,9 @@ struct KeeperOptions {
   std::filesystem::path slot_folder;
   std::chrono::duration<double> save_idle{};
   // Which model the server runs, from the files that it names. Throws if that cannot be known.
-  std::function<ServedModel(const std::string& path, const std::vector<Adapter>&)> identify;
+  std::function<ServedModel(const std::string& path, const std::vector<Adapter>&,
+                            uint32_t context_tokens)>
+      identify;
 };
 
 // A request from its admission to the end of its reply.

@@ -64,8 +64,7 @@ void SlotMover::rescue(const LlamaClient& client, uint32_t slot,
   model.check_fit(*import->llama);
   counters.attempt(fmt::format("slot {} was not saved", slot), [&] {
     const uint32_t tokens = import->llama->tokens;
-    const std::string name =
-        store.add(*store.open({}), file.file(), std::move(*import), model.identity);
+    const std::string name = store.add(*store.open({}), file.file(), std::move(*import), model);
     counters.add(Counter::kSaves, 1);
     counters.note(
         fmt::format("slot {}: saved the {} tokens that it held as '{}'", slot, tokens, name));
@@ -87,7 +86,7 @@ bool SlotMover::save(uint32_t id) {
   const uint64_t most_bytes = server_.most_file_bytes(slot.most_tokens, slot.most_checkpoints);
   const auto work = [&] {
     for (int round = 0;; ++round) {
-      std::unique_ptr<ArchiveWriter> archive = store_.open(patience_);
+      std::shared_ptr<ArchiveWriter> archive = store_.open(patience_);
       if (store_.has_room(*archive, most_bytes) && save_once(id, *archive)) return;
       if (round == kMostShrinks)
         fail(ErrorKind::kUnsupported, "--max-size leaves no room for it; raise it");
@@ -130,8 +129,7 @@ bool SlotMover::save_once(uint32_t id, ArchiveWriter& archive) {
   }
   const uint64_t size_before = archive.size_bytes();
   try {
-    const std::string name =
-        store_.add(archive, file.file(), std::move(*import), server_.model.identity);
+    const std::string name = store_.add(archive, file.file(), std::move(*import), server_.model);
     counters_.note(fmt::format("slot {}: saved {} tokens as '{}', adding {} bytes{}", id, size,
                                name, archive.size_bytes() - size_before,
                                slot.origin == Origin::kShifted

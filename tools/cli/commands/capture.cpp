@@ -1,9 +1,7 @@
-#include <algorithm>
-
 #include "format/session/tokens_only.h"
-#include "tools/cli/engine_run.h"
 #include "tools/cli/flags/capture_texts.h"
-#include "tools/cli/names.h"
+#include "tools/cli/flags/prompt_flags.h"
+#include "tools/cli/report/engine_report.h"
 #include "tools/cli/report/pack_report.h"
 
 namespace kvtrie {
@@ -18,99 +16,87 @@ class Capture final : public Command {
 
   void declare(Options& options) override {
     options.text("name", "NAME", name_, "the session's name (default: the file's)");
-    run_.declare(options);
+    flags_.declare(options);
   }
 
   void run(Operands operands, Context& context) override {
-    const std::string& path = operands[0];
-    const std::optional<std::string> prompt = run_.read_prompt();
+    const std::optional<std::string> prompt = flags_.text.read();
     if (!prompt || prompt->empty())
       fail(ErrorKind::kInvalidArgument, "capture needs some text, from --prompt or --file");
-    std::vector<CaptureText> texts = capture_texts(*prompt, run_.file(), name_);
-    run_.identify_model(context);
-    run_.set_stores(true);
-    context.write(path,
-                  true);  // so that an archive that cannot be written is noticed before the prefill
-    context.close();
-    if (const CodingFlags& coding = run_.store_flags().coding; coding.is_lossy()) {
-      coding.check_bases(context.files().status(path) ? &context.read(path) : nullptr,
-                         run_.identity(), texts.front().name);
-      context.close();
-    }
-    run_.load_engine(context);
+    std::vector<CaptureText> texts = capture_texts(*prompt, flags_.text.file, name_);
+    ModelRunner& runner = flags_.load(context, true);
+    const IngestPolicy policy = flags_.ingest_policy();
+    Repository& repository = context.open(operands[0]);
+    // An archive that cannot be written, or has no profile, is noticed before the long prefill.
+    policy.coding.check_bases(repository.lock(true).get(), runner.model().identity(),
+                              texts.front().name);
     for (CaptureText& text : texts) {
-      text.tokenize(run_.engine());
-      run_.check_length(text.tokens.size(), "'" + text.name + "'");
+      text.tokenize(runner.engine());
+      runner.check_length(text.tokens.size(), "'" + text.name + "'");
+      refuse_other_text(repository, text);
     }
-    if (context.files().status(path)) refuse_other_texts(context.read(path), texts, context);
 
-    std::vector<PackResult> results;
-    uint64_t bytes_added = 0;
+    IngestReport all;
     Prefill total;
     for (const CaptureText& text : texts) {
-      Archive* const archive = context.files().status(path) ? &context.read(path) : nullptr;
-      const Prefill prefill = run_.prefill(
-          archive, archive != nullptr ? best_start(*archive, text, context) : std::nullopt,
-          text.tokens, text.tokens.size(), 0, context);
+      const Prefill prefill = prefill_text(repository, text);
       total += prefill;
-      results.push_back(run_.store(path, text.name, bytes_added, context));
-      if (!context.wants_json()) context.note(fmt::format("{}: {}", text.name, prefill.describe()));
-      report_session(context, results.back());
+      IngestReport one = runner.store(repository, text.name, policy);
+      all.bytes_added += one.bytes_added;
+      all.sessions.push_back(std::move(one.sessions.front()));
+      if (!context.wants_json()) context.note(fmt::format("{}: {}", text.name, describe(prefill)));
+      report_session(context, all.sessions.back());
     }
-    report_totals(context, results, bytes_added, total.json());
-    note_codecs(context, run_.store_flags().coding, results);
+    report_totals(context, all.sessions, all.bytes_added, json_of(total));
+    note_codecs(context, policy.coding, all.sessions);
   }
 
  private:
-  // The session of this name, if it is this very text from this model.
-  std::optional<Session> captured_before(Archive& archive, const CaptureText& text,
-                                         Context& context) const {
-    std::optional<Session> same;
+  // Returns the session of the text's name, if it is this very text from this model.
+  std::optional<Session> captured_before(Repository& repository, const CaptureText& text) const {
+    Archive& archive = repository.read();
     const std::optional<SessionEntry> entry = archive.find_session(text.name);
-    if (!entry) return same;
+    if (!entry) return std::nullopt;
     Session session = archive.read_session(*entry);
-    if (session.info.identity.is_same_model(run_.identity()) &&
-        (session.info.is_tokens_only()
-             ? session.info.digest == tokens_digest(text.tokens)
-             : SessionReader(archive, context.runtime()).read_tokens(session) == text.tokens)) {
-      same = std::move(session);
-    }
-    return same;
+    if (!session.info.identity.is_same_model(flags_.engine.model().identity())) return std::nullopt;
+    const bool is_same =
+        session.info.is_tokens_only()
+            ? session.info.digest == tokens_digest(text.tokens)
+            : SessionReader(archive, repository.runtime()).read_tokens(session) == text.tokens;
+    return is_same ? std::optional(std::move(session)) : std::nullopt;
   }
 
-  void refuse_other_texts(Archive& archive, const std::vector<CaptureText>& texts,
-                          Context& context) const {
-    for (const CaptureText& text : texts) {
-      survives_damage([&] {
-        if (run_.replaces() || !archive.find_session(text.name) ||
-            captured_before(archive, text, context))
-          return;
-        fail(ErrorKind::kInvalidArgument,
-             "{} already has a session '{}' of another text or model; give --replace, or another "
-             "--name",
-             archive.path().string(), text.name);
-      });
-    }
-  }
-
-  // Another session with the same tokens may have other bytes, so a text's own comes first.
-  std::optional<StoredState> best_start(Archive& archive, const CaptureText& text,
-                                        Context& context) {
-    std::optional<StoredState> own;
+  void refuse_other_text(Repository& repository, const CaptureText& text) const {
+    if (flags_.store.replace || !repository.exists()) return;
     survives_damage([&] {
-      if (std::optional<Session> session =
-              run_.replaces() ? std::nullopt : captured_before(archive, text, context);
-          session && !session->info.is_tokens_only()) {
-        SessionReader reader(archive, context.runtime());
-        reader.verify_quickly(*session);
-        own = run_.read_named(archive, text.name, context);
-      }
+      if (!repository.read().find_session(text.name) || captured_before(repository, text)) return;
+      fail(ErrorKind::kInvalidArgument, Remedy::kReplaceSession,
+           "{} already has a session '{}' of another text or model", repository.path().string(),
+           text.name);
     });
-    return own ? own : run_.find_prefix(archive, text.tokens, text.tokens.size(), context);
+  }
+
+  Prefill prefill_text(Repository& repository, const CaptureText& text) {
+    ModelRunner& runner = flags_.engine.runner();
+    const Prompt prompt{.tokens = text.tokens,
+                        .most_restored = text.tokens.size(),
+                        .records_surprisals = flags_.records_surprisals()};
+    // Another session with the same tokens may have other bytes, so a text's own comes first.
+    std::optional<StoredPrefix> prefix;
+    survives_damage([&] {
+      if (flags_.store.replace || !repository.exists()) return;
+      const std::optional<Session> own = captured_before(repository, text);
+      if (!own || own->info.is_tokens_only()) return;
+      const std::shared_ptr<Archive> archive = repository.snapshot();
+      SessionReader(*archive, repository.runtime()).verify_quickly(*own);
+      prefix = {.archive = archive, .stored = runner.read_named(*archive, text.name)};
+    });
+    return runner.prefill(prefix ? prefix : runner.find_prefix(repository, prompt, flags_.trust()),
+                          prompt);
   }
 
   std::optional<std::string> name_;
-  EngineRun run_;
+  PromptFlags flags_;
 };
 
 }  // namespace

@@ -1,7 +1,5 @@
-#include "tools/cli/names.h"
-#include "tools/cli/new_archive.h"
+#include "tools/cli/flags/model_flags.h"
 #include "tools/cli/terminal/json.h"
-#include "tools/cli/terminal/text.h"
 
 namespace kvtrie {
 namespace {
@@ -9,37 +7,69 @@ namespace {
 class Copy final : public Command {
  public:
   Usage usage() const override {
-    return {"ARCHIVE NAME... -o OUT", 2, SIZE_MAX,
-            "Writes a new archive that holds those sessions and nothing of any other. To cut a "
-            "block of\n"
-            "the model codec, it needs --model.",
-            "kvtrie copy chats.kvt monday.bin -o monday.kvt"};
+    return {"ARCHIVE [NAME...] (-o OUT | --into OTHER)", 1, SIZE_MAX,
+            "Copies those sessions, and nothing of any other. With no names it copies all, which "
+            "is the way\n"
+            "to back up an archive that is in use. -o writes a new archive. --into adds to "
+            "another, or creates\n"
+            "it: rows are shared with what is there, and nothing is quantised again. Either all "
+            "sessions are\n"
+            "copied or none is. To cut a block of the model codec, it needs --model.",
+            "kvtrie copy chats.kvt monday.bin --into laptop.kvt"};
   }
 
-  void declare(Options& options) override { output_.declare(options); }
+  void declare(Options& options) override {
+    options.text("output,o", "OUT", output_, "the new archive");
+    options.flag("force,f", force_, "overwrite it");
+    options.text("into", "OTHER", into_, "the archive to add the sessions to");
+    options.flag("replace", replace_,
+                 "replace its sessions that have the same name and other bytes");
+    model_.declare(options);
+  }
 
   void run(Operands operands, Context& context) override {
-    Archive& archive = output_.open_source(operands[0], context);
-    const std::vector<SessionEntry> sessions = select_sessions(archive, operands.subspan(1), true);
-    survives_damage([&] {
-      for (const SessionInfo& info : uncut_sessions(archive, sessions, context)) {
-        fail(
-            ErrorKind::kModelMismatch,
-            "'{}' has blocks in common with other sessions, and only {} can cut their tokens away; "
-            "give that with --model",
-            info.name, info.identity.describe());
-      }
-    });
-    const uint64_t size = output_.write(archive, sessions, context);
-    Json listed = Json::array();
-    for (const SessionEntry& entry : sessions) listed.push_back(json_of(archive.read_info(entry)));
-    if (context.wants_json()) context.print_json({{"sessions", listed}, {"archive_bytes", size}});
-    context.report(fmt::format("Copied {} to {} ({})", counted(sessions.size(), "session"),
-                               output_.path(), human_size(size)));
+    const std::string target = into_.value_or(output_.value_or(""));
+    if (target.empty() || (output_ && into_)) {
+      fail(ErrorKind::kInvalidArgument,
+           "copy needs either -o OUT, the archive to write, or --into OTHER, the one to add to");
+    }
+    if (into_ ? force_ : replace_)
+      fail(ErrorKind::kInvalidArgument, "--force goes with -o, and --replace with --into");
+    model_.load(context);
+    Repository& source = context.open(operands[0]);
+    const Names names = operands.subspan(1);
+    const CopyReport report =
+        into_ ? copy_into(source, names, context) : source.copy_to(names, target, force_);
+    Json sessions = Json::array();
+    for (const SessionInfo& info : report.sessions) sessions.push_back(json_of(info));
+    if (context.wants_json()) {
+      context.print_json({{"sessions", sessions},
+                          {"archive_bytes", report.archive_bytes},
+                          {"bytes_added", report.bytes_added},
+                          {"already_there", report.were_present}});
+    }
+    const std::string count = counted(sessions.size() - report.were_present, "session");
+    if (!into_)
+      return context.report(
+          fmt::format("Copied {} to {} ({})", count, target, human_size(report.archive_bytes)));
+    context.report(fmt::format(
+        "Copied {} into {}, which added {}{}", count, target, human_size(report.bytes_added),
+        report.were_present != 0 ? fmt::format("; it had {} already", report.were_present) : ""));
   }
 
  private:
-  OutputArchive output_;
+  CopyReport copy_into(Repository& source, Names names, Context& context) const {
+    Repository target(*into_, context.runtime(), context.repository_options(*into_));
+    CopyReport report = source.copy_into(names, target, replace_);
+    target.report_health();
+    return report;
+  }
+
+  std::optional<std::string> output_;
+  std::optional<std::string> into_;
+  bool force_ = false;
+  bool replace_ = false;
+  ModelFlags model_;
 };
 
 }  // namespace

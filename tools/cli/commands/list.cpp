@@ -1,5 +1,5 @@
-#include "tools/cli/flags/coding_flags.h"
-#include "tools/cli/names.h"
+
+#include "tools/cli/command.h"
 #include "tools/cli/terminal/json.h"
 #include "tools/cli/terminal/text.h"
 

@@ -1,7 +1,5 @@
-#include "format/session/session_writer.h"
-#include "tools/cli/names.h"
+#include "tools/cli/command.h"
 #include "tools/cli/terminal/json.h"
-#include "tools/cli/terminal/text.h"
 
 namespace kvtrie {
 namespace {
@@ -16,16 +14,7 @@ class Remove final : public Command {
   }
 
   void run(Operands operands, Context& context) override {
-    ArchiveWriter& archive = context.write(operands[0], false);
-    std::vector<std::string> removed;
-    archive.transact([&] {
-      removed.clear();
-      SessionWriter writer(archive, context.runtime());
-      for (const SessionEntry& entry : select_sessions(archive, operands.subspan(1), true)) {
-        writer.remove(entry.name);
-        removed.push_back(entry.name);
-      }
-    });
+    const std::vector<std::string> removed = context.open(operands[0]).remove(operands.subspan(1));
     if (context.wants_json()) context.print_json({{"removed", removed}});
     context.report(fmt::format("Removed {}; `kvtrie compact` frees the space",
                                counted(removed.size(), "session")));

@@ -1,10 +1,5 @@
-#include <set>
-
-#include "format/session/verify.h"
-#include "tools/cli/names.h"
-#include "tools/cli/new_archive.h"
+#include "tools/cli/flags/model_flags.h"
 #include "tools/cli/terminal/json.h"
-#include "tools/cli/terminal/text.h"
 
 namespace kvtrie {
 namespace {
@@ -20,35 +15,33 @@ class Repair final : public Command {
             "kvtrie repair chats.kvt -o saved.kvt"};
   }
 
-  void declare(Options& options) override { output_.declare(options); }
+  void declare(Options& options) override {
+    options.text("output,o", "OUT", output_, "the new archive");
+    options.flag("force,f", force_, "overwrite it");
+    model_.declare(options);
+  }
 
   void run(Operands operands, Context& context) override {
-    Archive& archive = output_.open_source(operands[0], context);
-    archive.check_index();
-    if (archive.accept_doubtful_sessions()) {
-      context.warn(
-          "a record of a removal or a replacement is lost, so an older session may have come back");
-    }
-    std::vector<SessionEntry> sessions = archive.sessions();
-    context.progress().begin("verifying", source_bytes_of(archive, sessions));
-    std::set<std::string> lost;
-    for (const DamagedSession& damaged :
-         find_damaged(archive, context.runtime(), sessions, VerifyDepth::kContent)) {
-      lost.insert(damaged.name);
-      context.warn(fmt::format("'{}' is lost: {}", damaged.name, damaged.cause));
-    }
-    std::erase_if(sessions, [&](const SessionEntry& entry) { return lost.contains(entry.name); });
-    const uint64_t size = output_.write(archive, sessions, context);
+    const std::string output = output_.value_or("");
+    if (output.empty())
+      fail(ErrorKind::kInvalidArgument, "repair needs -o OUT, the archive to write");
+    model_.load(context);
+    const CopyReport report = context.open(operands[0]).repair(output, force_);
     Json saved = Json::array();
-    for (const SessionEntry& entry : sessions) saved.push_back(entry.name);
+    for (const SessionInfo& info : report.sessions) saved.push_back(info.name);
+    Json lost = Json::array();
+    for (const DamagedSession& damaged : report.lost) lost.push_back(damaged.name);
     if (context.wants_json())
-      context.print_json({{"saved", saved}, {"damaged", lost}, {"archive_bytes", size}});
-    context.report(fmt::format("Saved {} in {} ({}); {} lost", counted(sessions.size(), "session"),
-                               output_.path(), human_size(size), lost.size()));
+      context.print_json(
+          {{"saved", saved}, {"damaged", lost}, {"archive_bytes", report.archive_bytes}});
+    context.report(fmt::format("Saved {} in {} ({}); {} lost", counted(saved.size(), "session"),
+                               output, human_size(report.archive_bytes), lost.size()));
   }
 
  private:
-  OutputArchive output_;
+  std::optional<std::string> output_;
+  bool force_ = false;
+  ModelFlags model_;
 };
 
 }  // namespace

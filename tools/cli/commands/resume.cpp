@@ -1,6 +1,5 @@
-#include "format/session/verify.h"
-#include "tools/cli/engine_run.h"
-#include "tools/cli/names.h"
+#include "tools/cli/flags/prompt_flags.h"
+#include "tools/cli/report/engine_report.h"
 #include "tools/cli/report/pack_report.h"
 #include "tools/cli/terminal/json.h"
 #include "tools/cli/terminal/text.h"
@@ -21,21 +20,6 @@ size_t whole_characters(std::string_view text) {
     if (needed != 1) return needed > back ? text.size() - back : text.size();
   }
   return text.size();
-}
-
-// Eviction spares sessions that are used. This never waits, and an archive may well be read-only.
-bool note_use(const std::string& path, const std::string& name, Context& context) try {
-  context.close();
-  const auto give_up = [] { fail(ErrorKind::kIo, "busy"); };
-  const auto archive =
-      ArchiveWriter::open(path, {.create = false, .on_wait = give_up}, context.files());
-  archive->transact([&] {
-    if (archive->find_session(name))
-      archive->put_use(name, {.count = archive->read_use(name).count + 1, .last_s = now_s()});
-  });
-  return true;
-} catch (const Error&) {
-  return false;
 }
 
 class Resume final : public Command {
@@ -71,64 +55,78 @@ class Resume final : public Command {
     options.number("repeat-last-n", sampling_.repeat_last_n, 0, 1 << 20,
                    "as in llama.cpp (default: 64)");
     options.flag("ignore-eos", sampling_.ignore_end, "never end the reply early");
-    run_.declare(options);
+    flags_.declare(options);
   }
 
   void run(Operands operands, Context& context) override {
-    const std::string text = run_.read_prompt().value_or("");
-    if (operands.size() == 1 && !run_.has_prompt())
+    const std::optional<std::string> text = flags_.text.read();
+    const std::optional<std::string> name =
+        operands.size() == 2 ? std::optional(operands[1]) : std::nullopt;
+    if (!name && !text)
       fail(ErrorKind::kInvalidArgument, "resume needs a session's name, or --prompt or --file");
-    if (save_) check_new_name(*save_);
-    Archive& archive = context.read(operands[0]);
-    if (save_ && !run_.replaces() && archive.find_session(*save_)) {
-      fail(ErrorKind::kInvalidArgument,
-           "{} already has a session '{}'; give --replace, or --save another name", operands[0],
-           *save_);
-    }
-    if (operands.size() == 2 && !run_.model().model())
-      refuse_if_it_needs_model(context.runtime(),
-                               archive.read_info(archive.require_session(operands[1])));
-    run_.identify_model(context);
-    run_.set_stores(save_.has_value());
-    if (save_) run_.store_flags().coding.check_bases(&archive, run_.identity(), *save_);
-    std::optional<StoredState> stored;
+    Repository& repository = context.open(operands[0]);
+    check_archive(repository.read(), name, context);
+    ModelRunner& runner = flags_.load(context, save_.has_value());
+    if (save_)
+      flags_.store.coding.spec().check_bases(&repository.read(), runner.model().identity(), *save_);
+    std::optional<StoredPrefix> prefix;
     const double read_seconds = seconds_for([&] {
-      if (operands.size() == 2) stored = run_.read_named(archive, operands[1], context);
+      const std::shared_ptr<Archive> archive = repository.snapshot();
+      if (name) prefix = {.archive = archive, .stored = runner.read_named(*archive, *name)};
     });
-    recomputed_ = stored && stored->session.info.is_tokens_only();
-    if (recomputed_) warn_recomputed(context, operands[1]);
-    run_.load_engine(context);
+    recomputed_ = prefix && prefix->stored.session.info.is_tokens_only();
+    if (recomputed_) warn_recomputed(context, *name);
 
-    const std::vector<Token> prompt =
-        whole_prompt(stored ? stored->tokens : std::vector<Token>(), text);
-    run_.check_length(prompt.size(), "the prompt");
+    const std::vector<Token> tokens =
+        whole_prompt(prefix ? prefix->stored.tokens : std::vector<Token>(), text.value_or(""));
+    runner.check_length(tokens.size(), "the prompt");
+    const uint32_t wanted = limit_ < 0 ? kOpenEndedTokens : static_cast<uint32_t>(limit_);
+    const uint32_t room =
+        std::min(wanted, runner.context_tokens() - static_cast<uint32_t>(tokens.size()));
     // No cache holds logits, so the last token must be run, unless nothing is to be generated.
-    const size_t most = limit_ == 0 ? prompt.size() : prompt.size() - 1;
-    if (!stored) {
-      stored = run_.find_prefix(archive, prompt, most, context);
-    } else if (stored->cached_tokens > 1 && run_.usable(*stored, prompt, most) == 0) {
+    const Prompt prompt{.tokens = tokens,
+                        .most_restored = limit_ == 0 ? tokens.size() : tokens.size() - 1,
+                        .room_after = room,
+                        .records_surprisals = flags_.records_surprisals()};
+    if (!prefix) {
+      prefix = runner.find_prefix(repository, prompt, flags_.trust());
+    } else if (prefix->stored.cached_tokens > 1 && runner.usable(prefix->stored, prompt) == 0) {
       context.warn(
           fmt::format("'{}' cannot be rewound by a token, so it is prefilled again; some --prompt "
                       "text avoids that",
-                      operands[1]));
+                      *name));
     }
-    const uint32_t wanted = limit_ < 0 ? kOpenEndedTokens : static_cast<uint32_t>(limit_);
-    const uint32_t room =
-        std::min(wanted, run_.context_tokens() - static_cast<uint32_t>(prompt.size()));
-    Prefill prefill = run_.prefill(&archive, stored, prompt, most, room, context);
+    Prefill prefill = runner.prefill(prefix, prompt);
     if (recomputed_) prefill.restore_seconds = read_seconds;
-    if (!context.wants_json()) context.note(prefill.describe());
+    if (!context.wants_json()) context.note(describe(prefill));
     generate(room, context);
     if (room < wanted && generated_.size() == room)
       context.warn("the context is full; --ctx-size raises its size");
 
-    if (prefill.restored_tokens != 0) note_use(operands[0], prefill.restored_from, context);
-    finish(operands[0], prefill, context);
+    if (prefill.restored_tokens != 0) repository.note_use(prefill.restored_from);
+    repository.commit_uses();
+    finish(repository, prefill, context);
   }
 
  private:
+  // These checks come before the model is read, which takes a while.
+  void check_archive(Archive& archive, const std::optional<std::string>& name,
+                     Context& context) const {
+    if (save_) check_new_name(*save_);
+    if (save_ && !flags_.store.replace && archive.find_session(*save_)) {
+      fail(ErrorKind::kInvalidArgument,
+           "{} already has a session '{}'; give --replace, or --save another name",
+           archive.path().string(), *save_);
+    }
+    if (name && !flags_.engine.has_model())
+      refuse_if_it_needs_model(context.runtime(),
+                               archive.read_info(archive.require_session(*name)));
+  }
+
+  Conversation& conversation() { return flags_.engine.runner().conversation(); }
+
   std::vector<Token> whole_prompt(std::vector<Token> tokens, std::string text) {
-    Engine& engine = run_.engine();
+    Engine& engine = conversation().engine();
     if (chat_) {
       // What the template adds for one more message is the difference between two formattings.
       std::vector<ChatMessage> messages;
@@ -148,15 +146,15 @@ class Resume final : public Command {
   std::string missing_turn_end(std::span<const Token> tokens, const std::string& turn_end) {
     std::string tail;
     for (size_t i = tokens.size(); i-- > 0 && tail.size() < turn_end.size();)
-      tail.insert(0, run_.engine().text_of(tokens[i], true));
+      tail.insert(0, conversation().engine().text_of(tokens[i], true));
     size_t present = turn_end.size();
     while (!tail.ends_with(std::string_view(turn_end).substr(0, present))) --present;
     return turn_end.substr(present);
   }
 
   void generate(uint32_t most, Context& context) {
-    Engine& engine = run_.engine();
-    engine.start_sampling(sampling_, run_.conversation().tokens());
+    Engine& engine = conversation().engine();
+    engine.start_sampling(sampling_, conversation().tokens());
     size_t shown = 0;
     const auto show_until = [&](size_t end) {
       const std::string_view part = std::string_view(text_).substr(shown, end - shown);
@@ -171,26 +169,26 @@ class Resume final : public Command {
       text_ += engine.text_of(token, false);
       show_until(std::max(shown, whole_characters(text_)));
       if (!done || save_)
-        run_.conversation().append({&token, 1},
-                                   [&](size_t) { context.progress().check_cancelled(); });
+        conversation().append({&token, 1}, [&](size_t) { context.progress().check_cancelled(); });
     }
     show_until(text_.size());
     if (!context.wants_json() && !text_.empty()) context.print("\n");
   }
 
-  void finish(const std::string& path, const Prefill& prefill, Context& context) {
+  void finish(Repository& repository, const Prefill& prefill, Context& context) {
     Json result{{"text", text_}, {"generated", generated_}};
-    result.update(prefill.json());
+    result.update(json_of(prefill));
     result["restored_from"] = prefill.restored_tokens != 0 ? Json(prefill.restored_from) : Json();
     result["recomputed"] = recomputed_;
     if (save_) {
-      uint64_t bytes_added = 0;
-      const PackResult saved = run_.store(path, *save_, bytes_added, context);
-      result["saved"] = json_of(saved);
-      result["bytes_added"] = bytes_added;
-      note_codecs(context, run_.store_flags().coding, {&saved, 1});
+      const IngestPolicy policy = flags_.ingest_policy();
+      const IngestReport saved = flags_.engine.runner().store(repository, *save_, policy);
+      result["saved"] = json_of(saved.sessions.front());
+      result["bytes_added"] = saved.bytes_added;
+      note_codecs(context, policy.coding, saved.sessions);
       if (!context.wants_json())
-        context.note(fmt::format("saved as '{}', which added {}", *save_, human_size(bytes_added)));
+        context.note(
+            fmt::format("saved as '{}', which added {}", *save_, human_size(saved.bytes_added)));
     }
     if (context.wants_json()) context.print_json(result);
   }
@@ -200,7 +198,7 @@ class Resume final : public Command {
   bool recomputed_ = false;
   std::optional<std::string> save_;
   SamplingOptions sampling_;
-  EngineRun run_;
+  PromptFlags flags_;
   std::vector<Token> generated_;
   std::string text_;
 };

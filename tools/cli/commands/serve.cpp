@@ -1,6 +1,7 @@
 #include <thread>
 
 #include "tools/cli/flags/served_model.h"
+#include "tools/cli/flags/store_flags.h"
 #include "tools/cli/remedies.h"
 #include "tools/cli/terminal/json.h"
 #include "tools/cli/terminal/text.h"
@@ -84,7 +85,7 @@ class Serve final : public Command {
     HttpServer listener(host(), port_);
     const HttpAddress upstream = upstream_address(arguments, listener.port());
     model_.load(arguments, coding_, context);
-    store_.coding = coding_.options();
+    store_.coding = coding_.spec();
     check_archive(context);
     std::optional<PrivateFolder> own_folder;
     const fs::path folder = slot_folder(arguments, own_folder);
@@ -100,8 +101,9 @@ class Serve final : public Command {
           context.warn(line);
         },
         command_line_remedy);
-    const auto identify = [&](const std::string& path, const std::vector<Adapter>& adapters) {
-      return model_.identify(path, adapters, counters, context);
+    const auto identify = [&](const std::string& path, const std::vector<Adapter>& adapters,
+                              uint32_t context_tokens) {
+      return model_.identify(path, adapters, context_tokens, counters, context);
     };
     SessionStore store(store_, context.runtime(), counters);
     SlotKeeper keeper({.upstream = upstream,
@@ -133,6 +135,7 @@ class Serve final : public Command {
     listener.stop();
     saver.join();
     const bool saved = keeper.save_all();
+    store.commit_uses();
     Json totals = Json::object();
     for (const auto& [name, value] : counters.values()) totals[name] = value;
     if (context.wants_json()) context.print_json(totals);
@@ -148,7 +151,7 @@ class Serve final : public Command {
     const auto require = [](bool holds, std::string_view otherwise) {
       if (!holds) fail(ErrorKind::kInvalidArgument, "{}", otherwise);
     };
-    require(upstream_ || model_.given().model(),
+    require(upstream_ || model_.given().is_given(),
             "serve needs --model GGUF to start llama-server, or --upstream URL and --slot-dir DIR "
             "for one that runs");
     require(!upstream_ || slot_folder_,
@@ -158,8 +161,7 @@ class Serve final : public Command {
             "archive");
     require(arguments.empty() || arguments[0].starts_with('-'),
             "serve takes one archive; the server's flags go after --");
-    require(traits(coding_.codec()).keeps_rows,
-            "--codec tokens keeps no cache to restore; choose another");
+    require(coding_.codec().keeps_rows, "--codec tokens keeps no cache to restore; choose another");
     for (const char* flag : {"-m", "--model", "--host"})
       require(!server_flag(arguments, flag),
               fmt::format("give {} to kvtrie, before --, and not to the server", flag));
@@ -190,10 +192,11 @@ class Serve final : public Command {
     try {
       if (context.files().status(store_.path)) archive.emplace(store_.path);
     } catch (const Error& error) {
-      return context.warn(
-          fmt::format("nothing can be saved or restored for now: {}", error.what()));
+      return context.warn(fmt::format("nothing can be saved or restored for now: {}",
+                                      explain(error, command_line_remedy)));
     }
-    coding_.check_bases(archive ? &*archive : nullptr, model_.given().identity(), "a slot");
+    coding_.spec().check_bases(archive ? &*archive : nullptr, model_.given().spec().identity(),
+                               "a slot");
   }
 
   fs::path slot_folder(Operands arguments, std::optional<PrivateFolder>& own) const {
@@ -211,8 +214,8 @@ class Serve final : public Command {
   std::vector<std::string> command(Operands arguments, const HttpAddress& upstream,
                                    const fs::path& folder) const {
     std::vector<std::string> words{program_.value_or(Supervisor::default_program()), "--model",
-                                   fs::absolute(model_.given().model().value_or("")), "--host",
-                                   kLoopback};
+                                   fs::absolute(model_.given().settings().path.value_or("")),
+                                   "--host", kLoopback};
     if (!server_flag(arguments, "--port"))
       words.insert(words.end(), {"--port", std::to_string(upstream.port)});
     if (!server_flag(arguments, "--slot-save-path"))

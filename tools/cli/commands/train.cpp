@@ -3,8 +3,9 @@
 
 #include "format/session/verify.h"
 #include "format/train/profile_trainer.h"
-#include "tools/cli/engine_run.h"
-#include "tools/cli/names.h"
+#include "tools/cli/flags/engine_flags.h"
+#include "tools/cli/paths.h"
+#include "tools/cli/terminal/json.h"
 #include "tools/cli/terminal/text.h"
 #include "tools/engine/fidelity.h"
 #include "tools/engine/module.h"
@@ -92,23 +93,24 @@ class Train final : public Command {
         "codec", {"exact", "lossy"}, [this](size_t i) { wants_lossy_ = i == 1; },
         "exact leaves out what only the lossy codec needs; lossy fails if that cannot be fitted "
         "(default: both, where text is given)");
-    run_.declare_engine(options);
+    engine_.declare(options);
   }
 
   void run(Operands operands, Context& context) override {
     const auto start = std::chrono::steady_clock::now();
     if (!output_) fail(ErrorKind::kInvalidArgument, "train needs -o P.kvp, the profile to write");
     const std::string path = *output_;
-    check_output(context, path, force_);
+    check_output(context.files(), path, force_);
     const std::unique_ptr<File> output = context.files().create(path);
     Inputs inputs;
     for (const std::string& operand : operands) add_input(operand, path, inputs, context);
     if (wants_lossy_ == true && inputs.texts.empty())
       fail(ErrorKind::kInvalidArgument,
            "the lossy codec is trained on text, through the model; give text files and --model");
-    run_.identify_model(context, !inputs.texts.empty());
-    identity_ = run_.identity();
-    ProfileTrainer trainer(run_.model().hints(), load_regression(), context.runtime());
+    engine_.engine_options().full_window = true;
+    engine_.engine_options().probed = wants_lossy_ != false;
+    identity_ = engine_.load(context, !inputs.texts.empty()).model().identity();
+    ProfileTrainer trainer(engine_.model().hints(), load_regression(), context.runtime());
     if (most_tokens_) trainer.set_most_rows(*most_tokens_);
     for (const fs::path& archive : inputs.archives) add_archive(archive, trainer, context);
     add_caches(inputs.caches, trainer, context);
@@ -177,7 +179,7 @@ class Train final : public Command {
         fail(ErrorKind::kUnsupported, "{} has no K and V to train on", path.string());
       return inputs.caches.push_back(path);
     }
-    if (!run_.model().model()) {
+    if (!engine_.has_model()) {
       fail(ErrorKind::kInvalidArgument, "{} is no cache, and training on text needs --model",
            path.string());
     }
@@ -185,7 +187,7 @@ class Train final : public Command {
   }
 
   Rotation rotation_of(ModelIdentity recorded) const {
-    run_.model().apply_to(recorded);
+    engine_.model().apply_to(recorded);
     return recorded.rotation;
   }
 
@@ -199,7 +201,7 @@ class Train final : public Command {
       if (!identity_.is_known()) identity_ = recorded;
       if (!recorded.is_known() || recorded.is_same_model(identity_)) {
         sessions.push_back(entry);
-      } else if (!run_.model().model()) {
+      } else if (!engine_.has_model()) {
         fail(ErrorKind::kInvalidArgument,
              "there are sessions of both {} and {}; choose with --model", identity_.describe(),
              recorded.describe());
@@ -213,9 +215,7 @@ class Train final : public Command {
     if (session.info.identity.is_known()) return true;
     SessionReader reader(archive, context.runtime());
     try {
-      is_llama_format(session.info.format)
-          ? run_.model().check_fit(StoredState::read(reader, session).state, {})
-          : run_.model().check_fit(session.layout, {});
+      engine_.model().check_fit(reader, session);
     } catch (const Error& error) {
       if (error.kind() != ErrorKind::kModelMismatch && error.kind() != ErrorKind::kUnsupported)
         throw;
@@ -238,9 +238,9 @@ class Train final : public Command {
       });
     }
     if (!any) {
-      fail(run_.model().model() ? ErrorKind::kModelMismatch : ErrorKind::kInvalidArgument,
+      fail(engine_.has_model() ? ErrorKind::kModelMismatch : ErrorKind::kInvalidArgument,
            "{} has no caches of {} to train on", path.string(),
-           run_.model().model().value_or("any model"));
+           engine_.model().settings().path.value_or("any model"));
     }
   }
 
@@ -249,7 +249,7 @@ class Train final : public Command {
     uint64_t total_bytes = 0;
     for (const fs::path& path : paths) {
       const std::unique_ptr<File> file = context.files().open(path, Access::kRead);
-      run_.model().check_fit(import_file(*file), path.string());
+      engine_.model().check_fit(import_file(*file), path.string());
       total_bytes += file->size();
     }
     context.progress().begin("reading caches", total_bytes);
@@ -269,10 +269,8 @@ class Train final : public Command {
   // Returns the seconds that the prefill took.
   double add_texts(const Inputs& inputs, ProfileTrainer& trainer, Context& context) {
     const LinearAlgebra& algebra = load_linear_algebra(context.runtime().pool.threads());
-    run_.keep_whole_window();
-    if (wants_lossy_ != false) run_.allow_probes();
-    run_.load_engine(context);
-    TrainingText text(run_.engine(), run_.context_tokens(kUsualPassageTokens));
+    ModelRunner& runner = engine_.runner();
+    TrainingText text(runner.engine(), runner.context_tokens(kUsualPassageTokens));
     for (const auto& [path, content] : inputs.texts) text.add(path, content);
     passages_ = text.choose(most_tokens_.value_or(kUsualTextTokens));
     size_t total_tokens = 0;
@@ -281,7 +279,7 @@ class Train final : public Command {
       total_tokens += passage.size();
       longest = std::max(longest, passage.size());
     }
-    LlamaModel& model = model_.emplace(run_.conversation(), algebra, context.progress());
+    LlamaModel& model = model_.emplace(runner.conversation(), algebra, context.progress());
     if (wants_lossy_ != false && longest < LossyTraining::kLeastPassageTokens) {
       pass_over_lossy(fmt::format("no text or chat fills a context of {} tokens",
                                   LossyTraining::kLeastPassageTokens),
@@ -300,7 +298,7 @@ class Train final : public Command {
   bool force_ = false;
   std::optional<uint32_t> most_tokens_;
   std::optional<bool> wants_lossy_;
-  EngineRun run_;
+  EngineFlags engine_;
   ModelIdentity identity_;
   std::vector<std::vector<Token>> passages_;
   std::optional<LlamaModel> model_;

@@ -4,8 +4,8 @@
 
 #include "format/session/session_reader.h"
 #include "format/session/verify.h"
+#include "tools/cli/command.h"
 #include "tools/cli/flags/unpack_flags.h"
-#include "tools/cli/names.h"
 #include "tools/cli/terminal/text.h"
 
 namespace kvtrie {
@@ -115,7 +115,7 @@ class Unpack final : public Command {
                          .path = to_folder
                                      ? path_in(output, session.name, names)
                                      : fs::path(output + session.name.substr(operands[1].size()))});
-      check_output(context, archive, outputs.back().path, force_);
+      check_output(context.files(), archive, outputs.back().path, force_);
     }
     NewFolders folders;
     if (to_folder) folders.create(output);

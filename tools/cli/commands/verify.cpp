@@ -1,14 +1,10 @@
-#include "format/session/verify.h"
-#include "format/session/session_reader.h"
-#include "format/session/token_index.h"
-#include "tools/cli/measuring.h"
-#include "tools/cli/names.h"
+#include <algorithm>
+#include "tools/cli/flags/prompt_flags.h"
+#include "tools/cli/report/engine_report.h"
 #include "tools/cli/terminal/text.h"
 
 namespace kvtrie {
 namespace {
-
-namespace fs = std::filesystem;
 
 class Verify final : public Command {
  public:
@@ -28,117 +24,53 @@ class Verify final : public Command {
     options.flag("quick", quick_, "check checksums only, without decoding");
     options.text("against", "PATH", against_,
                  "also compare with the original file, or those in a folder");
-    run_.declare_text(
-        options, "with --model: the text that truly comes next (default: the model writes some)");
-    run_.declare_engine(options);
+    text_.declare(options,
+                  "with --model: the text that truly comes next (default: the model writes some)");
+    engine_.declare(options);
   }
 
   void run(Operands operands, Context& context) override {
     if (quick_ && against_)
       fail(ErrorKind::kInvalidArgument, "--against has to decode, so it cannot be --quick");
-    if (quick_ && run_.model().model())
+    if (quick_ && engine_.has_model())
       fail(ErrorKind::kInvalidArgument, "--model has to decode, so it cannot be --quick");
-    const std::optional<std::string> text = run_.read_prompt();
-    run_.identify_model(context, text.has_value());
-    Archive& archive = context.read(operands[0]);
-    const bool everything = operands.size() == 1;
-    if (everything) {
-      archive.check_index();
-      TokenIndex::check(archive);
-    }
-    std::vector<SessionEntry> sessions = select_sessions(archive, operands.subspan(1), false);
+    const std::optional<std::string> text = text_.read();
+    engine_.load(context, text.has_value());
+    Repository& repository = context.open(operands[0]);
+    const VerifyReport report =
+        repository.verify({.names = {operands.begin() + 1, operands.end()},
+                           .depth = quick_ ? VerifyDepth::kChecksums : VerifyDepth::kContent,
+                           .against = against_});
     std::error_code ignored;
-    const bool against_file = against_ && !fs::is_directory(*against_, ignored);
-    if (against_file && sessions.size() != 1) {
-      if (!everything)
-        fail(ErrorKind::kInvalidArgument, "--against takes a folder when there are several names");
-      sessions = {archive.require_session(fs::path(against_.value_or("")).filename().string())};
-    }
-    const uint64_t total_bytes = source_bytes_of(archive, sessions);
-    context.progress().begin("verifying", total_bytes);
-    const std::vector<DamagedSession> failures =
-        against_ ? compare(archive, sessions, *against_, against_file, context)
-                 : find_damaged(archive, context.runtime(), sessions,
-                                quick_ ? VerifyDepth::kChecksums : VerifyDepth::kContent);
-    context.progress().end();
-
+    const bool is_chosen =
+        operands.size() > 1 || (against_ && !std::filesystem::is_directory(*against_, ignored));
     Json measures = Json::array();
-    size_t lossy = 0;
-    size_t inexact = 0;
-    std::vector<std::string> undecoded;
-    for (const SessionEntry& entry : sessions) {
-      if (quick_) break;
-      if (std::ranges::count(failures, entry.name, &DamagedSession::name) != 0) continue;
-      const SessionInfo info = archive.read_info(entry);
-      lossy += info.is_lossy() ? 1 : 0;
-      inexact += info.is_lossy() || info.is_tokens_only() ? 1 : 0;
-      if (lacks_model(context.runtime(), info)) undecoded.push_back(entry.name);
-      const bool of_other_model =
-          info.identity.is_known() && !info.identity.is_same_model(run_.identity());
-      if (!run_.model().model() || !info.has_lossy_past()) continue;
-      if (everything && !against_file && of_other_model) {
+    for (const SessionInfo& info : report.sound) {
+      if (!engine_.has_model() || !info.has_lossy_past()) continue;
+      if (!is_chosen && info.identity.is_known() &&
+          !info.identity.is_same_model(engine_.model().identity())) {
         context.warn(fmt::format("'{}' is not measured, as {} made it", info.name,
                                  info.identity.describe()));
-        continue;
+      } else {
+        measures.push_back(measure(repository.read(), info, text, context));
       }
-      const fs::path original = !against_      ? fs::path()
-                                : against_file ? fs::path(*against_)
-                                               : fs::path(*against_) / entry.name;
-      measures.push_back(measure(archive, info, original, text, context));
     }
-    if (lossy != 0 && !run_.model().model() && against_)
+    if (against_ && !engine_.has_model() &&
+        std::ranges::any_of(report.sound, &SessionInfo::is_lossy))
       context.note(
           "lossy sessions are only checked to come from these files; --model measures how close "
           "they are");
-
-    const Health& health = archive.health();
-    const bool sound = !health.commits_lost && !health.index_rebuilt;
-    std::vector<std::string> names;
-    for (const DamagedSession& failure : failures) {
-      names.push_back(failure.name);
-      if (!context.wants_json())
-        context.print(printable(fmt::format("{}: {}", failure.name, failure.cause)) + "\n");
-    }
-    if (context.wants_json()) {
-      context.print_json({{"ok", sound && names.empty() && undecoded.empty()},
-                          {"damaged", names},
-                          {"without_model", undecoded},
-                          {"sessions_checked", sessions.size()},
-                          {"fidelity", measures},
-                          {"index_damaged", health.index_rebuilt},
-                          {"records_lost", health.commits_lost || health.records_lost}});
-    }
-    if (!names.empty()) {
-      fail(ErrorKind::kCorrupt, "{}: {} of {} {}", operands[0], names.size(),
-           counted(sessions.size(), "session"),
-           against_ ? "damaged or different; `kvtrie pack --replace` stores the files"
-                    : "damaged; pack the originals again to heal them, or run `kvtrie repair`");
-    }
-    if (!sound)
-      fail(ErrorKind::kCorrupt,
-           "{} is damaged, though the sessions found are whole; run `kvtrie repair`", operands[0]);
-    if (!undecoded.empty()) {
-      context.note(fmt::format("no damage was found, but only the checksums of {} were checked",
-                               list_names(undecoded)));
-      context.runtime().models.require_model(
-          archive.read_info(archive.require_session(undecoded.front())));
-    }
-    context.report(fmt::format("{}: {} ({}) {}", operands[0], counted(sessions.size(), "session"),
-                               human_size(total_bytes),
-                               quick_                     ? "with good checksums"
-                               : against_ && inexact != 0 ? "made from the originals"
-                               : against_                 ? "equal to the originals"
-                                                          : "verified"));
+    print_findings(report, measures, context);
+    conclude(report, operands[0], context);
   }
 
  private:
-  Json measure(Archive& archive, const SessionInfo& info, const fs::path& original,
-               const std::optional<std::string>& text, Context& context) {
-    run_.load_engine(context);
+  Json measure(Archive& archive, const SessionInfo& info, const std::optional<std::string>& text,
+               Context& context) {
     const std::unique_ptr<File> file =
-        original.empty() ? nullptr : context.files().open(original, Access::kRead);
-    const Fidelity fidelity =
-        measure_session(run_, archive, info.name, {.original = file.get(), .text = text}, context);
+        against_ ? context.files().open(original_of(*against_, info.name), Access::kRead) : nullptr;
+    const Fidelity fidelity = measure_session(engine_.runner(), archive, info.name,
+                                              {.original = file.get(), .text = text});
     if (!context.wants_json())
       context.print(printable(fmt::format("{}: {}; {}", info.name, describe_codec(info),
                                           describe(fidelity))) +
@@ -148,38 +80,50 @@ class Verify final : public Command {
     return result;
   }
 
-  static std::vector<DamagedSession> compare(Archive& archive,
-                                             const std::vector<SessionEntry>& sessions,
-                                             const fs::path& against, bool is_file,
-                                             Context& context) {
-    SessionReader reader(archive, context.runtime());
-    std::vector<DamagedSession> failures;
-    for (const SessionEntry& entry : sessions) {
-      const fs::path path = is_file ? against : against / entry.name;
-      if (!is_file && (!is_safe_name(entry.name) || !context.files().status(path))) {
-        failures.push_back(
-            {.name = entry.name, .cause = fmt::format("{} has no such file", against.string())});
-        continue;
-      }
-      const std::unique_ptr<File> original = context.files().open(path, Access::kRead);
-      std::string cause = "it differs from " + path.string();
-      try {
-        const Session session = archive.read_session(entry);
-        const bool can_decode = !lacks_model(context.runtime(), session.info);
-        if (!can_decode) reader.verify_quickly(session);
-        if (!can_decode || reader.equals(session, *original)) continue;
-      } catch (const Error& error) {
-        if (error.kind() != ErrorKind::kCorrupt) throw;
-        cause = error.what();
-      }
-      failures.push_back({.name = entry.name, .cause = cause});
+  static void print_findings(const VerifyReport& report, const Json& measures, Context& context) {
+    Json names = Json::array();
+    for (const DamagedSession& damaged : report.damaged) {
+      names.push_back(damaged.name);
+      if (!context.wants_json())
+        context.print(printable(fmt::format("{}: {}", damaged.name, damaged.cause)) + "\n");
     }
-    return failures;
+    if (!context.wants_json()) return;
+    context.print_json({{"ok", report.is_ok()},
+                        {"damaged", names},
+                        {"without_model", report.without_model},
+                        {"sessions_checked", report.checked()},
+                        {"fidelity", measures},
+                        {"index_damaged", report.index_damaged},
+                        {"records_lost", report.records_lost}});
+  }
+
+  void conclude(const VerifyReport& report, const std::string& path, Context& context) const {
+    const std::string sessions = counted(report.checked(), "session");
+    if (!report.damaged.empty()) {
+      fail(ErrorKind::kCorrupt, "{}: {} of {} {}", path, report.damaged.size(), sessions,
+           against_ ? "damaged or different; `kvtrie pack --replace` stores the files"
+                    : "damaged; pack the originals again to heal them, or run `kvtrie repair`");
+    }
+    if (!report.without_model.empty()) {
+      context.note(
+          fmt::format("no damaged session was found, but only the checksums of {} were checked",
+                      list_names(report.without_model)));
+    }
+    report.require_complete(path, context.runtime());
+    const bool is_exact = std::ranges::all_of(report.sound, [](const SessionInfo& info) {
+      return traits(info.codec).keeps_exact_rows();
+    });
+    context.report(fmt::format("{}: {} ({}) {}", path, sessions, human_size(report.source_bytes),
+                               quick_      ? "with good checksums"
+                               : !against_ ? "verified"
+                               : is_exact  ? "equal to the originals"
+                                           : "made from the originals"));
   }
 
   bool quick_ = false;
   std::optional<std::string> against_;
-  EngineRun run_;
+  TextFlags text_;
+  EngineFlags engine_;
 };
 
 }  // namespace

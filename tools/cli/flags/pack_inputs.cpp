@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <set>
 
-#include "tools/cli/names.h"
+#include "tools/cli/paths.h"
 #include "tools/formats/text/token_list.h"
 
 namespace kvtrie {
@@ -32,12 +32,12 @@ class InputList {
   void add(const ManifestEntry& entry, const fs::path& path) {
     const std::string name = entry.name.value_or(fs::path(entry.file).filename().string());
     add_with_sidecars(path, name);
-    PackInput& input = inputs_[by_name_.at(name)];
+    NewSession& input = inputs_[by_name_.at(name)];
     input.tokens = entry.tokens;
     input.labels = entry.labels;
   }
 
-  std::vector<PackInput> take() { return std::move(inputs_); }
+  std::vector<NewSession> take() { return std::move(inputs_); }
 
  private:
   bool is_archive(const std::optional<FileStatus>& status) const {
@@ -58,19 +58,13 @@ class InputList {
 
   void add_file(const fs::path& path, const std::string& name, const std::string& sidecar_of) {
     const FileStatus status = context_.files().open(path, Access::kRead)->status();
-    if (is_archive(status))
-      fail(ErrorKind::kInvalidArgument, "{} is the archive itself, and cannot be packed into it",
-           path.string());
-    if (status.size_bytes == 0)
-      fail(ErrorKind::kCorrupt, "{} is empty; the save that wrote it failed, so save it again",
-           path.string());
     check_new_name(name);
     const auto [place, is_new] = by_name_.try_emplace(name, inputs_.size());
     if (is_new)
       return inputs_.push_back(
-          {.path = path, .name = name, .sidecar_of = sidecar_of, .status = status});
-    PackInput& other = inputs_[place->second];
-    if (!other.status.is_same_file(status)) {
+          {.name = name, .path = path, .status = status, .sidecar_of = sidecar_of});
+    NewSession& other = inputs_[place->second];
+    if (!other.status->is_same_file(status)) {
       fail(ErrorKind::kInvalidArgument,
            "{} and {} would both be named '{}'; pack their folder, or each with a --name",
            other.path.string(), path.string(), name);
@@ -80,7 +74,7 @@ class InputList {
 
   Context& context_;
   std::optional<FileStatus> archive_;
-  std::vector<PackInput> inputs_;
+  std::vector<NewSession> inputs_;
   std::map<std::string, size_t> by_name_;
 };
 
@@ -89,13 +83,14 @@ using FileId = std::pair<uint64_t, uint64_t>;
 FileId id_of(const FileStatus& status) { return {status.device, status.inode}; }
 
 // The manifest's files, and then the other inputs. It may name a file as it is named among those.
-std::vector<PackInput> with_manifest(const fs::path& manifest, const std::vector<PackInput>& given,
-                                     InputList list, Context& context) {
+std::vector<NewSession> with_manifest(const fs::path& manifest,
+                                      const std::vector<NewSession>& given, InputList list,
+                                      Context& context) {
   std::map<std::string, fs::path> by_name;
   std::map<FileId, std::string> names;
-  for (const PackInput& input : given) {
+  for (const NewSession& input : given) {
     by_name[input.name] = input.path;
-    names[id_of(input.status)] = input.name;
+    names[id_of(*input.status)] = input.name;
   }
   std::set<FileId> listed;
   if (const std::optional<FileStatus> own = context.files().status(manifest))
@@ -112,8 +107,8 @@ std::vector<PackInput> with_manifest(const fs::path& manifest, const std::vector
     if (!entry.name && names.contains(id_of(*status))) entry.name = names[id_of(*status)];
     list.add(entry, path);
   }
-  for (const PackInput& input : given) {
-    if (!listed.contains(id_of(input.status)) && input.sidecar_of.empty())
+  for (const NewSession& input : given) {
+    if (!listed.contains(id_of(*input.status)) && input.sidecar_of.empty())
       list.add(input.path, input.name);
   }
   return list.take();
@@ -131,15 +126,15 @@ void InputFlags::declare(Options& options) {
       R"(JSON lines of {"file", "name", "tokens", "meta"}, for many files; it may stand for INPUT)");
 }
 
-std::vector<PackInput> InputFlags::find(const std::string& archive, Operands paths,
-                                        Context& context) const {
+std::vector<NewSession> InputFlags::find(const std::string& archive, Operands paths,
+                                         Context& context) const {
   if (paths.empty() && !manifest_)
     fail(ErrorKind::kInvalidArgument, "usage: kvtrie pack ARCHIVE INPUT...; --help tells more");
   if (name_ && paths.size() != 1)
     fail(ErrorKind::kInvalidArgument, "--name takes one input; pack the others separately");
   InputList list(context, archive);
   for (const std::string& path : paths) list.add(path, name_);
-  std::vector<PackInput> inputs = list.take();
+  std::vector<NewSession> inputs = list.take();
   if (tokens_ && (manifest_ || inputs.size() != 1))
     fail(ErrorKind::kInvalidArgument,
          "--tokens is for one file; for several, give their tokens in a --manifest");

@@ -6,21 +6,12 @@
 
 namespace kvtrie {
 
-struct PackInput {
-  std::filesystem::path path;
-  std::string name;
-  std::string sidecar_of;
-  FileStatus status;
-  std::optional<std::vector<Token>> tokens;
-  std::map<std::string, std::string> labels;
-};
-
 // The flags that say what `pack` takes.
 class InputFlags {
  public:
   void declare(Options& options);
   // Finds and checks every input, before anything is written.
-  std::vector<PackInput> find(const std::string& archive, Operands paths, Context& context) const;
+  std::vector<NewSession> find(const std::string& archive, Operands paths, Context& context) const;
 
  private:
   std::optional<std::string> name_;

@@ -1,8 +1,7 @@
 #include "tools/cli/flags/served_model.h"
 
-#include <unistd.h>
-
 #include <algorithm>
+#include <fstream>
 
 #include "tools/formats/gguf/fingerprint.h"
 
@@ -22,7 +21,7 @@ std::string canonical(std::string word) {
   return word;
 }
 
-bool is_readable(const std::string& path) { return access(path.c_str(), R_OK) == 0; }
+bool is_readable(const std::string& path) { return std::ifstream(path).is_open(); }
 
 }  // namespace
 
@@ -43,28 +42,28 @@ void ServedModelFlags::load(Operands server_arguments, CodingFlags& coding, Cont
       rope.insert(rope.end(), {flag, server_arguments[i + 1]});
     for (const auto& [name, values] : kOtherSettings) {
       for (size_t v = 1; flag == name && v <= values && i + v < server_arguments.size(); ++v)
-        settings_.push_back(fmt::format("{}={}", name.substr(2), server_arguments[i + v]));
+        other_settings_.push_back(fmt::format("{}={}", name.substr(2), server_arguments[i + v]));
     }
   }
   Options options;
-  given_.declare(options);
+  declare_rope(options, given_.settings().rope);
   options.parse(rope);
-  if (given_.model()) given_.load(context);
-  given_.require_gguf();
-  coding.load(context, given_.identity());
+  if (given_.is_given()) given_.load(context).require_gguf();
+  coding.load(context, given_.spec());
 }
 
 std::string ServedModelFlags::file_for(const std::string& path, Counters& counters,
                                        Context& context) {
   const bool is_first = first_path_.value_or(path) == path;
   if (!first_path_) first_path_ = path;
-  const std::optional<std::string>& given = given_.model();
+  const std::optional<std::string>& given = given_.settings().path;
   if (!is_readable(path)) {
     if (given && is_first) return *given;
     fail(ErrorKind::kInvalidArgument,
          "the server's model, {}, cannot be read from here; give it as --model", path);
   }
-  if (!given || fingerprint_model(path, context.runtime()).fingerprint == given_.identity().weights)
+  if (!given ||
+      fingerprint_model(path, context.runtime()).fingerprint == given_.spec().identity().weights)
     return path;
   // A relative path may mean another file to the server.
   if (std::filesystem::path(path).is_relative())
@@ -76,25 +75,33 @@ std::string ServedModelFlags::file_for(const std::string& path, Counters& counte
 }
 
 ServedModel ServedModelFlags::identify(const std::string& path,
-                                       const std::vector<Adapter>& adapters, Counters& counters,
+                                       const std::vector<Adapter>& adapters,
+                                       uint32_t context_tokens, Counters& counters,
                                        Context& context) {
   std::vector<Adapter> files = adapters;
   for (size_t i = 0; i < files.size(); ++i) {
     if (is_readable(files[i].path)) continue;
-    if (given_.adapters().size() != files.size()) {
+    if (given_.settings().adapters.size() != files.size()) {
       fail(ErrorKind::kInvalidArgument,
            "the server's adapter {} cannot be read from here; give each as --lora", files[i].path);
     }
-    files[i].path = given_.adapters()[i].path;
+    files[i].path = given_.settings().adapters[i].path;
   }
-  auto served = std::make_unique<ModelFlags>(
-      given_.with_files(file_for(path, counters, context), files, settings_));
-  served->load(context);
-  served_ = std::move(served);
-  return {.identity = served_->identity(),
-          .window = served_->window(),
-          .check_fit = [this](const LlamaState& state) {
-            served_->check_fit(state, "the server's slot");
+  ModelSettings settings = given_.settings();
+  settings.path = file_for(path, counters, context);
+  settings.adapters = std::move(files);
+  settings.others = other_settings_;
+  // The file that the server itself names made its slots, however unusual their shape. A relative
+  // path may mean another file to the server.
+  if (settings.path == path && std::filesystem::path(path).is_absolute()) settings.any_shape = true;
+  const auto spec = std::make_shared<const ModelSpec>(std::move(settings), context.runtime());
+  spec->offer_to(context.runtime());
+  return {.spec = spec,
+          .identity = spec->identity(),
+          .window = spec->window(),
+          .rope_factors = spec->long_rope().factors_for(context_tokens),
+          .check_fit = [spec](const LlamaState& state) {
+            spec->check_fit(state, "the server's slot");
           }};
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "tools/cli/flags/coding_flags.h"
 #include "tools/cli/flags/model_flags.h"
 #include "tools/serve/counters.h"
 #include "tools/serve/llama/server_traits.h"
@@ -20,18 +21,18 @@ class ServedModelFlags {
   const ModelFlags& given() const { return given_; }
   // The flags that were given here, and not to the server.
   const std::vector<std::string>& arguments() const { return arguments_; }
-  // Also offers that model to the workers. Throws if it cannot be known.
+  // Also offers that model to the codecs. Throws if it cannot be known.
   ServedModel identify(const std::string& path, const std::vector<Adapter>& adapters,
-                       Counters& counters, Context& context);
+                       uint32_t context_tokens, Counters& counters, Context& context);
 
  private:
   std::string file_for(const std::string& path, Counters& counters, Context& context);
 
   ModelFlags given_;
   std::vector<std::string> arguments_;
-  std::vector<std::string> settings_;
+  // These are the server's other flags that change a cache.
+  std::vector<std::string> other_settings_;
   std::optional<std::string> first_path_;  // that the server named
-  std::unique_ptr<ModelFlags> served_;
 };
 
 }  // namespace kvtrie

@@ -1,8 +1,7 @@
 #pragma once
 
-#include "tools/cli/engine_run.h"
-#include "tools/formats/llama/slot_conversion.h"
-#include "tools/formats/tensor_export.h"
+#include "tools/cli/flags/engine_flags.h"
+#include "tools/cli/terminal/json.h"
 
 namespace kvtrie {
 
@@ -15,17 +14,14 @@ class UnpackFlags {
 
   void write(Archive& archive, SessionReader& reader, const Session& session, const OpenSink& open,
              Context& context);
-  bool converts() const;
+  bool converts() const { return export_->converts(); }
 
  private:
   void recompute(Archive& archive, const std::string& name, const OpenSink& open, Context& context);
-  void convert(SessionReader& reader, const Session& session, const OpenSink& open,
-               Context& context) const;
 
-  EngineRun run_;
-  SlotConversion conversion_;
-  std::optional<TensorFormat> format_;
-  std::optional<std::string> sample_;
+  EngineFlags engine_;
+  ExportSettings settings_;
+  std::optional<FileExport> export_;
 };
 
 }  // namespace kvtrie

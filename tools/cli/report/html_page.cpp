@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "tools/cli/flags/coding_flags.h"
-#include "tools/cli/names.h"
+
 #include "tools/cli/terminal/text.h"
 
 namespace kvtrie {

@@ -14,24 +14,24 @@ Json json_of(const PackResult& result) {
   return session;
 }
 
-void note_codecs(Context& context, const CodingFlags& coding, std::span<const PackResult> results) {
+void note_codecs(Context& context, const CodingSpec& coding,
+                 std::span<const IngestedSession> results) {
   bool unmeasured = false;
   for (const PackResult& result : results) {
     const SessionInfo& info = result.info;
     unmeasured = unmeasured || (info.is_lossy() && !result.was_present && !result.measured_kl);
-    if (info.codec != coding.codec() && info.tokens) {
-      context.warn(
-          fmt::format("'{}' is stored exactly: {}", info.name, traits(coding.codec()).what_fits));
+    if (info.codec != coding.codec().id && info.tokens) {
+      context.warn(fmt::format("'{}' is stored exactly: {}", info.name, coding.codec().what_fits));
     } else if (!info.is_lossy() && info.origin == Origin::kContinued && !result.was_present) {
       context.note(fmt::format("'{}' continues lossy rows; with --codec lossy it would share them",
                                info.name));
     }
   }
   const auto is_new = [&](const PackResult& result) {
-    return result.info.codec == coding.codec() && !result.was_present;
+    return result.info.codec == coding.codec().id && !result.was_present;
   };
   if (const auto first = std::ranges::find_if(results, is_new); first != results.end())
-    coding.warn_of_risk(context, first->info.identity);
+    coding.tell_risk(first->info.identity, context.notices());
   if (unmeasured) {
     context.note(
         "the divergence is calibrated on the profile's text, not guaranteed; `kvtrie verify "
@@ -52,7 +52,7 @@ void report_session(Context& context, const PackResult& result) {
   context.report(line);
 }
 
-void report_totals(Context& context, std::span<const PackResult> results, uint64_t bytes_added,
+void report_totals(Context& context, std::span<const IngestedSession> results, uint64_t bytes_added,
                    const Json& extra) {
   uint64_t source_bytes = 0;
   uint64_t profile_bytes = 0;

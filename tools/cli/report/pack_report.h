@@ -1,8 +1,6 @@
 #pragma once
 
-#include "format/session/session_writer.h"
 #include "tools/cli/context.h"
-#include "tools/cli/flags/coding_flags.h"
 #include "tools/cli/terminal/json.h"
 
 namespace kvtrie {
@@ -10,11 +8,12 @@ namespace kvtrie {
 // What `pack` and `capture` say of the sessions that they stored.
 void report_session(Context& context, const PackResult& result);
 // With --json, the keys of `extra` are printed too.
-void report_totals(Context& context, std::span<const PackResult> results, uint64_t bytes_added,
+void report_totals(Context& context, std::span<const IngestedSession> results, uint64_t bytes_added,
                    const Json& extra = Json::object());
 
 Json json_of(const PackResult& result);
 // Says what the user may not expect of the lossy codec.
-void note_codecs(Context& context, const CodingFlags& coding, std::span<const PackResult> results);
+void note_codecs(Context& context, const CodingSpec& coding,
+                 std::span<const IngestedSession> results);
 
 }  // namespace kvtrie

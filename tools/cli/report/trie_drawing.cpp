@@ -4,7 +4,6 @@
 #include <map>
 #include <set>
 
-#include "tools/cli/names.h"
 #include "tools/cli/terminal/text.h"
 
 namespace kvtrie {

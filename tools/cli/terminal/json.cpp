@@ -1,7 +1,5 @@
 #include "tools/cli/terminal/json.h"
 
-#include "tools/cli/flags/coding_flags.h"
-
 namespace kvtrie {
 
 Json json_of(float number) { return Json::parse(fmt::format("{}", number)); }
@@ -28,6 +26,7 @@ Json json_of(const SessionInfo& info) {
       {"kv_heads", identity.kv_heads == 0 ? Json() : Json(identity.kv_heads)},
       {"origin", kOriginNames[static_cast<size_t>(info.origin)]},
       {"modified_ns", info.modified_ns},
+      {"stored_s", info.stored_s},
       {"meta", info.labels}};
 }
 

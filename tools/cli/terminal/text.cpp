@@ -45,22 +45,6 @@ std::string printable(std::string_view text, bool keep_lines) {
   return result;
 }
 
-std::string human_size(uint64_t bytes) {
-  if (bytes < 1000) return fmt::format("{} B", bytes);
-  auto value = static_cast<double>(bytes) / 1000;
-  size_t unit = 0;
-  for (; value >= 999.5; ++unit) value /= 1000;
-  return fmt::format("{:.{}f} {}B", value,
-                     value < 9.995   ? 2
-                     : value < 99.95 ? 1
-                                     : 0,
-                     "kMGTPE"[unit]);
-}
-
-std::string counted(uint64_t count, std::string_view noun) {
-  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
-}
-
 uint64_t parse_size(const std::string& text, std::string_view flag) {
   double value = -1;
   const char* const end = text.data() + text.size();

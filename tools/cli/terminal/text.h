@@ -5,16 +5,13 @@
 #include <string_view>
 #include <vector>
 
+#include "tools/library/phrases.h"
+
 namespace kvtrie {
 
 // Control characters, reordering marks and broken UTF-8 become escapes, so that a name or a
 // model's output cannot drive the terminal. `keep_lines` spares line feeds and tabs.
 std::string printable(std::string_view text, bool keep_lines = false);
-
-// "1.50 MB"
-std::string human_size(uint64_t bytes);
-// "3 sessions"
-std::string counted(uint64_t count, std::string_view noun);
 
 // "20G", "1.5GiB", "500 MB" or a number of bytes. A bare K, M, G or T is a power of 1024.
 uint64_t parse_size(const std::string& text, std::string_view flag);

@@ -4,7 +4,7 @@
 """
 
 from . import _native
-from ._archive import Added, Archive, Cache, Coding, NewSession, Prefix, Session, open
+from ._archive import Archive, Cache, Coding, NewSession, open
 from ._arrays import Layer
 from ._errors import (
     ArchiveIOError,
@@ -15,6 +15,7 @@ from ._errors import (
     UnsupportedError,
 )
 from ._model import Model
+from ._reports import Added, Checked, Compacted, Copied, Inventory, Prefix, Session, SessionDetails
 from ._rope import Rope
 
 __version__: str = _native.version
@@ -23,10 +24,14 @@ __all__ = [
     "Archive",
     "ArchiveIOError",
     "Cache",
+    "Checked",
     "Coding",
+    "Compacted",
+    "Copied",
     "CorruptError",
     "Error",
     "InvalidArgumentError",
+    "Inventory",
     "Layer",
     "Model",
     "ModelMismatchError",
@@ -34,6 +39,7 @@ __all__ = [
     "Prefix",
     "Rope",
     "Session",
+    "SessionDetails",
     "UnsupportedError",
     "open",
 ]

@@ -15,34 +15,12 @@ from . import _native
 from ._arrays import DTYPES, Array, Bytes, Layer, as_layer, as_numpy, as_tokens, file_of
 from ._errors import InvalidArgumentError, optional
 from ._model import native_or_none
+from ._reports import Added, Prefix, Session
 from ._rope import Rope, radians_in
+from ._upkeep import CodecName, Path, Quality, Upkeep, encoded, whole
 
-Path = str | os.PathLike[str]
+TRUSTS = ("computed", "imported", "lossy", "any")
 LAST_POSITION = 2**32 - 1
-
-
-@dataclass(frozen=True)
-class Session:
-    name: str
-    format: str  # ggsq, ggsn, safetensors, hdf5 or opaque
-    codec: str
-    tokens: int | None
-    source_bytes: int
-    model_name: str  # both are empty if no model was recorded
-    model_fingerprint: str
-    labels: dict[str, str]
-
-
-@dataclass(frozen=True)
-class Added(Session):
-    shared_tokens: int  # whose rows were in the archive already
-
-
-@dataclass(frozen=True)
-class Prefix:
-    name: str
-    tokens: int
-    lossy: bool  # or it continues a lossy session
 
 
 @dataclass(frozen=True)
@@ -68,16 +46,10 @@ class Coding(TypedDict, total=False):
     """The keywords of everything that adds sessions."""
 
     replace: bool  # needed if a name is taken by other bytes
-    codec: Literal["exact", "lossy"]
-    quality: Literal["high", "medium", "low"]
-    level: int  # from 1, the fastest, to 9; by default 6
+    codec: CodecName
+    quality: Quality
+    level: int  # from 1, the fastest, to 9; by default 6, or 9 for "model"
     profile: Path | None  # the archive keeps it, and goes on using it for that model
-
-
-def encoded(name: str) -> bytes:
-    if not isinstance(name, str):
-        raise InvalidArgumentError(f"a session's name is a str, not a {type(name).__name__}")
-    return name.encode("utf-8", "surrogateescape")
 
 
 def layers_of(source: Any) -> dict[int, Layer]:
@@ -121,18 +93,8 @@ def range_of(tokens: slice | range | None) -> tuple[int, int]:
     return tokens.start or 0, LAST_POSITION if tokens.stop is None else tokens.stop
 
 
-class Archive:
+class Archive(Upkeep):
     """Made by `kvtrie.open`. Each call sees the last commit, and lets other threads run."""
-
-    def __init__(self, store: _native.Store, name: str) -> None:
-        self._opened: _native.Store | None = store
-        self._name = name
-
-    @property
-    def _store(self) -> _native.Store:
-        if self._opened is None:
-            raise InvalidArgumentError(f"{self._name} is closed")
-        return self._opened
 
     def close(self) -> None:
         self._opened = None
@@ -162,12 +124,13 @@ class Archive:
         *,
         tokens: Any = None,
         labels: Mapping[str, str] | None = None,
+        continues_lossy: bool = False,
         model: Any = None,
         **coding: Unpack[Coding],
     ) -> Added:
         """Adds one session; see NewSession."""
         return self.add_many(
-            [NewSession(name, source, tokens, labels or {})], model=model, **coding
+            [NewSession(name, source, tokens, labels or {}, continues_lossy)], model=model, **coding
         )[0]
 
     def add_many(
@@ -185,21 +148,24 @@ class Archive:
             tokens = None if new.tokens is None else as_tokens(new.tokens)
             labels = {str(key): str(value) for key, value in new.labels.items()}
             entries.append((encoded(new.name), path, pieces, tokens, labels, new.continues_lossy))
-        results = self._store.add(
-            entries,
-            native_or_none(model),
-            coding.get("replace", False),
-            coding.get("codec", "exact"),
-            coding.get("quality", "high"),
-            coding.get("level", 6),
-            coding.get("profile"),
-        )
+        codec = coding.get("codec", "exact")
+        with self._warning() as store:
+            results = store.add(
+                entries,
+                native_or_none(model),
+                coding.get("replace", False),
+                codec,
+                coding.get("quality", "high"),
+                coding.get("level", 9 if codec == "model" else 6),
+                coding.get("profile"),
+            )
         for fields, _, warning in results:
             if warning:
                 warnings.warn(f"{fields[0]!r} {warning}", stacklevel=2)
-            if fields[2] != coding.get("codec", "exact"):
+            if fields[2] != codec:
                 warnings.warn(
-                    f"{fields[0]!r} is stored exactly: its rows cannot be lossy", stacklevel=2
+                    f"{fields[0]!r} is stored exactly: it cannot take the codec {codec}",
+                    stacklevel=2,
                 )
         return [Added(*fields, shared) for fields, shared, _ in results]
 
@@ -211,6 +177,7 @@ class Archive:
         tokens: Any,
         mask: Any = None,
         labels: Sequence[Mapping[str, str]] | None = None,
+        continues_lossy: bool = False,
         model: Any = None,
         **coding: Unpack[Coding],
     ) -> builtins.list[Added]:
@@ -250,13 +217,14 @@ class Archive:
                 {index: row_of(layer, row, kept[row]) for index, layer in batch.items()},
                 ids[row][kept[row]],
                 labels[row] if labels else {},
+                continues_lossy,
             )
             for row, name in enumerate(names)
         ]
         return self.add_many(sessions, model=model, **coding)
 
     def remove(self, *names: str) -> None:
-        """In one commit. `kvtrie compact` gives their space back."""
+        """Removes the sessions and their sidecars in one commit. `compact` frees the space."""
         self._store.remove([encoded(name) for name in names])
 
     def longest_prefix(
@@ -268,6 +236,24 @@ class Archive:
         """
         found = self._store.longest_prefix(as_tokens(tokens), native_or_none(model), exact)
         return Prefix(*found) if found else None
+
+    def find_prefix(
+        self,
+        tokens: Any,
+        *,
+        model: Any = None,
+        trust: Literal["computed", "imported", "lossy", "any"] = "imported",
+    ) -> Prefix | None:
+        """As `longest_prefix`, under a level of trust. It passes over damaged rows."""
+        if trust not in TRUSTS:
+            raise InvalidArgumentError(f"trust is one of {', '.join(TRUSTS)}, not {trust!r}")
+        with self._warning() as store:
+            found = store.find_prefix(as_tokens(tokens), native_or_none(model), TRUSTS.index(trust))
+        return Prefix(*found) if found else None
+
+    def note_use(self, name: str) -> None:
+        """Counts a use, for eviction. Reading what the last search found counts by itself."""
+        self._store.note_use(encoded(name))
 
     def tokens(self, name: str, *, model: Any = None) -> NDArray[np.int32]:
         """Empty if the session has none."""
@@ -325,9 +311,37 @@ class Archive:
         """Writes the file that was added, in place of any other. Arrays come as safetensors."""
         self._store.unpack(encoded(name), path, native_or_none(model))
 
-    def verify(self) -> builtins.list[str]:
-        """Decodes everything, and returns the names of the sessions that are damaged."""
-        return list(self._store.verify())
+    def convert(
+        self,
+        name: str,
+        path: Path,
+        *,
+        format: Literal["safetensors", "hdf5", "ggsq2", "ggsq3", "ggsq4"] | None = None,
+        prefix: int | None = None,
+        streams: int | None = None,
+        transpose_v: bool | None = None,
+        like: Path | None = None,
+        model: Any = None,
+        rotated: bool | None = None,
+        kv_heads: int | None = None,
+    ) -> None:
+        """As `unpack`, but the file is made for another program or server.
+
+        `prefix` keeps only that many tokens. `like` is any slot file that the target server saved.
+        """
+        with self._warning() as store:
+            store.convert(
+                encoded(name),
+                path,
+                format,
+                whole(prefix, "prefix"),
+                whole(streams, "streams"),
+                transpose_v,
+                like,
+                native_or_none(model),
+                rotated,
+                whole(kv_heads, "kv_heads", 17) or 0,
+            )
 
     def train(
         self,

@@ -1,3 +1,4 @@
+import builtins
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, overload
@@ -10,6 +11,8 @@ _Bytes: TypeAlias = NDArray[np.uint8]
 _Tokens: TypeAlias = NDArray[np.int32]
 _Entry: TypeAlias = tuple[str, str, str, int | None, int, str, str, dict[str, str]]
 _New: TypeAlias = tuple[bytes, _Path | None, list[_Bytes], _Tokens | None, dict[str, str], bool]
+# These are the fields of a dataclass in _reports.py.
+_Fields: TypeAlias = tuple[Any, ...]
 _Matrix: TypeAlias = tuple[_Bytes, str, int, int]
 _Rope: TypeAlias = tuple[int, int, list[float]]
 
@@ -61,7 +64,61 @@ class Store:
         /,
     ) -> tuple[Sequence[tuple[int, _Tokens, _Matrix, _Matrix]], str]: ...
     def unpack(self, name: bytes, path: _Path, model: Model | None, /) -> None: ...
-    def verify(self) -> Sequence[str]: ...
+    def find_prefix(
+        self, tokens: _Tokens, model: Model | None, trust: int, /
+    ) -> tuple[str, int, bool] | None: ...
+    def note_use(self, name: bytes, /) -> None: ...
+    def take_warnings(self) -> Sequence[str]: ...
+    def local_path(self) -> _Path: ...
+    def verify(self, model: Model | None, /) -> builtins.list[str]: ...
+    def check(self, names: Sequence[bytes], model: Model | None, quick: bool, /) -> _Fields: ...
+    def inspect(self) -> _Fields: ...
+    def label(
+        self,
+        names: Sequence[bytes],
+        model: Model | None,
+        labels: dict[str, str],
+        origin: str | None,
+        rotated: bool | None,
+        kv_heads: int,
+        /,
+    ) -> Sequence[_Entry]: ...
+    def compact(
+        self,
+        names: Sequence[bytes],
+        max_bytes: int | None,
+        pins: Sequence[bytes],
+        dry_run: bool,
+        codec: str | None,
+        quality: str | None,
+        level: int | None,
+        profile: _Path | None,
+        model: Model | None,
+        /,
+    ) -> _Fields: ...
+    def copy(
+        self, path: _Path, names: Sequence[bytes], model: Model | None, overwrite: bool, /
+    ) -> _Fields: ...
+    def copy_into(
+        self, path: _Path, names: Sequence[bytes], model: Model | None, replace: bool, /
+    ) -> _Fields: ...
+    def repair(
+        self, path: _Path, names: Sequence[bytes], model: Model | None, overwrite: bool, /
+    ) -> _Fields: ...
+    def convert(
+        self,
+        name: bytes,
+        path: _Path,
+        format: str | None,
+        prefix: int | None,
+        streams: int | None,
+        transpose_v: bool | None,
+        like: _Path | None,
+        model: Model | None,
+        rotated: bool | None,
+        kv_heads: int,
+        /,
+    ) -> None: ...
 
 class ChunkCodec:
     def __init__(self, level: int, threads: int, /) -> None: ...

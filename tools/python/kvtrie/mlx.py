@@ -14,9 +14,10 @@ from typing import Any, Unpack
 import numpy as np
 
 from . import _training
-from ._archive import Added, Archive, Coding, NewSession
+from ._archive import Archive, Coding, NewSession
 from ._arrays import DTYPES, Array, as_numpy, as_tokens
 from ._errors import UnsupportedError, optional
+from ._reports import Added
 from ._rope import Rope
 
 _mx = optional("mlx.core", "kvtrie.mlx")

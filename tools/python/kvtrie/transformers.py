@@ -12,9 +12,10 @@ from typing import Any, Unpack
 import numpy as np
 
 from . import _training
-from ._archive import Added, Archive, Coding, NewSession
+from ._archive import Archive, Coding, NewSession
 from ._arrays import DTYPES, Array, Layer, as_numpy, as_tokens
 from ._errors import InvalidArgumentError, UnsupportedError, optional
+from ._reports import Added
 from ._rope import radians_in
 
 _torch = optional("torch", "kvtrie.transformers")
@@ -122,7 +123,14 @@ def save_batch(
         )
     mask = np.pad(mask, [(0, 0), (0, length - mask.shape[1])], constant_values=1)
     return archive.add_batch(
-        names, layers, tokens=ids, mask=mask, labels=labels, model=identity or model, **coding
+        names,
+        layers,
+        tokens=ids,
+        mask=mask,
+        labels=labels,
+        continues_lossy=getattr(cache, _LOSSY_MARK, False),
+        model=identity or model,
+        **coding,
     )
 
 

@@ -1,13 +1,16 @@
 #pragma once
 
 #include "tools/formats/llama/llama_restore.h"
+#include "tools/library/model_spec.h"
 #include "tools/serve/llama/llama_client.h"
 
 namespace kvtrie {
 
 struct ServedModel {
+  std::shared_ptr<const ModelSpec> spec;
   ModelIdentity identity;
   uint32_t window = 0;
+  RopeFactors rope_factors = RopeFactors::kUnknown;
   // Throws if the model cannot have written that state.
   std::function<void(const LlamaState&)> check_fit;
 };

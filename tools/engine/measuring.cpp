@@ -1,6 +1,4 @@
-#include "tools/cli/measuring.h"
-
-#include "tools/cli/terminal/text.h"
+#include "tools/engine/measuring.h"
 
 namespace kvtrie {
 namespace {
@@ -10,10 +8,10 @@ constexpr uint32_t kLeastRoom = 16;
 
 // Drawn with a fixed seed, so that a measure can be repeated.
 void write_on(Conversation& conversation, size_t count, std::vector<Token>& tokens,
-              Context& context) {
+              const ProgressToken& progress) {
   Engine& engine = conversation.engine();
   const auto append = [&](std::span<const Token> some) {
-    conversation.append(some, [&](size_t) { context.progress().check_cancelled(); });
+    conversation.append(some, [&](size_t) { progress.check_cancelled(); });
   };
   append(tokens);
   engine.start_sampling({.temperature = 1, .top_p = 1, .min_p = 0, .seed = 1, .ignore_end = true},
@@ -23,10 +21,12 @@ void write_on(Conversation& conversation, size_t count, std::vector<Token>& toke
 
 }  // namespace
 
-Fidelity measure_session(EngineRun& run, Archive& archive, const std::string& name,
-                         const Judging& judging, Context& context) {
+Fidelity measure_session(ModelRunner& run, Archive& archive, const std::string& name,
+                         const Judging& judging) {
+  Runtime& runtime = run.runtime();
+  ProgressToken& progress = runtime.progress;
   Conversation& conversation = run.conversation();
-  const StoredState stored = run.read_named(archive, name, context);
+  const StoredState stored = run.read_named(archive, name);
   uint32_t count = stored.cached_tokens;
   // No cache holds logits, so with no text the last token is run again, where it can be.
   if (!judging.text && count == stored.tokens.size() && count > 1 &&
@@ -46,53 +46,45 @@ Fidelity measure_session(EngineRun& run, Archive& archive, const std::string& na
   if (next.empty()) fail(ErrorKind::kInvalidArgument, "the text has no tokens; give some, or none");
   next.resize(std::min(next.size(), most));
 
-  context.progress().begin("measuring", judging.original != nullptr ? 0 : count, WorkUnit::kTokens);
+  progress.begin("measuring", judging.original != nullptr ? 0 : count, WorkUnit::kTokens);
 
-  const auto scratch = context.draft((std::filesystem::temp_directory_path() / "kvtrie").string());
+  const auto scratch = ArchiveWriter::draft(std::filesystem::temp_directory_path() / "kvtrie");
   const auto keep = [&](const Source& file) {
-    return pack_for_measuring(*scratch, context.runtime(), file, name,
-                              stored.session.info.identity.rotation);
+    StoredState state =
+        pack_for_measuring(*scratch, runtime, file, name, stored.session.info.identity.rotation);
+    // The context that a state is restored into follows these two, and must be the same for both.
+    state.session.info.origin = stored.session.info.origin;
+    state.session.info.labels = stored.session.info.labels;
+    return state;
   };
   if (judging.original == nullptr) {
     conversation.start(static_cast<uint32_t>(count + most), &stored);
     conversation.append(std::span(stored.tokens).first(count),
-                        [&](size_t done) { context.progress().advance(done, WorkUnit::kTokens); });
+                        [&](size_t done) { progress.advance(done, WorkUnit::kTokens); });
   }
   const StoredState reference = judging.original != nullptr
                                     ? keep(*judging.original)
                                     : keep(MemorySource(conversation.save()));
   const auto restore = [&](Archive& from, const StoredState& state) {
-    restore_for_measuring(conversation, from, context.runtime(), state, count, most);
+    restore_for_measuring(conversation, from, runtime, state, count, most);
   };
   if (!judging.text) {
     restore(*scratch, reference);
-    write_on(conversation, most, next, context);
+    write_on(conversation, most, next, progress);
   }
   restore(*scratch, reference);
   const Predictions expected(conversation, next);
   restore(archive, stored);
   const Predictions found(conversation, next);
 
-  context.progress().end();
+  progress.end();
   return compare(expected, found);
 }
 
-std::string describe(const Fidelity& fidelity) {
-  return fmt::format(
-      "KL {:.2g} nats over {} (99th percentile {:.2g}), the same likeliest token at {:.1f}%, "
-      "perplexity {:.2f} against {:.2f}",
-      fidelity.mean_kl(), counted(fidelity.divergences.size(), "token"),
-      fidelity.percentile_kl(0.99), 100 * fidelity.top_agreement, fidelity.perplexity,
-      fidelity.reference_perplexity);
-}
-
-Json json_of(const Fidelity& fidelity) {
-  return {{"tokens", fidelity.divergences.size()},
-          {"mean_kl", fidelity.mean_kl()},
-          {"p99_kl", fidelity.percentile_kl(0.99)},
-          {"top1_agreement", fidelity.top_agreement},
-          {"perplexity", fidelity.perplexity},
-          {"reference_perplexity", fidelity.reference_perplexity}};
+IngestPolicy::Measure measuring_with(ModelRunner& run) {
+  return [&run](Archive& archive, const SessionInfo& info, const Source& original) {
+    return measure_session(run, archive, info.name, {.original = &original}).mean_kl();
+  };
 }
 
 }  // namespace kvtrie

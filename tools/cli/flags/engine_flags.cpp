@@ -1,0 +1,47 @@
+#include "tools/cli/flags/engine_flags.h"
+
+namespace kvtrie {
+namespace {
+
+constexpr auto kFirstCacheType = static_cast<size_t>(ElementType::kF32);
+
+void declare_type(Options& options, std::string_view name, std::optional<ElementType>& type) {
+  std::vector<std::string> words;
+  for (size_t i = kFirstCacheType; i <= static_cast<size_t>(kLastElementType); ++i) {
+    words.emplace_back(traits(static_cast<ElementType>(i)).name);
+  }
+  options.choice(
+      name, words, [&type](size_t i) { type = static_cast<ElementType>(kFirstCacheType + i); },
+      "by default the stored session's type, or f16");
+}
+
+}  // namespace
+
+void EngineFlags::declare(Options& options) {
+  model_.declare(options);
+  options.number("ctx-size,c", options_.context_tokens, 1U, kMaxRows,
+                 "the most tokens to allow (default: the model's training length)");
+  options.number("batch-size,b", options_.engine.batch_tokens, 2U, 1U << 20, "as in llama.cpp");
+  options.number("ubatch-size,ub", options_.engine.micro_batch_tokens, 1U, 1U << 20,
+                 "as in llama.cpp");
+  declare_type(options, "cache-type-k,ctk", options_.cache.key_type);
+  declare_type(options, "cache-type-v,ctv", options_.cache.value_type);
+  options.choice(
+      "flash-attn,fa", {"off", "on", "auto"},
+      [this](size_t i) {
+        if (i < 2) options_.cache.flash_attention = i == 1;
+      },
+      "by default as for the stored session");
+  options.flag("swa-full", options_.engine.full_window,
+               "keep all of a sliding-window cache, so that any prefix can be restored");
+  options.number("gpu-layers,ngl", options_.engine.gpu_layers, -1, 1 << 20, "as in llama.cpp");
+  options.flag("verbose,v", options_.engine.verbose, "show llama.cpp's log");
+}
+
+ModelRunner& EngineFlags::load(Context& context, bool requires_model) {
+  if (requires_model && !has_model())
+    fail(ErrorKind::kInvalidArgument, "this command runs a model; give --model FILE.gguf");
+  return runner_.emplace(model_.load(context), options_, context.runtime(), context.notices());
+}
+
+}  // namespace kvtrie

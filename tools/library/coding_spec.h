@@ -1,0 +1,60 @@
+#pragma once
+
+#include "format/trie/profile_store.h"
+#include "tools/library/notices.h"
+
+namespace kvtrie {
+
+// What a user says of how rows are to be coded. All of it may be left out.
+struct CodingSettings {
+  std::optional<std::string> codec;
+  std::optional<std::string> quality;
+  // Where a quality is a target, this is a bound on the mean KL divergence, in nats.
+  std::optional<float> max_kl;
+  std::optional<int> level;
+  std::optional<std::string> profile;  // The path of its file.
+};
+
+// Whether the layout has any rows of K and V.
+inline bool has_rows(const CacheLayout& layout) {
+  return layout.sections.size() > (layout.has_tokens ? 1 : 0);
+}
+
+// Returns the session's codec, with its quality or any level that matters to a user.
+std::string describe_codec(const SessionInfo& info);
+
+// Coding settings that have been checked, with their profile loaded.
+class CodingSpec {
+ public:
+  CodingSpec() = default;
+  // Throws if a setting is invalid, if the profile is another model's, or if the codec needs a
+  // model that the runtime cannot run.
+  CodingSpec(CodingSettings settings, const ModelIdentity& model, FileSystem& files,
+             Runtime& runtime);
+
+  bool any_given() const { return codec_ || settings_.level || settings_.profile; }
+  const CodecTraits& codec() const { return traits(codec_.value_or(Codec::kExact)); }
+  bool is_lossy() const { return codec().is_lossy; }
+  bool has_bound() const { return settings_.max_kl.has_value(); }
+  // The options are valid for as long as this object, or a copy of it, lives.
+  CodingOptions options() const;
+
+  // Tells what the user gives up by choosing the codec.
+  void tell_risk(const ModelIdentity& model, const Notices& notices) const;
+
+  // Returns why the profile is not for such a cache, or nothing if it is or there is no profile.
+  std::string misfit(const ModelIdentity& model, const CacheLayout& layout) const;
+  // Returns the sentence that the profile is not for `owner`, for that reason.
+  std::string describe_misfit(std::string_view owner, std::string_view why) const;
+  // Throws if the codec is lossy, and neither the profile nor the archive has bases for the model.
+  // Call it before a long prefill. The archive may be null.
+  void check_bases(Archive* archive, const ModelIdentity& model, std::string_view name) const;
+
+ private:
+  CodingSettings settings_;
+  std::optional<Codec> codec_;
+  float max_kl_ = 0;
+  std::shared_ptr<const ProfileFile> profile_;
+};
+
+}  // namespace kvtrie

@@ -1,0 +1,259 @@
+#include <algorithm>
+
+#include "tools/library/recoding_notices.h"
+#include "tools/library/repository.h"
+#include "tools/library/verified_copy.h"
+
+namespace kvtrie {
+namespace {
+
+// A profile saves at least these shares of exact rows, in the exact codec and by making them lossy.
+// docs/results.md has the measured savings, which are larger.
+constexpr double kLeastExactSaving = 0.05;
+constexpr double kLeastLossySaving = 0.75;
+
+class Compaction {
+ public:
+  Compaction(Repository& repository, Archive& archive, const RetentionPolicy& policy, bool dry_run)
+      : repository_(repository), archive_(archive), policy_(policy), coding_(policy.coding) {
+    archive.check_index();
+    sessions_ = archive.sessions();
+    if (archive.health().commits_lost || archive.health().records_lost) {
+      fail(ErrorKind::kCorrupt, Remedy::kRepair, "{} has lost records, which compacting would hide",
+           archive.path().string());
+    }
+    find_pinned();
+    const Footprint footprint = measure_footprint(archive, sessions_);
+    if (policy.evicts_damaged) evict_damaged(footprint.unreadable);
+    // Copying makes no archive larger, whatever the estimate says.
+    kept_bytes_ = std::min(footprint.size_bytes(), archive.size_bytes());
+    profile_bytes_ = new_profile_bytes();
+    if (policy.max_bytes) {
+      order_ = eviction_order(archive, repository.runtime(), footprint, pinned_, now_s());
+      if (!evict_down_to(*policy.max_bytes) && policy.max_is_promised) refuse_size(estimate());
+    }
+    decide();
+    check_profile();
+    if (!coding_.any_given()) return;
+    announce_recoding(archive, kept_, recoding_, coding_, dry_run, repository.runtime(),
+                      repository.notices());
+    warn_of_growth(footprint);
+  }
+
+  const CompactionReport& report() const { return report_; }
+
+  void run() {
+    // The new file must take the place of a link's target, and not of the link.
+    std::filesystem::path path = repository_.path();
+    if (std::error_code error; std::filesystem::is_symlink(path, error))
+      path = std::filesystem::canonical(path);
+    const uint64_t free_bytes = repository_.files().free_bytes_beside(path);
+    if (free_bytes < estimate() && coding_.codec().id == Codec::kExact) {
+      fail(ErrorKind::kIo, Remedy::kFreeSpace,
+           "compacting {} needs about {} of free space, and there is {}", path.string(),
+           human_size(estimate()), human_size(free_bytes));
+    }
+    std::unique_ptr<ArchiveWriter> fresh = build(path);
+    // The plan's sizes are estimates, and the limit is a promise.
+    while (policy_.max_is_promised &&
+           fresh->size_bytes() > policy_.max_bytes.value_or(UINT64_MAX)) {
+      const uint64_t size_bytes = fresh->size_bytes();
+      fresh.reset();
+      if (!evict_down_to(estimate() - std::min(size_bytes - *policy_.max_bytes, estimate())))
+        refuse_size(size_bytes);
+      decide();
+      fresh = build(path);
+    }
+    warn_of_uncut(*fresh, repository_);
+    fresh->copy_permissions_of(path);
+    fresh->publish(true);
+    report_.bytes_after = fresh->size_bytes();
+  }
+
+ private:
+  uint64_t estimate() const { return kept_bytes_ + profile_bytes_; }
+  bool reduces_evicted() const { return !coding_.codec().keeps_rows && policy_.max_bytes; }
+
+  void find_pinned() {
+    if (!policy_.pins.empty()) {
+      for (const SessionEntry& entry : select_sessions(archive_, policy_.pins, true))
+        pinned_.insert(entry.name);
+    }
+    for (const SessionEntry& entry : sessions_) {
+      if (policy_.is_pinned && policy_.is_pinned(entry.name)) pinned_.insert(entry.name);
+    }
+  }
+
+  // A profile is compressed as it is stored, so only storing it tells its size.
+  uint64_t new_profile_bytes() const {
+    const CodingOptions options = coding_.options();
+    const bool is_used = coding_.codec().keeps_rows && (coding_.is_lossy() || options.level > 2);
+    if (options.profile == nullptr || !is_used || archive_.find_profile(options.profile->id()))
+      return 0;
+    const std::unique_ptr<ArchiveWriter> scratch = repository_.draft(scratch_path());
+    return scratch->transact(
+        [&] { store_profile(*scratch, repository_.runtime(), *options.profile); });
+  }
+
+  // Returns false if even the pinned sessions alone are larger.
+  bool evict_down_to(uint64_t target_bytes) {
+    for (; estimate() > target_bytes && evictions_ < order_.size(); ++evictions_)
+      kept_bytes_ = order_[evictions_].remaining_bytes;
+    return estimate() <= target_bytes;
+  }
+
+  // Returns whether any of the sessions was not pinned.
+  bool evict_damaged(const std::vector<std::string>& names) {
+    const size_t before = damaged_.size();
+    for (const std::string& name : names) {
+      if (pinned_.contains(name)) continue;
+      repository_.notices().warn(fmt::format("'{}' is damaged, and is evicted", name));
+      damaged_.push_back({.name = name});
+    }
+    return damaged_.size() != before;
+  }
+
+  [[noreturn]] void refuse_size(uint64_t least_bytes) const {
+    fail(ErrorKind::kUnsupported, Remedy::kRaiseSizeLimit,
+         "the header and the pinned sessions{}{} take {}, more than the limit of {}",
+         reduces_evicted() ? ", with the others' tokens," : "",
+         profile_bytes_ != 0 ? " and the profile" : "", human_size(least_bytes),
+         human_size(*policy_.max_bytes));
+  }
+
+  // Returns the sessions that the coding is for, unless it is for all.
+  std::optional<std::set<std::string>> names_to_recode() const {
+    const bool keeps_rows = coding_.codec().keeps_rows;
+    if (keeps_rows && policy_.names.empty()) return std::nullopt;
+    std::set<std::string> names;
+    if (reduces_evicted()) return names;
+    for (const SessionEntry& entry : select_sessions(archive_, policy_.names, false)) {
+      if (keeps_rows || !pinned_.contains(entry.name)) names.insert(entry.name);
+    }
+    return names;
+  }
+
+  // Returns whether the session can stay as its tokens, and if so, arranges that.
+  bool keep_tokens_of(const std::string& name) {
+    const Session session = archive_.read_session(archive_.require_session(name));
+    const Conversion conversion =
+        conversion_of(archive_, repository_.runtime(), {.options = coding_.options()}, session);
+    if (conversion == Conversion::kUnfit || !session.info.tokens) return false;
+    recoding_.only->insert(name);
+    if (conversion == Conversion::kWanted) report_.reduced.push_back(name);
+    return true;
+  }
+
+  // Works out what becomes of each session, given the evictions so far.
+  void decide() {
+    recoding_ = {.options = coding_.options(), .only = names_to_recode()};
+    report_ = {.evicted = damaged_,
+               .pinned = pinned_.size(),
+               .bytes_before = archive_.file().size(),
+               .bytes_after = estimate(),
+               .estimated_bytes = estimate(),
+               .recodes = coding_.any_given() && !reduces_evicted()};
+    for (const Eviction& eviction : std::span(order_).first(evictions_)) {
+      if (!reduces_evicted() || !keep_tokens_of(eviction.name)) report_.evicted.push_back(eviction);
+    }
+    std::set<std::string_view> gone;
+    for (const Eviction& eviction : report_.evicted) gone.insert(eviction.name);
+    kept_ = sessions_;
+    std::erase_if(kept_, [&](const SessionEntry& entry) { return gone.contains(entry.name); });
+    report_.kept = kept_.size();
+  }
+
+  // An archive may hold several models, so the profile need fit only one session.
+  void check_profile() const {
+    if (coding_.options().profile == nullptr) return;
+    std::string why = "it has no sessions";
+    for (const SessionEntry& entry : kept_) {
+      survives_damage([&] {
+        const Session session = archive_.read_session(entry);
+        why = coding_.misfit(session.info.identity, session.layout);
+      });
+      if (why.empty()) return;
+    }
+    fail(ErrorKind::kModelMismatch, Remedy::kTrainProfile, "{}",
+         coding_.describe_misfit("any session of " + archive_.path().string(), why));
+  }
+
+  void warn_of_growth(const Footprint& footprint) const {
+    const auto row_bytes =
+        static_cast<double>(footprint.bytes_by_content()[static_cast<size_t>(Content::kRows)]);
+    const double saving = row_bytes * (coding_.is_lossy() ? kLeastLossySaving : kLeastExactSaving);
+    if (estimate() <= report_.bytes_before + static_cast<uint64_t>(saving)) return;
+    repository_.notices().warn(fmt::format(
+        "the profile takes {}, which these sessions may not repay, so the archive may grow from {} "
+        "to "
+        "as much as {}",
+        human_size(profile_bytes_), human_size(report_.bytes_before), human_size(estimate())));
+  }
+
+  std::unique_ptr<ArchiveWriter> build(const std::filesystem::path& path) try {
+    while (true) {
+      std::unique_ptr<ArchiveWriter> fresh = repository_.draft(path);
+      fresh->set_size_limit(policy_.copy_limit_bytes);
+      const std::vector<std::string> damaged =
+          try_copying(archive_, kept_, *fresh, repository_.runtime(),
+                      coding_.any_given() ? &recoding_ : nullptr);
+      if (damaged.empty()) return fresh;
+      if (!policy_.evicts_damaged || !evict_damaged(damaged)) refuse_damaged(damaged);
+      decide();
+    }
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::kIo) throw;
+    fail(ErrorKind::kIo, "{} (compacting needs about {} of free space; the archive is unchanged)",
+         error.what(), human_size(estimate()));
+  }
+
+  Repository& repository_;
+  Archive& archive_;
+  const RetentionPolicy& policy_;
+  const CodingSpec& coding_;
+  std::vector<SessionEntry> sessions_;
+  std::set<std::string> pinned_;
+  std::vector<Eviction> order_;
+  size_t evictions_ = 0;  // The first so many of `order_` are carried out.
+  std::vector<Eviction> damaged_;
+  uint64_t kept_bytes_ = 0;
+  uint64_t profile_bytes_ = 0;
+  std::vector<SessionEntry> kept_;
+  Recoding recoding_;
+  CompactionReport report_;
+};
+
+void check_policy(const RetentionPolicy& policy) {
+  const CodingSpec& coding = policy.coding;
+  if (!policy.names.empty() && (!coding.options().codec || policy.max_bytes))
+    fail(ErrorKind::kInvalidArgument, "names are for a change of codec, and not for a size limit");
+  if (policy.max_bytes && coding.codec().keeps_rows && coding.codec().id != Codec::kExact) {
+    fail(ErrorKind::kInvalidArgument, Remedy::kRecodeBeforeEvicting,
+         "eviction goes by the sizes that sessions have now, so with the codec {} more would be "
+         "evicted than need be",
+         coding.codec().name);
+  }
+}
+
+}  // namespace
+
+CompactionReport Repository::plan_compaction(const RetentionPolicy& policy) {
+  check_policy(policy);
+  return Compaction(*this, read(), policy, true).report();
+}
+
+CompactionReport Repository::compact(const RetentionPolicy& policy) {
+  check_policy(policy);
+  return compact(*lock(false), policy);
+}
+
+CompactionReport Repository::compact(ArchiveWriter& archive, const RetentionPolicy& policy) {
+  // Eviction must know of every use. Near a size limit there may be no room to record them.
+  try_to_commit_uses(archive);
+  Compaction compaction(*this, archive, policy, false);
+  if (policy.on_plan) policy.on_plan(compaction.report());
+  compaction.run();
+  return compaction.report();
+}
+
+}  // namespace kvtrie
