@@ -1,6 +1,6 @@
 sources_below(sources "^linked/")
 add_library(kvtrie_engine ${sources})
-target_link_libraries(kvtrie_engine PUBLIC kvtrie_repository PRIVATE ${CMAKE_DL_LIBS})
+target_link_libraries(kvtrie_engine PUBLIC kvtrie_repository)
 target_compile_definitions(kvtrie_engine PRIVATE
   KVTRIE_REGRESSION_MODULE="$<TARGET_FILE_NAME:kvtrie_regression>")
 add_dependencies(kvtrie_engine kvtrie_regression)
@@ -8,7 +8,8 @@ precompile_common_headers(kvtrie_engine)
 
 if(KVTRIE_WITH_LLAMA)
   add_library(kvtrie_llama MODULE linked/attention_ggml.cpp linked/backward_ggml.cpp
-    linked/llama_engine.cpp linked/tape_ggml.cpp)
+    linked/llama_engine.cpp linked/tape_ggml.cpp
+    ${PROJECT_SOURCE_DIR}/format/os/library.cpp ${PROJECT_SOURCE_DIR}/format/os/this_process.cpp)
   target_include_directories(kvtrie_llama PRIVATE ${PROJECT_SOURCE_DIR})
   # Later builds deprecate calls that earlier ones have no other form of.
   target_compile_options(kvtrie_llama PRIVATE -Wno-deprecated-declarations -Wno-shadow)

@@ -1,6 +1,5 @@
 // The only code that includes llama.h.
 
-#include <dlfcn.h>
 #include <llama.h>
 
 #include <algorithm>
@@ -12,6 +11,8 @@
 #include <random>
 
 #include "codec/error.h"
+#include "format/os/library.h"
+#include "format/os/this_process.h"
 #include "tools/engine/engine.h"
 #include "tools/engine/linked/backward.h"
 
@@ -201,8 +202,8 @@ class LlamaEngine final : public Engine {
       params.cb_eval = observe;
       params.cb_eval_user_data = &tape_;
     }
-    setenv("LLAMA_ATTN_ROT_DISABLE", options.rotation ? "0" : "1",
-           1);  // llama.cpp's only switch for it
+    // llama.cpp has no other switch for it.
+    set_environment("LLAMA_ATTN_ROT_DISABLE", options.rotation ? "0" : "1");
     context_.reset(llama_init_from_model(model_.get(), params));
     if (!context_) fail_in_engine(fmt::format("make a context of {} tokens", options.tokens));
     if (llama_get_memory(context_.get()) == nullptr)
@@ -244,7 +245,7 @@ class LlamaEngine final : public Engine {
   void rest() override {
     constexpr int kSoftPause = 1;
     // It is there if this llama.cpp was built with OpenMP.
-    if (void* const pause = dlsym(RTLD_DEFAULT, "omp_pause_resource_all"))
+    if (void* const pause = find_loaded_function("omp_pause_resource_all"))
       reinterpret_cast<int (*)(int)>(pause)(kSoftPause);
   }
 

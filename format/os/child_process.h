@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "format/os/file.h"
+
+namespace kvtrie {
+
+// Returns the path of the executable file `name`, or an empty string if there is none. A name
+// without a folder is looked for on the PATH.
+std::string find_program(const std::string& name);
+
+// Runs the program `command[0]` to its end with `input` as its standard input, and returns its
+// standard output, which is incomplete if it crashed. Its standard error is discarded. It can open
+// `files`, which must have descriptors, by `inherited_file_path`. Throws if it cannot be started.
+std::string run_helper(const std::vector<std::string>& command, std::string_view input,
+                       const std::vector<const Source*>& files);
+
+struct ProcessEnd {
+  bool by_signal = false;
+  int code = 0;  // The number of the signal, or else the exit status.
+};
+
+// A program that runs beside this one. Ctrl-C does not reach it, it has no input, and all its
+// output goes to standard error. It never outlives this object, or the thread that started it.
+class ChildProcess {
+ public:
+  // `command[0]` is the program's path. Throws if no process can be created. A program that cannot
+  // be executed ends with status 127.
+  explicit ChildProcess(const std::vector<std::string>& command);
+  // Kills the program if it still runs.
+  ~ChildProcess();
+  ChildProcess(const ChildProcess&) = delete;
+  ChildProcess& operator=(const ChildProcess&) = delete;
+
+  // Returns how the program ended, or nothing while it runs. It does not wait.
+  std::optional<ProcessEnd> poll();
+  // Asks the program to end, and does not wait.
+  void request_stop();
+
+ private:
+  int64_t id_ = 0;
+  std::optional<ProcessEnd> end_;
+};
+
+}  // namespace kvtrie

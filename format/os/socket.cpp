@@ -1,0 +1,37 @@
+#include "format/os/socket.h"
+
+#include <fcntl.h>
+#include <netinet/in.h>
+#include <sys/socket.h>
+
+#include "format/os/descriptor.h"
+
+namespace kvtrie {
+
+std::optional<int> free_loopback_port() {
+  const Descriptor probe(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  sockaddr_in address{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+  socklen_t size = sizeof(address);
+  auto* const any = reinterpret_cast<sockaddr*>(&address);
+  if (!probe || bind(probe.get(), any, size) != 0 || getsockname(probe.get(), any, &size) != 0)
+    return std::nullopt;
+  return ntohs(address.sin_port);
+}
+
+void allow_address_reuse(SocketHandle socket) {
+  const int on = 1;
+  setsockopt(static_cast<int>(socket), SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on));
+}
+
+ConnectionBreaker::~ConnectionBreaker() {
+  if (copy_ >= 0) close(static_cast<int>(copy_));
+}
+
+void ConnectionBreaker::attach(SocketHandle socket) {
+  if (copy_ >= 0) close(static_cast<int>(copy_));
+  copy_ = fcntl(static_cast<int>(socket), F_DUPFD_CLOEXEC, 0);
+}
+
+void ConnectionBreaker::shut_down() { shutdown(static_cast<int>(copy_), SHUT_RDWR); }
+
+}  // namespace kvtrie
