@@ -5,7 +5,7 @@
 namespace kvtrie {
 namespace {
 
-// In the order of Counter.
+// These are each counter's name and help text, in the order of Counter.
 constexpr auto kNames = std::to_array<std::pair<const char*, const char*>>({
     {"requests", "Requests that took a slot."},
     {"prompt_tokens", "Tokens in the prompts that could be cached."},

@@ -27,7 +27,7 @@ enum class Counter : uint8_t {
   kRestarts,
 };
 
-// What the proxy tells of its work. Any thread may use it.
+// Holds the proxy's log and its metrics. Any thread may use it.
 class Counters {
  public:
   using Line = std::function<void(std::string_view)>;
@@ -45,12 +45,12 @@ class Counters {
     warn_(line);
   }
 
-  // Runs `work`. If that fails, but for an interruption, this warns of `outcome` and the cause, and
-  // returns false.
+  // Runs `work`. If that throws, this logs a warning of `outcome` and the cause, and returns false.
+  // Only kInterrupted passes through.
   bool attempt(std::string_view outcome, const std::function<void()>& work);
 
   std::vector<std::pair<std::string, double>> values() const;
-  // In Prometheus's text format.
+  // Returns the counters in Prometheus's text format.
   std::string exposition() const;
 
  private:

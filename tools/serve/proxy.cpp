@@ -7,7 +7,8 @@ namespace {
 
 constexpr int kUnauthorized = 401;
 constexpr int kForbidden = 403;
-constexpr int kUnavailable = 503;  // as the server says while it loads, so clients try again
+// The server gives this status while it loads, so clients know to try again.
+constexpr int kUnavailable = 503;
 
 HttpReply unavailable(std::string_view why) {
   const nlohmann::json error{{"code", kUnavailable},
@@ -20,44 +21,46 @@ HttpReply unavailable(std::string_view why) {
 
 }  // namespace
 
-// Holds an admitted request's slot until the reply ends, in whichever way, and then logs it.
-class Proxy::Passage {
+// A lease holds an admitted request's slot until the reply ends, in whichever way. It then logs the
+// request and gives the slot back.
+class Proxy::SlotLease {
  public:
-  Passage(Proxy& proxy, std::shared_ptr<Flight> flight, std::string_view route)
-      : proxy_(proxy), flight_(std::move(flight)), route_(route) {}
-  ~Passage() { end(flight_ && flight_->counts.has_ended ? kHttpOk : 0); }
-  Passage(const Passage&) = delete;
-  Passage& operator=(const Passage&) = delete;
+  SlotLease(Proxy& proxy, std::shared_ptr<ActiveRequest> active, std::string_view route)
+      : proxy_(proxy), active_(std::move(active)), route_(route) {}
+  ~SlotLease() { end(active_ && active_->counts.has_ended ? kHttpOk : 0); }
+  SlotLease(const SlotLease&) = delete;
+  SlotLease& operator=(const SlotLease&) = delete;
 
-  void scan(std::string_view piece) { flight_->counts.scan(piece); }
+  void scan(std::string_view piece) { active_->counts.scan(piece); }
 
+  // `status` is 0 if the reply broke off.
   void end(int status) {
-    if (!flight_) return;
-    const std::shared_ptr<Flight> flight = std::move(flight_);
-    flight->status = status;
-    const size_t tokens = flight->slot ? flight->request.tokens.size() : 0;
+    if (!active_) return;
+    const std::shared_ptr<ActiveRequest> active = std::move(active_);
+    active->status = status;
+    const size_t tokens = active->slot ? active->request.tokens.size() : 0;
     std::string line =
         fmt::format("{} {}: ", route_, status != 0 ? std::to_string(status) : "broken off");
-    if (flight->slot) line += fmt::format("slot {}, ", *flight->slot);
+    if (active->slot) line += fmt::format("slot {}, ", *active->slot);
     line += tokens != 0 ? fmt::format("{} tokens", tokens) : "not cached";
-    line += flight->restored
-                ? fmt::format(", restored {} from '{}' in {:.2f} s", flight->restored->tokens,
-                              flight->restored->name, flight->restored->seconds)
+    line += active->restored
+                ? fmt::format(", restored {} from '{}' in {:.2f} s", active->restored->tokens,
+                              active->restored->name, active->restored->seconds)
                 : ", restored 0";
-    if (flight->counts.reused_tokens)
-      line += fmt::format(", reused {}", *flight->counts.reused_tokens);
+    if (active->counts.reused_tokens)
+      line += fmt::format(", reused {}", *active->counts.reused_tokens);
     Counters& counters = proxy_.counters_;
     counters.add(Counter::kRequests, 1);
     counters.add(Counter::kPromptTokens, tokens);
     counters.add(Counter::kReusedTokens,
-                 tokens != 0 ? flight->counts.reused_tokens.value_or(0) : 0);
+                 tokens != 0 ? active->counts.reused_tokens.value_or(0) : 0);
     counters.note(line);
-    proxy_.keeper_.land(*flight);
+    proxy_.keeper_.finish(*active);
   }
 
  private:
   Proxy& proxy_;
-  std::shared_ptr<Flight> flight_;
+  std::shared_ptr<ActiveRequest> active_;
   std::string route_;
 };
 
@@ -74,34 +77,34 @@ HttpReply Proxy::answer(HttpRequest request) try {
 
 HttpReply Proxy::answer_in_slot(HttpRequest request, std::string_view route) {
   const LlamaClient client(upstream_, request.headers);
-  const auto flight = std::make_shared<Flight>();
+  const auto active = std::make_shared<ActiveRequest>();
   const Clock::time_point start = Clock::now();
   try {
-    flight->request = SlotRequest::read(route, request.body, client);
+    active->request = SlotRequest::read(route, request.body, client);
   } catch (const Error& error) {
     // The server is away or does not accept this client, and gives its own answer if it can.
     counters_.note(fmt::format("{}: passed on as it is, since {}", route, error.what()));
     return send_request(upstream_, request);
   }
-  flight->reading = Clock::now() - start;
-  keeper_.admit(flight, client, request.is_abandoned);
-  const auto passage = std::make_shared<Passage>(*this, flight, route);
-  if (flight->slot) pin_to_slot(request.body, *flight->slot);
+  active->tokenize_time = Clock::now() - start;
+  keeper_.admit(active, client, request.is_abandoned);
+  const auto lease = std::make_shared<SlotLease>(*this, active, route);
+  if (active->slot) pin_to_slot(request.body, *active->slot);
   HttpReply reply = send_request(upstream_, request);
   if (!reply.next) {
-    passage->scan(reply.body);
-    passage->end(reply.status);
+    lease->scan(reply.body);
+    lease->end(reply.status);
     return reply;
   }
-  reply.next = [passage, status = reply.status, next = std::move(reply.next)] {
+  reply.next = [lease, status = reply.status, next = std::move(reply.next)] {
     std::string piece = next();
-    piece.empty() ? passage->end(status) : passage->scan(piece);
+    piece.empty() ? lease->end(status) : lease->scan(piece);
     return piece;
   };
   return reply;
 }
 
-// After the server's own, if it offers any.
+// The proxy's counters follow the server's own metrics, if it offers any.
 HttpReply Proxy::metrics(const HttpRequest& request) {
   HttpReply reply;
   try {

@@ -10,21 +10,26 @@
 namespace kvtrie {
 namespace {
 
-constexpr int kMostCandidates = 3;
-constexpr int kMostShrinks = 3;
-constexpr uint32_t kCheckedTokens = kLeastGain;
-constexpr uint32_t kCellPadding = 256;  // llama.cpp's
+// A request waits for each attempt, so it gets few: this many sessions are tried for a restore, and
+// the archive is shrunk this many times for a save.
+constexpr int kMaxCandidates = 3;
+constexpr int kMaxShrinks = 3;
+// Every restored prefix has at least this many tokens, whose rows are compared with the server's.
+constexpr uint32_t kCheckedTokens = kMinGainTokens;
+// llama.cpp rounds the number of a cache's cells up to a multiple of this.
+constexpr uint32_t kCellPadding = 256;
 
-// Smaller jobs are mostly overhead, and tell no rate.
-constexpr double kLeastTimedTokens = 128;
-constexpr uint64_t kLeastTimedBytes = uint64_t{32} << 20;
+// Prefills and restores below these sizes are mostly overhead, so no rate is taken from them.
+constexpr double kMinTimedTokens = 128;
+constexpr uint64_t kMinTimedBytes = uint64_t{32} << 20;
 // Estimates are rough, so a restore must lose by this much to be passed up.
 constexpr double kToleranceSeconds = 0.2;
 
-double blended(double old, double fresh) { return (old + fresh) / 2; }
+// Returns the next value of an exponential moving average.
+double moving_average(double old, double fresh) { return (old + fresh) / 2; }
 
-// The fewest tokens that can be reused of a slot into which these cells were restored.
-uint32_t least_reuse_of(const Match& match, const EngineDialect& engine) {
+// Returns the fewest tokens that can be reused from a slot into which `match` was restored.
+uint32_t min_reuse_of(const Match& match, const EngineDialect& engine) {
   uint32_t least = 0;
   const std::vector<const CellGroup*> groups = match.stored.groups_for(match.tokens);
   for (size_t s = 1; s < groups.size(); ++s) {
@@ -42,24 +47,25 @@ uint32_t least_reuse_of(const Match& match, const EngineDialect& engine) {
 
 SlotMover::SlotMover(ServerTraits server, const LlamaClient& client, std::filesystem::path folder,
                      SessionStore& store, Runtime& runtime, Counters& counters,
-                     std::function<void()> catch_up)
+                     std::function<void()> record_finished)
     : server_(std::move(server)),
       client_(client),
       folder_(std::move(folder)),
       store_(store),
       runtime_(runtime),
       counters_(counters),
-      catch_up_(std::move(catch_up)),
+      record_finished_(std::move(record_finished)),
       slots_(server_.props.slots) {}
 
-void SlotMover::rescue(const LlamaClient& client, uint32_t slot,
-                       const std::filesystem::path& folder, const ServedModel& model,
-                       SessionStore& store, Counters& counters) {
+void SlotMover::save_existing(const LlamaClient& client, uint32_t slot,
+                              const std::filesystem::path& folder, const ServedModel& model,
+                              SessionStore& store, Counters& counters) {
   SlotFile file(folder);
   std::optional<Import> import;
-  // Other errors are the server's set-up, and this is where they show first.
+  // Errors other than damage come from the server's set-up. They show here first, and pass through.
   if (!survives_damage([&] { import = file.save_from(client, slot); })) return;
-  if (!import || !import->llama || import->llama->tokens < kLeastGain || import->llama->media != 0)
+  if (!import || !import->llama || import->llama->tokens < kMinGainTokens ||
+      import->llama->media != 0)
     return;
   model.check_fit(*import->llama);
   counters.attempt(fmt::format("slot {} was not saved", slot), [&] {
@@ -72,24 +78,23 @@ void SlotMover::rescue(const LlamaClient& client, uint32_t slot,
   });
 }
 
-void SlotMover::hear_of_prefill(const ReplyCounts& counts) {
-  if (!counts.prefill_ms || !counts.prefilled_tokens ||
-      *counts.prefilled_tokens < kLeastTimedTokens)
+void SlotMover::record_prefill_rate(const ReplyCounts& counts) {
+  if (!counts.prefill_ms || !counts.prefilled_tokens || *counts.prefilled_tokens < kMinTimedTokens)
     return;
   const double seconds = *counts.prefill_ms / 1000 / *counts.prefilled_tokens;
-  prefill_token_seconds_ = blended(prefill_token_seconds_.value_or(seconds), seconds);
+  prefill_token_seconds_ = moving_average(prefill_token_seconds_.value_or(seconds), seconds);
 }
 
 bool SlotMover::save(uint32_t id) {
   Slot& slot = slots_[id];
-  if (slot.most_tokens < kLeastGain) slot.is_unsaved = slot.lacks_boundaries = false;
+  if (slot.max_tokens < kMinGainTokens) slot.is_unsaved = slot.lacks_boundaries = false;
   if (!slot.is_unsaved) return true;
-  const uint64_t most_bytes = server_.most_file_bytes(slot.most_tokens, slot.most_checkpoints);
+  const uint64_t most_bytes = server_.most_file_bytes(slot.max_tokens, slot.max_checkpoints);
   const auto work = [&] {
     for (int round = 0;; ++round) {
-      std::unique_ptr<ArchiveWriter> archive = store_.open(patience_);
+      std::unique_ptr<ArchiveWriter> archive = store_.open(writer_timeout_);
       if (store_.has_room(*archive, most_bytes) && save_once(id, *archive)) return;
-      if (round == kMostShrinks)
+      if (round == kMaxShrinks)
         fail(ErrorKind::kUnsupported, "--max-size leaves no room for it; raise it");
       store_.shrink(std::move(archive), most_bytes, round);
     }
@@ -107,23 +112,24 @@ bool SlotMover::save_once(uint32_t id, ArchiveWriter& archive) {
   std::optional<Import> import = file.save_from(client_, id);
   counters_.add(Counter::kSlotFileBytes, file.file().size());
   if (!import || !import->llama || import->llama->media != 0) {
-    if (!slot.is_unsure)
+    if (!slot.may_be_empty)
       counters_.warn(fmt::format("slot {} was emptied before it could be saved", id));
-    slot.forget();
+    slot.mark_empty();
     return true;
   }
   std::vector<Token> tokens = import->tokens;
   const auto size = static_cast<uint32_t>(tokens.size());
   if (common_length(tokens, slot.tokens) < std::min(tokens.size(), slot.tokens.size()))
     slot.may_be_shifted = true;
-  // Slots that share their cells have them out of order as a rule, so alone that means nothing.
+  // Cells that are out of order suggest a shift. But slots that share their cells usually have them
+  // out of order, so that counts only if a shift was suspected already.
   if (slot.may_be_shifted) slot.origin = std::max(slot.origin, import->info.origin);
   import->info.origin = slot.origin;
   slot.tokens = std::move(tokens);
-  slot.most_tokens = size;
-  slot.is_unsure = false;
+  slot.max_tokens = size;
+  slot.may_be_empty = false;
   if (server_.saves_checkpoints()) {
-    slot.most_checkpoints = import->llama->checkpoints;
+    slot.max_checkpoints = import->llama->checkpoints;
     slot.checkpoints.clear();
     for (const Checkpoint& checkpoint : import->llama->readable_checkpoints)
       slot.checkpoints.push_back(checkpoint.tokens);
@@ -158,11 +164,12 @@ void SlotMover::save_boundaries(uint32_t id, const Abandoned& is_abandoned) {
     // The latest comes first, as rewinding drops the checkpoints after it.
     for (const uint32_t boundary : turn_boundaries(request, client_)) {
       const std::span<const Token> prefix = std::span(request.tokens).first(boundary);
-      if (boundary <= kLeastGain || store_.find(server_, prefix, boundary - kLeastGain)) continue;
+      if (boundary <= kMinGainTokens || store_.find(server_, prefix, boundary - kMinGainTokens))
+        continue;
       const SlotRequest rewind{.kind = SlotRequest::Kind::kText,
                                .tokens = {prefix.begin(), prefix.end()}};
-      if (!restore(id, prefix) && slot.misleads(rewind, server_)) erase(id);
-      clear_way(id);
+      if (!restore(id, prefix) && slot.must_be_erased_for(rewind, server_)) erase(id);
+      save_other_idle_slots(id);
       ReplyCounts counts;
       counts.generated_tokens = 0;
       try {
@@ -180,32 +187,32 @@ void SlotMover::save_boundaries(uint32_t id, const Abandoned& is_abandoned) {
   slot.lacks_boundaries = false;
 }
 
-bool SlotMover::pays(const Match& match, uint32_t supplied) const {
+bool SlotMover::is_worth_restoring(const Match& match, uint32_t reusable) const {
   const auto rate = restore_byte_seconds_.find(match.stored.session.info.codec);
   if (rate == restore_byte_seconds_.end() || !prefill_token_seconds_) return true;
   const double restoring =
       rate->second * static_cast<double>(server_.most_file_bytes(match.tokens, 0));
-  return restoring < *prefill_token_seconds_ * (match.tokens - supplied) + kToleranceSeconds;
+  return restoring < *prefill_token_seconds_ * (match.tokens - reusable) + kToleranceSeconds;
 }
 
 std::optional<Restored> SlotMover::restore(uint32_t id, std::span<const Token> prompt) {
   if (prompt.empty() || prompt.size() >= server_.props.context_tokens) return std::nullopt;
   const Clock::time_point start = Clock::now();
-  for (int candidate = 0; candidate < kMostCandidates; ++candidate) {
-    const uint32_t supplied = slots_[id].supply(prompt, server_);
+  for (int candidate = 0; candidate < kMaxCandidates; ++candidate) {
+    const uint32_t reusable = slots_[id].reusable_tokens(prompt, server_);
     std::optional<Match> match;
     // No cache holds logits, so the last token is always run.
     counters_.attempt("the archive was not searched", [&] {
-      match = store_.find(server_, prompt.first(prompt.size() - 1), supplied + kLeastGain);
+      match = store_.find(server_, prompt.first(prompt.size() - 1), reusable + kMinGainTokens);
     });
-    if (!match || !pays(*match, supplied)) break;
+    if (!match || !is_worth_restoring(*match, reusable)) break;
     const std::string name = match->stored.session.info.name;
-    bool is_lasting = true;
+    bool is_permanent = true;
     const bool loaded = counters_.attempt(fmt::format("'{}' was not restored", name), [&] {
       try {
         load(id, *match);
       } catch (const Error& error) {
-        is_lasting =
+        is_permanent =
             error.kind() == ErrorKind::kCorrupt || error.kind() == ErrorKind::kModelMismatch;
         throw;
       }
@@ -218,13 +225,13 @@ std::optional<Restored> SlotMover::restore(uint32_t id, std::span<const Token> p
       store_.note_use(name);
       return Restored{.name = name, .tokens = match->tokens, .seconds = seconds};
     }
-    if (!is_lasting) break;
+    if (!is_permanent) break;
     store_.reject(name);
   }
   return std::nullopt;
 }
 
-void SlotMover::write(Match& match, const SlotDialect& dialect, SlotFile& file) {
+void SlotMover::write_file(Match& match, const SlotDialect& dialect, SlotFile& file) {
   const auto open = [&](uint64_t size) -> Sink& {
     if (!store_.has_room(*match.archive, size + server_.most_file_bytes(kCheckedTokens, 1)))
       fail(ErrorKind::kUnsupported, "--max-size leaves no room for its slot file; raise it");
@@ -234,7 +241,8 @@ void SlotMover::write(Match& match, const SlotDialect& dialect, SlotFile& file) 
   };
   SessionReader reader(*match.archive, runtime_);
   const StoredState& stored = match.stored;
-  // Only the very file has a draft model's state. Its checkpoints are better left in the archive.
+  // Only the original file has a draft model's state. Without a draft, a converted file is better,
+  // as it leaves the checkpoints in the archive.
   if (stored.state.has_draft && match.tokens == stored.tokens.size() &&
       dialect.describes(stored.state))
     return reader.unpack(stored.session, open(stored.session.info.source_bytes));
@@ -243,9 +251,9 @@ void SlotMover::write(Match& match, const SlotDialect& dialect, SlotFile& file) 
 
 // Running tokens with no reuse also drops the last conversation's checkpoints, which some servers
 // keep through a restore, and would then take for the new one's.
-void SlotMover::check(uint32_t id, const Match& match, SlotFile& file) {
-  clear_way(id);
-  slots_[id].forget();
+void SlotMover::check_rows(uint32_t id, const Match& match, SlotFile& file) {
+  save_other_idle_slots(id);
+  slots_[id].mark_empty();
   const std::span<const Token> first =
       std::span(match.stored.tokens).first(std::min(kCheckedTokens, match.tokens));
   client_.prefill(id, first, false);
@@ -261,8 +269,8 @@ void SlotMover::load(uint32_t id, Match& match) {
   SlotDialect dialect = SlotDialect::of(server_.sample);
   dialect.engine.window = server_.model.window;
   std::optional<SlotFile> file(std::in_place, folder_);
-  double seconds = seconds_for([&] { write(match, dialect, *file); });
-  check(id, match, *file);
+  double seconds = seconds_for([&] { write_file(match, dialect, *file); });
+  check_rows(id, match, *file);
   try {
     seconds += seconds_for([&] { file->restore_into(client_, id, match.tokens); });
   } catch (const Error& error) {
@@ -275,41 +283,41 @@ void SlotMover::load(uint32_t id, Match& match) {
       if (other != id && !slots_[other].is_busy && save(other)) erase(other);
     }
     dialect.engine.window_cells = (dialect.engine.window / kCellPadding + 1) * kCellPadding;
-    write(match, dialect, file.emplace(folder_));
+    write_file(match, dialect, file.emplace(folder_));
     file->restore_into(client_, id, match.tokens);
   }
-  if (const uint64_t size = file->file().size(); size >= kLeastTimedBytes) {
+  if (const uint64_t size = file->file().size(); size >= kMinTimedBytes) {
     // A slow restore may be the last that is tried, so it counts for less than a quick one.
     const double rate = seconds / static_cast<double>(size);
     double& known = restore_byte_seconds_.try_emplace(info.codec, rate).first->second;
-    known = std::min(rate, blended(known, rate));
+    known = std::min(rate, moving_average(known, rate));
   }
   Slot& slot = slots_[id];
   slot.tokens.assign(match.stored.tokens.begin(), match.stored.tokens.begin() + match.tokens);
-  slot.most_tokens = slot.stored_tokens = match.tokens;
-  slot.most_checkpoints = match.stored.state.has_draft ? match.stored.state.checkpoints : 0;
+  slot.max_tokens = slot.stored_tokens = match.tokens;
+  slot.max_checkpoints = match.stored.state.has_draft ? match.stored.state.checkpoints : 0;
   slot.origin = std::max(info.origin, info.is_lossy() ? Origin::kContinued : Origin::kImported);
-  slot.least_reuse = least_reuse_of(match, dialect.engine);
+  slot.min_reuse = min_reuse_of(match, dialect.engine);
 }
 
 void SlotMover::erase(uint32_t id) {
-  slots_[id].forget();
+  slots_[id].mark_empty();
   counters_.attempt(fmt::format("slot {} was not erased", id), [&] { client_.erase(id); });
 }
 
-void SlotMover::clear_way(uint32_t id) {
+void SlotMover::save_other_idle_slots(uint32_t id) {
   if (!server_.empties_idle_slots) return;
   // A save takes time, in which more replies may end.
   for (bool has_saved = true; std::exchange(has_saved, false);) {
-    catch_up_();
+    record_finished_();
     for (uint32_t other = 0; other < slots_.size(); ++other) {
       if (other == id) continue;
       if (slots_[other].is_busy) {
-        slots_[other].is_unsure = true;  // it may end just before
+        slots_[other].may_be_empty = true;  // it may end just before
       } else {
         has_saved = has_saved || slots_[other].is_unsaved;
         save(other);
-        slots_[other].forget();
+        slots_[other].mark_empty();
       }
     }
   }

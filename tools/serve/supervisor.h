@@ -1,31 +1,32 @@
 #pragma once
 
-#include <sys/types.h>
-
 #include <optional>
 
+#include "format/os/child_process.h"
 #include "tools/serve/counters.h"
-#include "tools/serve/turns.h"
+#include "tools/serve/fair_mutex.h"
 
 namespace kvtrie {
 
-// Runs llama-server as a child, which Ctrl-C does not reach and which never outlives the thread
-// that made this. Only that thread may call it.
+// Runs llama-server as a child process, and restarts it when it ends. Ctrl-C does not reach the
+// child, so the slots can be saved first. The child never outlives the thread that made the
+// supervisor, and only that thread may call it.
 class Supervisor {
  public:
-  // The first word is the program. Throws if it is not found.
+  // Starts the server. The command's first word is the program. Throws if that is not found.
   Supervisor(std::vector<std::string> command, Counters& counters);
   ~Supervisor();
   Supervisor(const Supervisor&) = delete;
   Supervisor& operator=(const Supervisor&) = delete;
 
-  // The one on the PATH, or else the one that kvtrie was built beside.
+  // Returns the llama-server on the PATH, or else the one that kvtrie was built beside.
   static std::string default_program();
+  // Returns a free port of the loopback address. Throws if there is none.
   static int free_port();
 
-  // How it ended, if it has since the last call.
+  // Returns a sentence on how the server ended, if it has ended since the last call.
   std::optional<std::string> reap();
-  // Starts it again if it has ended, the later the more often it does.
+  // Restarts the server if it has ended, with exponential backoff. Call this regularly.
   void keep_running();
 
  private:
@@ -33,7 +34,7 @@ class Supervisor {
 
   std::vector<std::string> command_;
   Counters& counters_;
-  pid_t child_ = 0;
+  std::optional<ChildProcess> child_;
   Clock::time_point started_;
   Clock::duration delay_{};
   Clock::time_point next_start_;

@@ -17,21 +17,31 @@ namespace httplib::detail {
 #include <thread>
 
 #include "codec/error.h"
+#include "format/os/socket.h"
 
 namespace kvtrie {
 namespace {
 
 using namespace std::chrono_literals;
 
+// A request that is abandoned is cancelled upstream within about the time of one generated token.
 constexpr auto kWatchInterval = 20ms;
+// The upstream is on this machine, so it accepts a connection at once or not at all.
 constexpr auto kConnectTimeout = 5s;
+// These are generous, so that the proxy is never the first to give up. A long prompt on a CPU takes
+// hours before its reply begins.
 constexpr auto kTransferTimeout = 10min;
-constexpr auto kReplyTimeout = 24h;  // a long prompt on a CPU takes hours
-constexpr size_t kFewestThreads = 4;
-constexpr size_t kMostThreads = 1024;
-constexpr size_t kLargestBodyBytes = size_t{100} << 20;  // as llama-server allows
+constexpr auto kReplyTimeout = 24h;
+// Each connection holds a thread, also while it waits for a slot, so the pool may grow large.
+constexpr size_t kMinThreads = 4;
+constexpr size_t kMaxThreads = 1024;
+// llama-server allows bodies of this size.
+constexpr size_t kMaxBodyBytes = size_t{100} << 20;
+// This is the size of httplib's own receive buffer.
 constexpr size_t kPieceBytes = size_t{16} << 10;
 
+// These headers concern one connection (RFC 9110, section 7.6.1) or the framing of one message, so
+// a proxy does not pass them on.
 constexpr std::array kConnectionHeaders{
     "Connection", "Content-Length",    "Expect", "Keep-Alive", "Proxy-Authorization",
     "TE",         "Transfer-Encoding", "Upgrade"};
@@ -45,8 +55,8 @@ HttpHeaders end_to_end(const httplib::Headers& headers) {
   return kept;
 }
 
-// One request to another server. If it is abandoned, its socket is shut, which ends a blocked read
-// here and cancels the work there.
+// An exchange is one request to another server and its reply. If the request is abandoned, its
+// socket is shut down, which ends a blocked read here and cancels the work there.
 class Exchange {
  public:
   Exchange(const HttpAddress& address, const HttpRequest& request)
@@ -69,29 +79,17 @@ class Exchange {
 
   std::string next() {
     std::string piece(kPieceBytes, 0);
-    const ssize_t size = stream_.read(piece.data(), piece.size());
+    const auto size = stream_.read(piece.data(), piece.size());
     if (size < 0 || (size == 0 && stream_.has_read_error())) refuse(httplib::Error::Read);
     piece.resize(static_cast<size_t>(size));
     return piece;
   }
 
  private:
-  // A copy of the socket, whose number cannot pass to another while it is watched.
-  struct Socket {
-    Socket() = default;
-    Socket(const Socket&) = delete;
-    Socket& operator=(const Socket&) = delete;
-    ~Socket() { reset(-1); }
-    void reset(int other) {
-      if (const int old = std::exchange(number, other); old >= 0) close(old);
-    }
-    int number = -1;
-  };
-
   void watch(const Abandoned& is_abandoned) {
-    client_.set_socket_options([this](int socket) {
+    client_.set_socket_options([this](socket_t socket) {
       const std::scoped_lock lock(mutex_);
-      socket_.reset(fcntl(socket, F_DUPFD_CLOEXEC, 0));
+      breaker_.attach(socket);
     });
     watcher_ = std::jthread([this, is_abandoned](const std::stop_token& stop) {
       std::condition_variable_any never;
@@ -99,7 +97,7 @@ class Exchange {
       while (!never.wait_for(lock, stop, kWatchInterval, [&] { return stop.stop_requested(); })) {
         if (!is_abandoned()) continue;
         abandoned_ = true;
-        shutdown(socket_.number, SHUT_RDWR);
+        breaker_.shut_down();
       }
     });
   }
@@ -115,12 +113,12 @@ class Exchange {
   httplib::Client client_;
   httplib::ClientImpl::StreamHandle stream_;
   std::mutex mutex_;
-  Socket socket_;
+  ConnectionBreaker breaker_;
   std::atomic<bool> abandoned_ = false;
   std::jthread watcher_;
 };
 
-// False if the body cannot be read.
+// Returns false if the body cannot be read.
 bool read_body(const httplib::Request& from, const httplib::ContentReader& reader,
                std::string& body) {
   // httplib would take a form apart or refuse an encoding, and a proxy wants the bytes.
@@ -145,7 +143,7 @@ void write_reply(HttpReply reply, httplib::Response& to) {
             sink.done();
             return true;
           } catch (const std::exception&) {
-            return false;  // with no closing chunk, the client knows that the reply is cut short
+            return false;  // Without a closing chunk, the client sees that the reply broke off.
           }
         });
   }
@@ -203,16 +201,13 @@ struct HttpServer::State {
 
 HttpServer::HttpServer(const std::string& host, int port) : state_(std::make_unique<State>()) {
   httplib::Server& server = state_->server;
-  server.new_task_queue = [] { return new httplib::ThreadPool(kFewestThreads, kMostThreads); };
+  server.new_task_queue = [] { return new httplib::ThreadPool(kMinThreads, kMaxThreads); };
   server.set_tcp_nodelay(true);
   server.set_read_timeout(kTransferTimeout);
   server.set_write_timeout(kTransferTimeout);
-  server.set_payload_max_length(kLargestBodyBytes);
-  // The default would share the port with another server, without a word.
-  server.set_socket_options([](int socket) {
-    const int on = 1;
-    setsockopt(socket, SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on));
-  });
+  server.set_payload_max_length(kMaxBodyBytes);
+  // httplib's default, SO_REUSEPORT, would silently share the port with another server.
+  server.set_socket_options(allow_address_reuse);
   errno = 0;
   state_->port = port == 0                         ? server.bind_to_any_port(host)
                  : server.bind_to_port(host, port) ? port
@@ -239,7 +234,7 @@ void HttpServer::start(const Handler& handler) {
                         .is_abandoned = [this, closed = from.is_connection_closed] {
                           return state_->stopping || closed();
                         }};
-    const_cast<httplib::Ranges&>(from.ranges).clear();  // they are the upstream's to apply
+    const_cast<httplib::Ranges&>(from.ranges).clear();  // The upstream applies them.
     if (reader != nullptr && !read_body(from, *reader, request.body)) {
       to.status = std::max<int>(to.status, httplib::BadRequest_400);
       return;

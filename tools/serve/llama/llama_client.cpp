@@ -10,10 +10,11 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-// All by which the server decides whether to serve a request.
+// These are all the headers by which the server decides whether to serve a request.
 constexpr std::array kCredentials{"Authorization", "X-Api-Key",      "Cookie",        "Host",
                                   "Origin",        "Sec-Fetch-Site", "Sec-Fetch-Mode"};
-constexpr std::array kNotNow{401, 403, 502, 503};
+// These statuses mean that the server refuses the credentials, or is not ready.
+constexpr std::array kRefusedOrNotReady{401, 403, 502, 503};
 
 std::string message_of(const HttpReply& reply) {
   const Json body = Json::parse(reply.body, nullptr, false);
@@ -42,7 +43,7 @@ HttpReply LlamaClient::send(const std::string& route, std::string body,
                                             .body = std::move(body),
                                             .is_abandoned = is_abandoned});
   for (std::string piece; reply.next && !(piece = reply.next()).empty();) reply.body += piece;
-  if (std::ranges::count(kNotNow, reply.status) != 0)
+  if (std::ranges::count(kRefusedOrNotReady, reply.status) != 0)
     fail(ErrorKind::kIo, "{} answers {} with {}", address_.url(), route, message_of(reply));
   return reply;
 }

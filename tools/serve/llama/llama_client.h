@@ -1,5 +1,19 @@
 #pragma once
 
+// This folder holds what the proxy knows about llama-server, and no policy:
+//
+//   llama_client   calls the server's routes: properties, tokenizing, and slot actions;
+//   server_traits  finds out by experiment how one running server treats its slots;
+//   slot_request   reads a client's request: which tokens it will run, and in how many slots;
+//   chat_forms     rewrites the bodies of the other chat routes as chat completions;
+//   reply_counts   picks the token counts out of a reply as it streams by;
+//   slot_file      is the file through which a state leaves or enters a slot;
+//   row_check      tells whether stored rows are those that this server would compute.
+//
+// The server is a stock one of any build, and is reached only through its public routes and its
+// slot folder. So the proxy has no tokenizer and no chat template of its own, and asks the server.
+// The layout of a slot file is in tools/formats/llama.
+
 #include <nlohmann/json_fwd.hpp>
 #include <optional>
 #include <span>
@@ -9,13 +23,14 @@
 
 namespace kvtrie {
 
+// This is what the route /props reports.
 struct ServerProps {
   std::string model_path;
-  uint32_t slots = 0;           // 0 for a router of several models
-  uint32_t context_tokens = 0;  // of one slot
-  bool shows_slots = false;
+  uint32_t slots = 0;           // A router of several models has none.
+  uint32_t context_tokens = 0;  // This is the context of one slot.
+  bool shows_slots = false;     // The route /slots is enabled.
   bool is_sleeping = false;
-  std::string marker;  // random for each process, where the build has one
+  std::string marker;  // It is random for each process, or empty on an older build.
   std::string build;
 };
 
@@ -24,24 +39,25 @@ struct SlotSave {
   uint64_t size_bytes = 0;
 };
 
-// The routes of llama-server that the proxy calls for itself, with a client's credentials. A call
-// throws kIo if the server is away, is loading or refuses those, and kUnsupported for other errors.
+// Makes the proxy's own calls to llama-server, with the credentials among a client's headers. A
+// call throws kIo if the server is away, is loading or refuses those, and kUnsupported for other
+// errors.
 class LlamaClient {
  public:
   explicit LlamaClient(HttpAddress address, const HttpHeaders& headers = {});
 
   ServerProps props() const;
   std::vector<Adapter> adapters() const;
-  // For each slot, the number of its last task, or -1.
+  // Returns the number of each slot's last task, or -1 for a slot that has had none.
   std::vector<int64_t> last_tasks() const;
 
   // `prompt` is a text, or a list of texts and tokens.
   std::vector<Token> tokenize(const nlohmann::ordered_json& prompt) const;
-  // Of the body of a chat completion.
+  // Returns the tokens of the prompt that the server builds from the body of a chat completion.
   std::vector<Token> tokenize_chat(const std::string& chat) const;
 
   SlotSave save(uint32_t slot, const std::string& file_name) const;
-  // These return a number of tokens: restored, erased, and reused.
+  // These return how many tokens were restored, erased and reused, respectively.
   uint32_t restore(uint32_t slot, const std::string& file_name) const;
   uint32_t erase(uint32_t slot) const;
   uint32_t prefill(uint32_t slot, std::span<const Token> tokens, bool reuse,
@@ -52,7 +68,7 @@ class LlamaClient {
  private:
   HttpReply send(const std::string& route, std::string body,
                  const Abandoned& is_abandoned = {}) const;
-  // A GET if the body is empty.
+  // Makes a GET if the body is empty, and otherwise a POST. Returns the reply's JSON.
   nlohmann::ordered_json call(const std::string& route, std::string body = {}) const;
   nlohmann::ordered_json act(uint32_t slot, std::string_view action,
                              const std::string& file_name) const;

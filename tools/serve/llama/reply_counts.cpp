@@ -6,7 +6,9 @@
 namespace kvtrie {
 namespace {
 
+// The longest key below has 26 characters, which leaves room for any number after it.
 constexpr size_t kLongestField = 64;
+// A larger number is no real count, and might not fit the integers that it is converted to.
 constexpr double kLargestCount = 1e9;
 
 // Inside a string the quotes would be escaped, so generated text cannot pass for one of these.

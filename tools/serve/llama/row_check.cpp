@@ -10,11 +10,11 @@
 namespace kvtrie {
 namespace {
 
-// Relative RMS errors (docs/serve.md, "Checks"). Rounding grows from layer to layer, so the first K
-// is held to less than the mean of all planes.
-constexpr double kMostFirstError = 0.05;
-constexpr double kMostMeanError = 0.2;
-// For rows of under 8 bits a value, where a small change moves whole steps.
+// These are relative RMS errors (docs/serve.md, "Checks"). Rounding grows from layer to layer, so
+// the first K is held to less than the mean of all planes.
+constexpr double kMaxFirstError = 0.05;
+constexpr double kMaxMeanError = 0.2;
+// Rows of under 8 bits a value may be this much further off, as a small change moves whole steps.
 constexpr double kCoarseFactor = 4;
 
 Section first_rows_of(const Source& file) {
@@ -63,7 +63,7 @@ void check_first_rows(const Source& stored, bool is_lossy, const Source& fresh) 
     is_coarse = is_coarse || (is_quantised(type) && type != ElementType::kQ8);
   }
   const double factor = is_coarse ? kCoarseFactor : 1;
-  if (first <= factor * kMostFirstError && mean <= factor * kMostMeanError) return;
+  if (first <= factor * kMaxFirstError && mean <= factor * kMaxMeanError) return;
   fail(ErrorKind::kModelMismatch,
        "its first rows are {:.0f}% off those that the server computes, which so has other weights, "
        "RoPE flags or rotation",

@@ -7,24 +7,26 @@
 namespace kvtrie {
 namespace {
 
-// In any vocabulary, and at the start of no chat.
+// These tokens are in any vocabulary, and no chat begins with them.
 constexpr std::array<Token, 2> kSampleTokens{7, 8};
 // Some builds make no checkpoint within the first 64 tokens.
 constexpr size_t kCheckpointedTokens = 72;
-constexpr uint64_t kMostCellBytes = 28;  // its fields, and its token in the list
-constexpr uint64_t kMostHeaderBytes = 16;
+// These bound a cell's fields together with its token in the list, and the header of a tensor or
+// a stream (spec/interchange.md).
+constexpr uint64_t kMaxCellBytes = 28;
+constexpr uint64_t kMaxHeaderBytes = 16;
 
 uint64_t most_bytes(const LlamaSection& section, uint32_t cells) {
   if (section.groups.empty()) return 0;
   if (section.recurrent) cells = 1;
-  uint64_t bytes = cells * kMostCellBytes + (section.streams + 4) * kMostHeaderBytes;
+  uint64_t bytes = cells * kMaxCellBytes + (section.streams + 4) * kMaxHeaderBytes;
   for (const auto* records : {&section.groups.front().keys, &section.groups.front().values}) {
-    for (const TensorRecord& record : *records)
-      bytes += kMostHeaderBytes + cells * record.row_bytes;
+    for (const TensorRecord& record : *records) bytes += kMaxHeaderBytes + cells * record.row_bytes;
   }
   return bytes;
 }
 
+// Changes the last token of a prompt. A recurrent model can then reuse tokens only by a checkpoint.
 bool finds_checkpoint(const LlamaClient& client) {
   std::vector<Token> tokens(kCheckpointedTokens, kSampleTokens[0]);
   client.prefill(0, tokens, false);

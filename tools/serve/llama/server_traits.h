@@ -5,35 +5,37 @@
 
 namespace kvtrie {
 
+// Describes the model that a server runs.
 struct ServedModel {
   ModelIdentity identity;
-  uint32_t window = 0;
+  uint32_t window = 0;  // This is its sliding window in tokens, or 0.
   // Throws if the model cannot have written that state.
   std::function<void(const LlamaState&)> check_fit;
 };
 
-// How one running server behaves. Build numbers do not tell, and its flags are not shown.
+// Describes how one running server behaves. That is found by experiment, because a build number
+// does not tell, and the server does not show its flags.
 struct ServerTraits {
   ServerProps props;
   ServedModel model;
-  LlamaState sample;  // a slot of a few tokens
+  LlamaState sample;  // The server saved this slot of a few tokens.
   uint64_t sample_bytes = 0;
   bool makes_checkpoints = true;
-  bool empties_idle_slots = false;  // whenever a request starts
-  bool pins_messages = true;        // whether /v1/messages takes `id_slot`
+  bool empties_idle_slots = false;  // It does so whenever a request starts.
+  bool pins_messages = true;        // The route /v1/messages obeys `id_slot`.
 
-  // Finds out by a few tiny requests, which leave every slot empty.
+  // Finds the traits by a few tiny requests, which leave every slot empty.
   static ServerTraits probe(const LlamaClient& client, const std::filesystem::path& slot_folder,
                             ServerProps props, ServedModel model);
 
   bool is_recurrent() const;
-  // Whether a slot can be cut back to any prefix.
+  // Returns whether a slot can be cut back to any prefix.
   bool rewinds() const { return sample.body.size() == 1 && !is_recurrent(); }
-  // Whether the slots divide one context among them.
+  // Returns whether the slots divide one context among them.
   bool shares_cells() const { return props.slots > 1 && sample.body.front().streams == 1; }
   // Servers that write earlier versions leave their checkpoints out of a save.
   bool saves_checkpoints() const { return sample.version >= 4; }
-  // No slot file with so much in it is larger.
+  // Returns an upper bound on the size of a slot file with that many tokens and checkpoints.
   uint64_t most_file_bytes(uint32_t tokens, uint32_t checkpoints) const;
 };
 

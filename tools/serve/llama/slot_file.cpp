@@ -25,16 +25,17 @@ SlotFile::~SlotFile() {
   if (published_) fs::remove(file_->path(), ignored);
 }
 
-void SlotFile::remove_strays(const fs::path& folder) {
+void SlotFile::remove_stale(const fs::path& folder) {
   std::error_code ignored;
   for (const fs::directory_entry& entry : fs::directory_iterator(folder, ignored)) {
     if (!entry.path().filename().native().starts_with(kPrefix) ||
         entry.path().extension() != ".slot")
       continue;
     try {
-      if (local_file_system().open(entry, Access::kRead)->lock(false)) fs::remove(entry, ignored);
+      // NFS locks only a file that is open for writing.
+      if (local_file_system().open(entry, Access::kWrite)->lock(false)) fs::remove(entry, ignored);
     } catch (const Error&) {
-      continue;  // another user's
+      continue;  // The file is another user's.
     }
   }
 }
@@ -45,7 +46,7 @@ std::string SlotFile::publish() {
   return file_->path().filename();
 }
 
-// The server writes into the file that is there, which so stays private.
+// The server writes into the file that is already there, so the file keeps its private mode.
 std::optional<Import> SlotFile::save_from(const LlamaClient& client, uint32_t slot) {
   const SlotSave saved = client.save(slot, publish());
   if (saved.size_bytes == 0) {

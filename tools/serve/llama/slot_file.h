@@ -5,8 +5,8 @@
 
 namespace kvtrie {
 
-// A file in the server's slot folder that only this user can read. It is locked while it lives, and
-// removed with this object.
+// A slot file lies in the server's slot folder, and only this user can read it. It is removed with
+// this object, and is locked until then, which tells other proxies that it is in use.
 class SlotFile {
  public:
   explicit SlotFile(const std::filesystem::path& folder);
@@ -14,14 +14,14 @@ class SlotFile {
   SlotFile(const SlotFile&) = delete;
   SlotFile& operator=(const SlotFile&) = delete;
 
-  // Those that a killed proxy left.
-  static void remove_strays(const std::filesystem::path& folder);
+  // Removes the slot files that a killed proxy left in the folder.
+  static void remove_stale(const std::filesystem::path& folder);
 
   File& file() { return *file_; }
-  // Has the server write it, and checks that it is whole. Empty if the slot is. Throws
-  // kInvalidArgument if the server saves to another folder, or to none.
+  // Has the server write the file, and checks that it is whole. Returns nothing if the slot is
+  // empty. Throws kInvalidArgument if the server saves to another folder, or to none.
   std::optional<Import> save_from(const LlamaClient& client, uint32_t slot);
-  // Once it is written whole, as the server aborts on a file that is cut short.
+  // Has the server load the file. It must be whole, as the server aborts on one that is cut short.
   void restore_into(const LlamaClient& client, uint32_t slot, uint32_t tokens);
 
  private:

@@ -12,10 +12,11 @@ namespace {
 using Json = nlohmann::ordered_json;
 using Kind = SlotRequest::Kind;
 
-constexpr auto kHarmlessRoutes = std::to_array<std::string_view>(
+// A POST to a route with one of these endings uses no slot.
+constexpr auto kSlotlessRoutes = std::to_array<std::string_view>(
     {"/tokenize", "/detokenize", "/apply-template", "/props", "/input_tokens", "/count_tokens",
      "/completions/control", "/streams/lookup", "/tools", "/cors-proxy"});
-// Copying JSON recurses.
+// Copying JSON recurses, so a body that is nested far deeper than any real one is not parsed.
 constexpr int kDeepestNesting = 256;
 // The server makes a checkpoint four tokens before a prompt's end, and must run one more.
 constexpr uint32_t kTailTokens = 3;
@@ -57,7 +58,7 @@ void read_chat(const Json& chat, std::string text, const LlamaClient& client,
   request.chat = std::move(text);
 }
 
-// Fills in the request as far as it gets.
+// Fills in `request`. If this returns early or throws, the kind so far is the cautious one.
 void read_into(std::string_view route, const std::string& text, const LlamaClient& client,
                SlotRequest& request) {
   if (route.starts_with("/v1/")) route.remove_prefix(3);
@@ -99,7 +100,7 @@ void read_into(std::string_view route, const std::string& text, const LlamaClien
 }  // namespace
 
 bool SlotRequest::concerns_slots(std::string_view route) {
-  return std::ranges::none_of(kHarmlessRoutes,
+  return std::ranges::none_of(kSlotlessRoutes,
                               [&](std::string_view end) { return route.ends_with(end); });
 }
 
@@ -121,7 +122,7 @@ SlotRequest SlotRequest::read(std::string_view route, const std::string& body,
   return request;
 }
 
-// Of two equal keys, the later counts.
+// If the body has an `id_slot` already, the server takes the later of the two.
 void pin_to_slot(std::string& body, uint32_t slot) {
   body.insert(body.rfind('}'), fmt::format(R"(,"id_slot":{})", slot));
 }
