@@ -70,7 +70,7 @@ uint64_t OutputArchive::write(Archive& from, std::span<const SessionEntry> sessi
   // A writer of the file that is replaced must finish first, or its commit would vanish.
   std::unique_ptr<File> replaced;
   if (force_ && context.files().status(path_)) {
-    replaced = context.files().open(path_, Access::kRead);
+    replaced = context.files().open(path_, Access::kWrite);  // NFS locks no other
     replaced->lock(true);
   }
   if (!to->publish(force_)) refuse_existing(path_);
