@@ -1,8 +1,9 @@
 // FileSystem on Linux.
 
+#include "format/os/local_file.h"
+
 #include <fcntl.h>
 #include <linux/magic.h>
-#include <sys/file.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
 #include <sys/vfs.h>
@@ -19,7 +20,8 @@
 #include <thread>
 
 #include "codec/error.h"
-#include "format/os/file.h"
+#include "format/os/file_lock.h"
+#include "format/os/temporary_file.h"
 #include "format/records/digest.h"
 
 namespace kvtrie {
@@ -29,6 +31,10 @@ namespace fs = std::filesystem;
 
 constexpr int64_t kNanosecondsPerSecond = 1'000'000'000;
 constexpr mode_t kPrivate = 0600;
+// On SMB a writer locks the whole file for a few round trips (file_lock.cpp), and a reader waits
+// that out. A lock that outlasts these two seconds is one that will be held for long.
+constexpr int kMaxLockedReads = 100;
+constexpr std::chrono::milliseconds kLockedReadDelay{20};
 
 [[noreturn]] void fail_io(std::string_view action, const fs::path& path, int error = errno) {
   const bool full = error == ENOSPC || error == EDQUOT;
@@ -55,8 +61,12 @@ FileStatus status_from(const struct stat& info) {
 
 class LocalFile final : public File {
  public:
-  LocalFile(int descriptor, fs::path path, fs::path temporary = {})
-      : descriptor_(descriptor), path_(std::move(path)), temporary_(std::move(temporary)) {}
+  LocalFile(int descriptor, fs::path path) : descriptor_(descriptor), path_(std::move(path)) {}
+  LocalFile(TemporaryFile file, fs::path path)
+      : descriptor_(file.descriptor.release()),
+        path_(std::move(path)),
+        temporary_(std::move(file.name)),
+        is_locked_(file.is_locked) {}
   LocalFile(const LocalFile&) = delete;
   LocalFile& operator=(const LocalFile&) = delete;
   ~LocalFile() override {
@@ -76,10 +86,20 @@ class LocalFile final : public File {
   FileStatus status() const override { return status_from(info()); }
 
   void read(uint64_t offset, ByteSpan bytes) const override {
-    while (!bytes.empty()) {
+    for (int locked_reads = 0; !bytes.empty();) {
       const ssize_t done =
           pread(descriptor_, bytes.data(), bytes.size(), static_cast<off_t>(offset));
       if (done < 0 && errno == EINTR) continue;
+      if (done < 0 && errno == EACCES && has_mandatory_locks(descriptor_)) {
+        if (++locked_reads > kMaxLockedReads) {
+          fail(ErrorKind::kIo,
+               "cannot read {}: another program has locked it, which on SMB stops readers too; "
+               "try again when that has finished",
+               path_.string());
+        }
+        std::this_thread::sleep_for(kLockedReadDelay);
+        continue;
+      }
       if (done < 0) fail_io("read", path_);
       if (done == 0) {
         fail(ErrorKind::kIo, "{} changed while it was being read; try again once it is written",
@@ -124,7 +144,7 @@ class LocalFile final : public File {
     const timespec time{.tv_sec = time_ns / kNanosecondsPerSecond - (rest < 0 ? 1 : 0),
                         .tv_nsec = rest < 0 ? rest + kNanosecondsPerSecond : rest};
     const std::array<timespec, 2> times{timespec{.tv_sec = 0, .tv_nsec = UTIME_OMIT}, time};
-    futimens(descriptor_, times.data());  // some file systems have no such times
+    futimens(descriptor_, times.data());  // Some file systems keep no such times.
   }
 
   void copy_permissions_of(const fs::path& other) override {
@@ -145,7 +165,7 @@ class LocalFile final : public File {
     sync_wanted_ = true;
     syncer_wakes_.notify_one();
   } catch (const std::system_error&) {
-    return;  // with no thread to spare, `sync` does it all
+    return;  // With no thread to spare, `sync` does all the work.
   }
 
   void sync() override {
@@ -155,10 +175,22 @@ class LocalFile final : public File {
   }
 
   bool lock(bool wait) override {
-    if (flock(descriptor_, LOCK_EX | (wait ? 0 : LOCK_NB)) == 0) return true;
-    if (errno == EINTR) fail(ErrorKind::kInterrupted, "interrupted");
-    if (errno != EWOULDBLOCK) fail_io("lock", path_);
-    return false;
+    // On SMB a second lock would wait for the first.
+    const int error = is_locked_ ? 0 : lock_exclusively(descriptor_, wait);
+    is_locked_ = error == 0;
+    if (is_locked_ || (error == EWOULDBLOCK && !wait)) return is_locked_;
+    if (error == EINTR) fail(ErrorKind::kInterrupted, "interrupted");
+    if (error == EBADF) {
+      fail(ErrorKind::kIo, "cannot lock {}: its file system locks only files that may be written",
+           path_.string());
+    }
+    if (error == ENOLCK || error == ENOSYS || error == EOPNOTSUPP) {
+      fail(ErrorKind::kIo,
+           "cannot lock {}: its file system gives no locks, which keep writers apart; mount it "
+           "with locks, or write to another",
+           path_.string());
+    }
+    fail_io("lock", path_, error);
   }
 
   bool publish(bool replace) override {
@@ -211,7 +243,8 @@ class LocalFile final : public File {
 
   int descriptor_;
   fs::path path_;
-  fs::path temporary_;  // a name to remove, where the file system has no nameless files
+  fs::path temporary_;  // The name that the file has until it is published, if it has one.
+  bool is_locked_ = false;
   std::mutex syncer_mutex_;
   std::condition_variable_any syncer_wakes_;
   bool sync_wanted_ = false;
@@ -240,10 +273,10 @@ class LocalFileSystem final : public FileSystem {
           ::open(folder_of(path).c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, kPrivate);
       if (descriptor >= 0) return std::make_unique<LocalFile>(descriptor, path);
     }
-    std::string name = folder_of(path) / ".kvtrie-XXXXXX";
-    const int descriptor = mkostemp(name.data(), O_CLOEXEC);
-    if (descriptor < 0) fail_io("create", path);
-    return std::make_unique<LocalFile>(descriptor, path, name);
+    sweep_temporary_files(folder_of(path));
+    TemporaryFile file = create_temporary_file(folder_of(path));
+    if (!file.descriptor) fail_io("create", path, file.error);
+    return std::make_unique<LocalFile>(std::move(file), path);
   }
 
   std::optional<FileStatus> status(const fs::path& path) override {
@@ -259,13 +292,16 @@ class LocalFileSystem final : public FileSystem {
 
   void sync_name(const fs::path& path) override {
     const int descriptor = ::open(folder_of(path).c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    if (descriptor < 0 && errno == EACCES) return;  // a folder that may be written but not listed
+    // A folder that may be written but not listed cannot be synced.
+    if (descriptor < 0 && errno == EACCES) return;
     if (descriptor < 0) fail_io("open", folder_of(path));
     const LocalFile folder(descriptor, folder_of(path));
     if (fsync(descriptor) != 0 && errno != EINVAL) fail_io("write", folder.path());
   }
 
   uint64_t free_bytes_beside(const fs::path& path) override {
+    // What a killed compaction left must not be the reason that the next one has no room.
+    sweep_temporary_files(folder_of(path));
     struct statvfs info{};
     if (statvfs(folder_of(path).c_str(), &info) != 0) fail_io("examine", folder_of(path));
     return uint64_t{info.f_bavail} * info.f_frsize;
@@ -273,6 +309,10 @@ class LocalFileSystem final : public FileSystem {
 };
 
 }  // namespace
+
+std::unique_ptr<File> adopt_file(Descriptor descriptor, const std::filesystem::path& name) {
+  return std::make_unique<LocalFile>(descriptor.release(), name);
+}
 
 std::filesystem::path scratch_path() {
   const char* const folder = std::getenv("TMPDIR");

@@ -1,0 +1,13 @@
+#pragma once
+
+// Only the .cpp files of this folder include this header.
+
+#include "format/os/descriptor.h"
+#include "format/os/file.h"
+
+namespace kvtrie {
+
+// Returns a File for a regular file that is open already. Errors call it `name`.
+std::unique_ptr<File> adopt_file(Descriptor descriptor, const std::filesystem::path& name);
+
+}  // namespace kvtrie
