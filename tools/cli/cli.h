@@ -10,6 +10,8 @@
 
 namespace kvtrie {
 
+class OutputStream;
+
 // All that a command touches. Tests pass their own, and run commands in process.
 struct Environment {
   FileSystem& files;
@@ -18,6 +20,8 @@ struct Environment {
   bool out_is_terminal = false;
   bool err_is_terminal = false;
   const std::atomic<bool>* interrupted = nullptr;
+  // The stream that `out` writes to, if there is one. It has quicker ways to send a large file.
+  OutputStream* out_stream = nullptr;
 };
 
 // Runs a command line, without the program's name, and returns the exit status.

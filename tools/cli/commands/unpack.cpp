@@ -1,7 +1,6 @@
-#include <cerrno>
-#include <fstream>
 #include <set>
 
+#include "format/os/spool.h"
 #include "format/session/session_reader.h"
 #include "format/session/verify.h"
 #include "tools/cli/flags/unpack_flags.h"
@@ -13,7 +12,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr uint64_t kLargestInMemoryBytes = uint64_t{32} << 20;
+// This is NAME_MAX on the usual file systems.
 constexpr size_t kLongestFileName = 255;
 
 struct Output {
@@ -46,7 +45,18 @@ class NewFolders {
   std::vector<fs::path> created_;
 };
 
-// A name comes from the archive, which is untrusted, so it may lead through no link.
+// Standard output where the environment has only a function for it.
+class PrintedStream final : public OutputStream {
+ public:
+  explicit PrintedStream(Context& context) : context_(context) {}
+  void write(ByteView bytes) override { context_.print(text_of(bytes)); }
+
+ private:
+  Context& context_;
+};
+
+// Returns where the session goes in the folder. Its name comes from the archive, which is
+// untrusted, so it may lead through no link.
 fs::path path_in(const fs::path& folder, const std::string& name,
                  const std::set<std::string>& all_names) {
   const auto refuse = [&](ErrorKind kind, std::string_view why) {
@@ -190,41 +200,51 @@ class Unpack final : public Command {
     }
   }
 
-  // Blocks do not decode in the file's order, and nothing may be sent before all is checked, so the
-  // file is put together first.
+  // Writes one session to standard output, a device or a named pipe. A block holds some rows of
+  // several planes, so the start of a file is complete only when nearly all of it is. The file is
+  // therefore put together and checked before any of it is sent.
   void stream(Archive& archive, const std::string& name, const std::string& output, bool to_stdout,
               Context& context) {
     const SessionEntry entry = archive.require_session(name);
     const Session session =
         naming_damage("'" + name + "'", [&] { return archive.read_session(entry); });
-    uint64_t size = 0;
-    Bytes buffer;
-    std::optional<MemorySink> memory;
-    std::unique_ptr<File> spill;
-    const auto open = [&](uint64_t wanted) -> Sink& {
-      size = wanted;
-      buffer.resize(std::min(size, kLargestInMemoryBytes));
-      if (size == buffer.size()) return memory.emplace(buffer);
-      spill = context.files().create(scratch_path());
-      spill->allocate(size);
-      return *spill;
+    OutputStream* const out = to_stdout ? context.environment().out_stream : nullptr;
+    if (const std::unique_ptr<File> file = out != nullptr ? out->as_empty_file() : nullptr) {
+      decode_in_place(archive, session, *file, context);
+      return out->skip_to_end();
+    }
+    std::optional<Spool> spool;
+    const auto open = [&](uint64_t size) -> Sink& {
+      return spool.emplace(size, Spool::default_memory_bytes(size), context.files());
     };
+    decode(archive, session, open, context);
+    std::unique_ptr<OutputStream> own;
+    if (out == nullptr)
+      own = to_stdout ? std::make_unique<PrintedStream>(context) : open_output_stream(output);
+    spool->send(own ? *own : *out, [&] { context.progress().check_cancelled(); });
+  }
+
+  // Standard output that is redirected to an empty file needs no spool. After an error it is empty
+  // again.
+  void decode_in_place(Archive& archive, const Session& session, File& file, Context& context) {
+    const auto open = [&](uint64_t size) -> Sink& {
+      file.allocate(size);
+      return file;
+    };
+    try {
+      decode(archive, session, open, context);
+    } catch (...) {
+      file.truncate(0);
+      throw;
+    }
+  }
+
+  void decode(Archive& archive, const Session& session, const OpenSink& open, Context& context) {
     context.progress().begin("unpacking", session.info.source_bytes);
     SessionReader reader(archive, context.runtime());
-    naming_damage("'" + name + "'", [&] { flags_.write(archive, reader, session, open, context); });
+    naming_damage("'" + session.info.name + "'",
+                  [&] { flags_.write(archive, reader, session, open, context); });
     context.progress().end();
-    std::ofstream device;
-    if (!to_stdout) device.open(output, std::ios::binary);
-    for (uint64_t done = 0; done < size; done += buffer.size()) {
-      buffer.resize(std::min<uint64_t>(buffer.size(), size - done));
-      if (spill) spill->read(done, buffer);
-      if (to_stdout) {
-        context.print(text_of(buffer));
-      } else if (!(device << text_of(buffer) << std::flush)) {
-        fail(ErrorKind::kIo, "cannot write {}: {}", output, std::generic_category().message(errno));
-      }
-      context.progress().check_cancelled();
-    }
   }
 
   std::optional<std::string> output_;
