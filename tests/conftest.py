@@ -1,10 +1,18 @@
 import functools
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 from harness import CURRENT_SERVER
+
+
+def pytest_configure():
+    # A script starts a background job with SIGINT ignored. Children inherit that, and kvtrie keeps
+    # to it, so no test could interrupt one. A handler that does nothing is not inherited.
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+        signal.signal(signal.SIGINT, lambda *_: None)
 
 
 @pytest.fixture(autouse=True)

@@ -7,6 +7,7 @@ import re
 import shutil
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -66,9 +67,10 @@ def serve(command, port):
         try:
             wait_until(Server(port).is_healthy, proxy)
             assert len(Server(port).complete("Hello", 3)["tokens"]) == 3
-        finally:
             proxy.send_signal(signal.SIGINT)
-    assert proxy.returncode == 0
+            assert proxy.wait(120) == 0
+        finally:
+            proxy.kill()
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if own_commands(p)], ids=lambda p: p.name)
@@ -106,6 +108,13 @@ def test_the_reference_decoder_runs_as_written():
     assert any(Path("spec/out").iterdir())
     manifest = "spec/vectors/manifest.json"
     assert Path(manifest).read_bytes() == (ROOT / manifest).read_bytes()
+
+
+def test_the_tests_can_interrupt_kvtrie_when_they_run_as_a_background_job(tmp_path):
+    test = "tests/release/test_release_statuses.py::test_an_interrupted_command_ends_by_its_signal"
+    pytest_words = ["-m", "pytest", test, "--basetemp", tmp_path / "inner", "-pno:cacheprovider"]
+    background = ["sh", "-c", '"$@" & wait $!', "sh", sys.executable, *pytest_words]
+    subprocess.run(background, cwd=ROOT, check=True)
 
 
 def test_each_job_that_the_manual_names_exists():
