@@ -12,7 +12,7 @@ Import Import::opaque(const Source& file, std::string_view why) {
 
 std::optional<uint32_t> Import::positions() const {
   std::optional<uint32_t> length;
-  for (const Section& section : layout.sections)
+  for (const Section& section : (decoded_layout ? *decoded_layout : layout).sections)
     length = std::max(length.value_or(0), section.first_position + section.rows);
   return length;
 }

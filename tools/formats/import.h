@@ -12,6 +12,8 @@ constexpr const char* kOpaqueFormat = "opaque";
 // What a cache format makes of a file.
 struct Import {
   CacheLayout layout;
+  // If the file's rows are compressed, `layout` has none, and this describes them once decoded.
+  std::optional<CacheLayout> decoded_layout;
   SessionInfo info;  // the format, and what the file itself tells of its origin and identity
   std::optional<LlamaState> llama;
   std::vector<Token> tokens;

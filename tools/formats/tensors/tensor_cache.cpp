@@ -65,6 +65,18 @@ bool TensorCache::is_batch() const {
   });
 }
 
+std::vector<const Tensor*> TensorCache::tensors() const {
+  std::vector<const Tensor*> all;
+  for (const TensorLayer& layer : layers) {
+    all.insert(all.end(), layer.keys.begin(), layer.keys.end());
+    all.insert(all.end(), layer.values.begin(), layer.values.end());
+  }
+  // The set is in the order of addresses, which would differ from run to run.
+  const auto first_state = all.insert(all.end(), states.begin(), states.end());
+  std::ranges::sort(first_state, all.end(), {}, &Tensor::offset);
+  return all;
+}
+
 CacheLayout layout_of(const TensorCache& cache, const TensorFile& content, uint64_t size_bytes) {
   // Layers share a section if they hold the same positions alike. Those that never slide come
   // first.

@@ -38,6 +38,8 @@ struct TensorCache {
   const Tensor* tokens = nullptr;
 
   bool is_batch() const;
+  // Returns the tensors of all layers, and then the states.
+  std::vector<const Tensor*> tensors() const;
 };
 
 // Empty unless the file is a prompt cache of mlx-lm's.
