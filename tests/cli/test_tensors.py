@@ -237,7 +237,7 @@ def test_any_hdf5_file_comes_back_and_no_link_is_followed():
     own = Path("own.h5").read_bytes()
     assert pack("own.h5", own)["tokens"] == 50
     assert same(as_tensors("own.h5"), named(kv(50)) | {"tokens": np.arange(50)})
-    assert "no K and V" in pack("other.h5", Path("other.h5").read_bytes())["errors"]
+    assert "compressed or chunked" in pack("other.h5", Path("other.h5").read_bytes())["errors"]
     rng = np.random.default_rng(0)
     for number in range(20):
         damaged = np.frombuffer(own, np.uint8).copy()

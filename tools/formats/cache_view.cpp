@@ -7,6 +7,7 @@
 #include "tools/formats/gguf/weight_types.h"
 #include "tools/formats/llama/stored_state.h"
 #include "tools/formats/parsing/skeleton_file.h"
+#include "tools/formats/tensors/hdf5_session.h"
 #include "tools/formats/tensors/safetensors.h"
 #include "tools/formats/tensors/tensor_cache.h"
 
@@ -57,6 +58,10 @@ CacheView::CacheView(SessionReader& reader, Session session, const ModelIdentity
     : reader_(reader), session_(std::move(session)) {
   if (session_.info.is_tokens_only()) refuse(session_, "it has only its tokens");
   if (session_.info.format == "opaque") refuse(session_, "it is in no format that kvtrie knows");
+  if (Hdf5Session::is_needed_for(session_)) {
+    hdf5_ = std::make_shared<Hdf5Session>(reader_, session_);
+    session_.layout = hdf5_->layout();
+  }
   is_llama_format(session_.info.format) ? add_llama(told) : add_tensors();
   if (layers_.empty() && states_.empty()) refuse(session_, "it has no K and V");
   std::ranges::stable_sort(stretches_, {}, &Stretch::first_position);
@@ -198,6 +203,11 @@ void CacheView::read(std::span<const ViewLayer> layers, Sink& sink) const {
   }
 }
 
+void CacheView::read_state(size_t array, uint64_t offset, Sink& sink) const {
+  hdf5_ ? hdf5_->read_array(array, offset, sink)
+        : reader_.read_array(session_, array, offset, sink);
+}
+
 void CacheView::read_batch(size_t section, uint32_t first, uint32_t end,
                            std::span<const ViewLayer> layers, Sink& sink) const {
   const std::vector<Plane>& stored = session_.layout.sections[section].planes;
@@ -239,7 +249,8 @@ void CacheView::read_batch(size_t section, uint32_t first, uint32_t end,
   if (std::ranges::all_of(target.planes,
                           [](const Plane& plane) { return plane.shape.row_bytes == 0; }))
     return;
-  reader_.read_rows(session_, section, first_row, target, split);
+  hdf5_ ? hdf5_->read_rows(section, first_row, target, split)
+        : reader_.read_rows(session_, section, first_row, target, split);
   const auto bytes_at = [&](size_t p) {
     return ByteView(split.scratch)
         .subspan(target.planes[p].offset - kScratchOffset,

@@ -4,6 +4,8 @@
 
 namespace kvtrie {
 
+class Hdf5Session;
+
 // K or V of one layer as heads x positions x channels.
 struct ViewTensor {
   ElementType type = ElementType::kF32;  // quantised rows are given as f32
@@ -36,6 +38,8 @@ class CacheView {
   const std::string& doubt() const { return doubt_; }
   // The arrays of the layout that are recurrent states.
   const std::vector<size_t>& states() const { return states_; }
+  // Writes the bytes of one of those arrays to `sink`, at `offset`.
+  void read_state(size_t array, uint64_t offset, Sink& sink) const;
 
   // All layers, with those of their positions that are in this range.
   std::vector<ViewLayer> layers(uint32_t first = 0, uint32_t end = UINT32_MAX) const;
@@ -69,6 +73,8 @@ class CacheView {
 
   SessionReader& reader_;
   Session session_;
+  // If the rows are compressed datasets, this reads them, and `session_` has its layout.
+  std::shared_ptr<const Hdf5Session> hdf5_;
   std::string doubt_;
   std::vector<size_t> states_;
   std::map<uint32_t, ViewLayer> layers_;  // without positions

@@ -78,8 +78,7 @@ void export_tensors(SessionReader& reader, const CacheView& view, std::optional<
       format == TensorFormat::kHdf5 ? begin_hdf5(content, open) : begin_safetensors(content, open);
   for (const auto& [name, list] : lists) file.write(content.tensors[name].offset, bytes_of(list));
   for (size_t i = 0; i < view.states().size(); ++i)
-    reader.read_array(session, view.states()[i],
-                      content.tensors[fmt::format("states.{}", i)].offset, file);
+    view.read_state(view.states()[i], content.tensors[fmt::format("states.{}", i)].offset, file);
   for (ViewLayer& layer : layers) {
     for (size_t side = 0; side < 2; ++side)
       layer.tensors[side].offset = content.tensors[name_of(layer, kSides[side])].offset;

@@ -1,10 +1,11 @@
 // safetensors and HDF5 are containers of named tensors. Their readers list the tensors as a
 // TensorFile, and tensor_cache.h finds K, V and the tokens among those by name and shape.
 
+#include "tools/formats/tensors/tensor_formats.h"
+
 #include <algorithm>
 
 #include "tools/formats/cache_format.h"
-#include "tools/formats/tensors/hdf5_file.h"
 #include "tools/formats/tensors/safetensors.h"
 #include "tools/formats/tensors/tensor_cache.h"
 
@@ -25,6 +26,8 @@ void take_own_tokens(const Source& file, const Tensor& list, Import& result) {
   if (list.dtype == "I32") result.layout.sections.front().planes.front().offset = list.offset;
 }
 
+}  // namespace
+
 Import import_tensors(const Source& file, const TensorFile& content, const char* format) {
   const std::optional<TensorCache> mlx = read_mlx_cache(content, file);
   const TensorCache cache = mlx ? *mlx : read_plain_cache(content, file);
@@ -38,49 +41,34 @@ Import import_tensors(const Source& file, const TensorFile& content, const char*
     fullest.arrays.push_back({.offset = gap.offset, .size_bytes = gap.size_bytes});
   gaps_of(fullest);
   if (cache.layers.empty() && cache.states.empty())
-    result.warning =
-        "has no K and V that kvtrie knows by name and shape, or only compressed ones, so it shares "
-        "no prefixes";
+    result.warning = "has no K and V that kvtrie knows by name and shape, so it shares no prefixes";
   return result;
 }
 
-class TensorContainer final : public CacheFormat {
+namespace {
+
+class SafetensorsFormat final : public CacheFormat {
  public:
-  using Recognise = bool (*)(const Source&);
-  using Read = TensorFile (*)(const Source&);
-
-  TensorContainer(const char* name, const char* title, Recognise recognise, Read read)
-      : name_(name), title_(title), recognise_(recognise), read_(read) {}
-
-  bool has_name(std::string_view name) const override { return name == name_; }
+  bool has_name(std::string_view name) const override { return name == kName; }
 
   std::optional<Import> import(const Source& file) const override {
-    if (!recognise_(file)) return std::nullopt;
+    if (!looks_like_safetensors(file)) return std::nullopt;
     try {
-      return import_tensors(file, read_(file), name_);
+      return import_tensors(file, read_safetensors(file), kName);
     } catch (const Error& error) {
       if (error.kind() != ErrorKind::kCorrupt) throw;
-      return Import::opaque(file, fmt::format("looks like {}, but {}", title_, error.what()));
+      return Import::opaque(file, fmt::format("looks like safetensors, but {}", error.what()));
     }
   }
 
  private:
-  const char* name_;
-  const char* title_;
-  Recognise recognise_;
-  Read read_;
+  static constexpr const char* kName = "safetensors";
 };
 
 }  // namespace
 
-const CacheFormat& hdf5_format() {
-  static const TensorContainer format("hdf5", "HDF5", looks_like_hdf5, read_hdf5);
-  return format;
-}
-
 const CacheFormat& safetensors_format() {
-  static const TensorContainer format("safetensors", "safetensors", looks_like_safetensors,
-                                      read_safetensors);
+  static const SafetensorsFormat format;
   return format;
 }
 
