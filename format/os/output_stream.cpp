@@ -4,7 +4,6 @@
 #include <poll.h>
 #include <sys/sendfile.h>
 #include <sys/stat.h>
-#include <sys/uio.h>
 #include <unistd.h>
 
 #include <system_error>
@@ -35,17 +34,8 @@ class DescriptorStream final : public OutputStream {
     }
   }
 
-  // This and `write_from` leave to `write` what the quick call does not take. So they work on any
-  // kind of stream, and a real error is reported in one place.
-  void write_pages(ByteView bytes) override {
-    const auto splice_pages = [&](size_t done) {
-      const iovec rest{.iov_base = const_cast<uint8_t*>(bytes.data() + done),
-                       .iov_len = bytes.size() - done};
-      return vmsplice(descriptor_, &rest, 1, 0);
-    };
-    write(bytes.subspan(widen_pipe() ? send(bytes.size(), splice_pages) : 0));
-  }
-
+  // What sendfile does not take is left to `write`. So this works on any kind of stream, and a real
+  // error is reported in one place.
   void write_from(const Source& file, uint64_t offset, size_t size_bytes) override {
     widen_pipe();
     const size_t sent = send(size_bytes, [&](size_t done) {
@@ -73,12 +63,10 @@ class DescriptorStream final : public OutputStream {
  private:
   bool is_writable() const { return (fcntl(descriptor_, F_GETFL) & O_ACCMODE) != O_RDONLY; }
 
-  // Returns false unless the stream is the writing end of a pipe. On the other end, vmsplice would
-  // read.
-  bool widen_pipe() const {
+  // This does nothing unless the stream is a pipe.
+  void widen_pipe() const {
     const int size = fcntl(descriptor_, F_GETPIPE_SZ);
     if (size > 0 && size < kPipeBytes) fcntl(descriptor_, F_SETPIPE_SZ, kPipeBytes);
-    return size > 0 && is_writable();
   }
 
   // Repeats `call(bytes sent so far)` until all are sent or it fails. Returns how many were sent.

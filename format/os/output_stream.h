@@ -12,10 +12,8 @@ class OutputStream {
   virtual ~OutputStream() = default;
 
   virtual void write(ByteView bytes) = 0;
-  // Writes bytes of a PageBuffer that the caller never changes again, so that a pipe can refer to
-  // their pages and need not copy them.
-  virtual void write_pages(ByteView bytes) { write(bytes); }
-  // Writes `size_bytes` of a file that the caller never changes again, from `offset` on.
+  // Writes `size_bytes` of a file that the caller never changes again, from `offset` on. A pipe
+  // then refers to the file's pages, and does not copy them.
   virtual void write_from(const Source& file, uint64_t offset, size_t size_bytes);
 
   // If the stream is an empty regular file, returns that file to be written at any offset, and

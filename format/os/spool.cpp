@@ -1,51 +1,48 @@
 #include "format/os/spool.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
+
+#include "format/os/local_file.h"
 
 namespace kvtrie {
 namespace {
 
-// A file of this size is kept in memory whatever is available, as decoding takes about as much.
-constexpr uint64_t kMinMemoryBytes = uint64_t{32} << 20;
-// This holds 8,192 tokens of an 8B model in f16, at 128 KiB a token.
-constexpr uint64_t kMaxMemoryBytes = uint64_t{1} << 30;
-// A spool takes at most a quarter of what is available, as the stream's reader needs memory too.
-constexpr uint64_t kMemoryDivisor = 4;
+// This is about what decoding takes anyway. More would not be quicker: a file system's cache can
+// use large pages, and took less time to fill and send than memory of the process's own.
+constexpr uint64_t kMaxMemoryBytes = uint64_t{32} << 20;
 // A piece takes a few milliseconds to send, so a cancellation is seen at once.
 constexpr uint64_t kPieceBytes = uint64_t{8} << 20;
 
-}  // namespace
-
-uint64_t Spool::default_memory_bytes(uint64_t size_bytes) {
-  if (size_bytes <= kMinMemoryBytes) return size_bytes;
-  return std::clamp(available_memory_bytes() / kMemoryDivisor, kMinMemoryBytes, kMaxMemoryBytes);
+// Returns null if the system refuses, as it does past the limit on a file's size.
+std::unique_ptr<File> create_memory_file(uint64_t size_bytes) {
+  Descriptor file(memfd_create("kvtrie", MFD_CLOEXEC));
+  if (!file || ftruncate(file.get(), static_cast<off_t>(size_bytes)) != 0) return nullptr;
+  return adopt_file(std::move(file), "a file in memory");
 }
 
-Spool::Spool(uint64_t size_bytes, uint64_t memory_bytes, FileSystem& files)
-    : size_bytes_(size_bytes), memory_(std::min(size_bytes, memory_bytes)) {
-  if (memory_.bytes().size() == size_bytes) return;
-  overflow_ = files.create(scratch_path());
-  overflow_->allocate(size_bytes - memory_.bytes().size());
+}  // namespace
+
+Spool::Spool(uint64_t size_bytes, FileSystem& files) {
+  if (size_bytes > kMaxMemoryBytes) {
+    file_ = files.create(scratch_path());
+    file_->allocate(size_bytes);
+    return;
+  }
+  file_ = create_memory_file(size_bytes);
+  if (!file_) buffer_.resize(size_bytes);
 }
 
 void Spool::write(uint64_t offset, ByteView bytes) {
-  const ByteSpan memory = memory_.bytes();
-  if (!overflow_) return MemorySink(memory).write(offset, bytes);
-  const size_t head =
-      offset < memory.size() ? std::min<uint64_t>(bytes.size(), memory.size() - offset) : 0;
-  if (head != 0) MemorySink(memory).write(offset, bytes.first(head));
-  if (head != bytes.size()) overflow_->write(offset + head - memory.size(), bytes.subspan(head));
+  file_ ? file_->write(offset, bytes) : MemorySink(buffer_).write(offset, bytes);
 }
 
 void Spool::send(OutputStream& stream, const std::function<void()>& check_cancelled) const {
-  const ByteView memory = memory_.bytes();
-  for (uint64_t at = 0; at < memory.size(); at += kPieceBytes) {
+  if (!file_) return stream.write(buffer_);
+  for (uint64_t at = 0, size = file_->size(); at < size; at += kPieceBytes) {
     check_cancelled();
-    stream.write_pages(memory.subspan(at, std::min(kPieceBytes, memory.size() - at)));
-  }
-  for (uint64_t at = memory.size(); at < size_bytes_; at += kPieceBytes) {
-    check_cancelled();
-    stream.write_from(*overflow_, at - memory.size(), std::min(kPieceBytes, size_bytes_ - at));
+    stream.write_from(*file_, at, std::min(kPieceBytes, size - at));
   }
 }
 

@@ -13,8 +13,8 @@ TO_STDOUT = ["unpack", "x.kvt", "a", "-o", "-", "-t", "1"]
 
 
 def limit_memory():
-    """A quarter of this is less than a large session, part of which must then go to $TMPDIR."""
-    resource.setrlimit(resource.RLIMIT_DATA, (128 << 20, 128 << 20))
+    """Leaves less than a large session takes."""
+    resource.setrlimit(resource.RLIMIT_DATA, (32 << 20, 32 << 20))
 
 
 def pack(content):
@@ -27,12 +27,13 @@ def large():
     return pack(slot(2500, layers=4, width=1024))
 
 
-def test_a_session_that_fits_in_memory_touches_no_disk(large, monkeypatch):
+def test_a_small_session_touches_no_disk(monkeypatch):
+    content = pack(slot(3000))
     monkeypatch.setenv("TMPDIR", "missing")
-    assert run(*TO_STDOUT).stdout == large
+    assert run(*TO_STDOUT).stdout == content
 
 
-def test_what_does_not_fit_passes_through_tmpdir(large, monkeypatch):
+def test_a_large_session_passes_through_tmpdir_in_little_memory(large, monkeypatch):
     monkeypatch.setenv("TMPDIR", "scratch")
     assert "scratch" in refused(*TO_STDOUT, status=1, preexec_fn=limit_memory)
     os.mkdir("scratch")
@@ -49,6 +50,14 @@ def test_an_empty_file_is_written_in_place(large, monkeypatch):
         run(*TO_STDOUT, stdout=out, preexec_fn=limit_memory)
         out.write(b"after")
     assert Path("out").read_bytes() == large + b"after"
+
+
+def test_a_limit_on_the_size_of_files_does_not_bind_a_pipe():
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+
+    content = pack(slot(300))
+    assert run(*TO_STDOUT, preexec_fn=limit).stdout == content
 
 
 def test_a_file_keeps_what_was_written_before():

@@ -2,7 +2,6 @@
 
 import importlib
 import os
-import resource
 import subprocess
 import sys
 import tomllib
@@ -51,16 +50,12 @@ def test_fingerprints_are_kept_in_the_cache_folder(capture, monkeypatch, tmp_pat
 
 
 def test_tmpdir_holds_a_large_session_on_its_way_to_standard_output(monkeypatch, tmp_path):
-    def limit():
-        """Only what does not fit in memory goes there."""
-        resource.setrlimit(resource.RLIMIT_DATA, (128 << 20, 128 << 20))
-
     content = bytes(33 << 20)
     run("pack", "x.kvt", write("large", content), "--level", 1)
     monkeypatch.setenv("TMPDIR", str(tmp_path / "scratch"))
-    run("unpack", "x.kvt", "large", "-o", "-", "-t", 1, status=1, preexec_fn=limit)
+    run("unpack", "x.kvt", "large", "-o", "-", status=1)
     Path("scratch").mkdir()
-    assert run("unpack", "x.kvt", "large", "-o", "-", "-t", 1, preexec_fn=limit).stdout == content
+    assert run("unpack", "x.kvt", "large", "-o", "-").stdout == content
 
 
 def test_serve_starts_the_llama_server_on_the_path(tiny, monkeypatch, tmp_path):

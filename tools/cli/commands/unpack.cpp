@@ -214,9 +214,7 @@ class Unpack final : public Command {
       return out->skip_to_end();
     }
     std::optional<Spool> spool;
-    const auto open = [&](uint64_t size) -> Sink& {
-      return spool.emplace(size, Spool::default_memory_bytes(size), context.files());
-    };
+    const auto open = [&](uint64_t size) -> Sink& { return spool.emplace(size, context.files()); };
     decode(archive, session, open, context);
     std::unique_ptr<OutputStream> own;
     if (out == nullptr)
