@@ -1,5 +1,24 @@
 #pragma once
 
+// This folder holds every call to the operating system, so a port to another one changes only its
+// .cpp files. These are written for Linux. No header that other folders include has a system type.
+//
+//   file.h           files and file systems, as interfaces that tests replace to inject faults;
+//   output_stream.h  standard output and error, pipes and devices;
+//   spool.h          turns a file that is written in any order into a stream;
+//   child_process.h  finds and runs other programs;
+//   this_process.h   the process's own environment and limits;
+//   signals.h        Ctrl-C and its like, for a program's `main`;
+//   library.h        loads modules, which module_path.h finds;
+//   processors.h     counts the cores that the process may use;
+//   socket.h         the calls that the HTTP library leaves to its user.
+//
+// descriptor.h, local_file.h, file_lock.h and temporary_file.h are private to the folder.
+//
+// The archive's safety rests on three promises of a File, which a port must keep. A new file
+// appears under its name whole or not at all. What `sync` has returned for is on the disk. And the
+// lock excludes other writers, stops no reader, and ends with its process.
+
 #include <filesystem>
 #include <functional>
 #include <memory>
@@ -17,7 +36,7 @@ class Source {
   virtual ~Source() = default;
   virtual uint64_t size() const = 0;
   virtual void read(uint64_t offset, ByteSpan bytes) const = 0;
-  // For another process to read it by, or -1.
+  // Returns the number by which this folder can pass the file to the system, or -1 if it has none.
   virtual int descriptor() const { return -1; }
 };
 
@@ -27,7 +46,7 @@ class Sink {
   virtual void write(uint64_t offset, ByteView bytes) = 0;
 };
 
-// Gives the sink for a file of that size.
+// Returns the sink for a file of that size.
 using OpenSink = std::function<Sink&(uint64_t size_bytes)>;
 
 // Two equal statuses mean the same file, unchanged.
@@ -50,23 +69,23 @@ class File : public Source, public Sink {
   virtual FileStatus status() const = 0;
   uint64_t size() const final { return status().size_bytes; }
 
-  // Also claims the disk space, where the file system can.
+  // Sets the size, and also claims the disk space where the file system can.
   virtual void allocate(uint64_t size_bytes) = 0;
   virtual void truncate(uint64_t size_bytes) = 0;
   virtual void set_modified(int64_t time_ns) = 0;
   virtual void copy_permissions_of(const std::filesystem::path& other) = 0;
 
-  // A hint that what was written will be synced, so that the disk works while the CPU does. If that
+  // Hints that what was written will be synced, so that the disk works while the CPU does. If that
   // fails, the next `sync` does.
   virtual void start_sync() = 0;
   virtual void sync() = 0;
 
-  // The writer's lock, which ends with the file object or the process. False if `wait` is not set
-  // and another holds it.
+  // Takes the writer's lock, which ends with the file object or the process. Returns false if
+  // `wait` is not set and another holds it. On NFS and SMB the file must be open for writing.
   virtual bool lock(bool wait) = 0;
 
-  // Gives a file from FileSystem::create its name, in one step. False if that name is taken and
-  // `replace` is not set.
+  // Gives a file from FileSystem::create its name, in one step. Returns false if that name is taken
+  // and `replace` is not set.
   virtual bool publish(bool replace) = 0;
 };
 
@@ -76,11 +95,12 @@ class FileSystem {
  public:
   virtual ~FileSystem() = default;
 
-  // Regular files only.
+  // Opens a regular file, and throws for any other kind.
   virtual std::unique_ptr<File> open(const std::filesystem::path& path, Access access) = 0;
-  // A private file that has no name until it is published as `path`, and vanishes if it never is.
+  // Creates a private file that has no name until it is published as `path`, and vanishes if it
+  // never is.
   virtual std::unique_ptr<File> create(const std::filesystem::path& path) = 0;
-  // Follows symbolic links. Empty if there is nothing there.
+  // Follows symbolic links, and returns nothing if there is no such file.
   virtual std::optional<FileStatus> status(const std::filesystem::path& path) = 0;
   virtual void remove(const std::filesystem::path& path) = 0;
   // Makes the name `path` durable.
@@ -89,7 +109,7 @@ class FileSystem {
 };
 
 FileSystem& local_file_system();
-// Where a file that never gets a name may be created: in $TMPDIR, or else /var/tmp.
+// Returns where to create a file that never gets a name: in $TMPDIR, or else /var/tmp.
 std::filesystem::path scratch_path();
 
 class MemorySource final : public Source {
