@@ -5,7 +5,7 @@
 namespace kvtrie {
 namespace {
 
-// In the order of Counter.
+// These are each counter's name and help text, in the order of Counter.
 constexpr auto kNames = std::to_array<std::pair<const char*, const char*>>({
     {"requests", "Requests that took a slot."},
     {"prompt_tokens", "Tokens in the prompts that could be cached."},
@@ -31,7 +31,7 @@ bool Counters::attempt(std::string_view outcome, const std::function<void()>& wo
   } catch (const std::exception& error) {
     const auto* const ours = dynamic_cast<const Error*>(&error);
     if (ours != nullptr && ours->kind() == ErrorKind::kInterrupted) throw;
-    warn(fmt::format("{}: {}", outcome, explain(error, wording_)));
+    warn(fmt::format("{}: {}", outcome, explain(error.what(), remedy_of(error))));
     return false;
   }
 }

@@ -35,8 +35,9 @@ std::string name_for(const Import& import, const ServedModel& model) {
 }
 
 Notices notices_to(Counters& counters) {
-  return Notices([&counters](Severity severity, std::string_view text, Remedy /*remedy*/) {
-    severity == Severity::kNote ? counters.note(text) : counters.warn(text);
+  return Notices([&counters](Severity severity, std::string_view text, Remedy remedy) {
+    const std::string line = counters.explain(text, remedy);
+    severity == Severity::kNote ? counters.note(line) : counters.warn(line);
   });
 }
 
@@ -58,7 +59,7 @@ std::optional<Match> SessionStore::find(const ServerTraits& server, std::span<co
     return stored.restorable(wanted, server.model.window == 0 ? 0 : server.model.window + 2);
   };
   const auto on_unusable = [&](const SessionInfo& info, const Error& error) {
-    counters_.warn(error.what());
+    repository_.notices().warn(error.what(), remedy_of(error));
     reject(info.name);
   };
   // No user is there to see that a session of an unrecorded model gave a wrong reply.
