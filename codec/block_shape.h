@@ -18,10 +18,7 @@ struct PlaneShape {
   uint32_t row_bytes = 0;  // a positive multiple of the type's unit
 
   uint32_t width() const { return static_cast<uint32_t>(values_in(type, row_bytes)); }
-  bool predictable() const {
-    return type != ElementType::kBytes && type != ElementType::kI32 &&
-           width() % kChannelMultiple == 0;
-  }
+  bool predictable() const { return is_numeric(type) && width() % kChannelMultiple == 0; }
   bool operator==(const PlaneShape&) const = default;
 };
 

@@ -5,13 +5,10 @@
 
 namespace kvtrie {
 
-// The two 16-bit float formats.
+// These are the two 16-bit float formats.
 enum class Half : uint8_t { kF16, kBf16 };
 
-constexpr int mantissa_bits(Half half) { return half == Half::kF16 ? 10 : 7; }
-constexpr int exponent_bias(Half half) { return half == Half::kF16 ? 15 : 127; }
-
-// Exact for every pattern, apart from the payload of a NaN.
+// Returns the pattern's value, which is exact but for the payload of a NaN.
 inline float widen(Half half, uint16_t pattern) {
   if (half == Half::kBf16) return std::bit_cast<float>(uint32_t{pattern} << 16);
   const uint32_t sign = uint32_t{pattern & 0x8000U} << 16;
@@ -21,7 +18,7 @@ inline float widen(Half half, uint16_t pattern) {
   return std::bit_cast<float>(sign | bits);
 }
 
-// For exponents from -126 to 127.
+// The exponent must be from -126 to 127.
 constexpr float power_of_two(int exponent) {
   return std::bit_cast<float>(static_cast<uint32_t>(exponent + 127) << 23);
 }

@@ -117,11 +117,12 @@ inline void forecast_codes(const GroupScale* groups, size_t width, const int32_t
   }
 }
 
-inline void allow_for_rounding(Half half, size_t width, const float* __restrict predictions,
+inline void allow_for_rounding(Precision precision, size_t width,
+                               const float* __restrict predictions,
                                int32_t* __restrict levels) noexcept {
   const auto larger = [](int32_t a, int32_t b) { return a > b ? a : b; };
-  const int32_t bias = 127 + mantissa_bits(half);
-  const int32_t finest = finest_grid(half);
+  const int32_t bias = 127 + mantissa_bits(precision);
+  const int32_t finest = finest_grid(precision);
   for (size_t c = 0; c < width; ++c) {
     const int32_t exponent = __builtin_bit_cast(int32_t, predictions[c]) >> 23 & 0xff;
     const int32_t last_bit = 4 * larger(exponent - bias, finest);
@@ -138,6 +139,41 @@ inline void dequantise(const GroupScale* groups, size_t width, const uint16_t* _
       const float value = group.value_of(patterns[c]);
       values[c] = static_cast<uint16_t>(__builtin_bit_cast(uint32_t, value) >> 16);
     }
+  }
+}
+
+inline void split_fp8(Precision precision, const uint8_t* __restrict bytes, size_t count,
+                      uint16_t* __restrict patterns, uint16_t* __restrict values) noexcept {
+  const Fp8Format format(precision);
+  for (size_t i = 0; i < count; ++i) {
+    patterns[i] = Fp8Format::pattern_of(bytes[i]);
+    values[i] =
+        static_cast<uint16_t>(__builtin_bit_cast(uint32_t, format.tamed_value(bytes[i])) >> 16);
+  }
+}
+
+inline void join_fp8(const uint16_t* __restrict patterns, size_t count,
+                     uint8_t* __restrict bytes) noexcept {
+  for (size_t i = 0; i < count; ++i) bytes[i] = Fp8Format::byte_of(patterns[i]);
+}
+
+inline void widen_fp8(Precision precision, const uint16_t* __restrict patterns, size_t count,
+                      float* __restrict values) noexcept {
+  const Fp8Format format(precision);
+  for (size_t i = 0; i < count; ++i)
+    values[i] = format.tamed_value(Fp8Format::byte_of(patterns[i]));
+}
+
+inline void add_half_step(Precision precision, size_t count,
+                          float* __restrict predictions) noexcept {
+  const int32_t bias = 127 + mantissa_bits(precision);
+  const int32_t finest = finest_grid(precision);
+  for (size_t i = 0; i < count; ++i) {
+    const auto bits = __builtin_bit_cast(uint32_t, predictions[i]);
+    const int32_t spacing = static_cast<int32_t>(bits >> 23 & 0xff) - bias;
+    const auto field = static_cast<uint32_t>((spacing > finest ? spacing : finest) - 1 + 127);
+    const uint32_t sign = predictions[i] < 0 ? 0x80000000U : 0;
+    predictions[i] += __builtin_bit_cast(float, sign | field << 23);
   }
 }
 
@@ -186,6 +222,10 @@ inline LoopKernels loop_kernels() {
           .forecast_codes = forecast_codes,
           .allow_for_rounding = allow_for_rounding,
           .dequantise = dequantise,
+          .split_fp8 = split_fp8,
+          .join_fp8 = join_fp8,
+          .widen_fp8 = widen_fp8,
+          .add_half_step = add_half_step,
           .split_pairs = split_pairs,
           .join_pairs = join_pairs};
 }

@@ -106,11 +106,22 @@ struct LoopKernels {
                          int32_t row_level, float* predictions, int32_t* code_levels) noexcept;
   // Spec, "Near-copies". A difference far below a value's last bit still tips its rounding now and
   // then, so such levels are raised.
-  void (*allow_for_rounding)(Half, size_t width, const float* predictions,
+  void (*allow_for_rounding)(Precision, size_t width, const float* predictions,
                              int32_t* levels) noexcept;
   // Code patterns to bf16 values.
   void (*dequantise)(const GroupScale* groups, size_t width, const uint16_t* patterns,
                      uint16_t* values) noexcept;
+
+  // Spec, "FP8 planes". Turns FP8 bytes into their patterns and their values as bf16.
+  void (*split_fp8)(Precision, const uint8_t* bytes, size_t count, uint16_t* patterns,
+                    uint16_t* values) noexcept;
+  // Turns patterns into the FP8 bytes that are stored.
+  void (*join_fp8)(const uint16_t* patterns, size_t count, uint8_t* bytes) noexcept;
+  // Turns the patterns of FP8 bytes into their values.
+  void (*widen_fp8)(Precision, const uint16_t* patterns, size_t count, float* values) noexcept;
+  // Moves finite predictions half a step away from zero. The range coder rounds a prediction's size
+  // down, while the engine rounded to the nearest, and an FP8's step is too wide to neglect that.
+  void (*add_half_step)(Precision, size_t count, float* predictions) noexcept;
 
   // Spec, "Paired blocks". A plane of so many pairs, to its three streams and back.
   void (*split_pairs)(const uint8_t* plane, size_t pairs, uint8_t* lows, uint8_t* middles,

@@ -4,12 +4,12 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "codec/half.h"
+#include "codec/precision.h"
 
 namespace kvtrie {
 
-// Interleaved rANS over rows of 16-bit floats (spec, "The range coder"). Channel c uses lane c
-// modulo kLanes, on every CPU.
+// Interleaved rANS over rows of floats of up to 16 bits (spec, "The range coder"). Channel c uses
+// lane c modulo kLanes, on every CPU.
 constexpr size_t kLanes = 64;
 constexpr uint32_t kLowestState = 1U << 16;
 
@@ -17,17 +17,16 @@ constexpr uint32_t kLowestState = 1U << 16;
 constexpr float kLargestPrediction = 0x1p40F;
 constexpr int kLowestRowLevel = -64;
 constexpr int kHighestRowLevel = 32;
-constexpr int finest_grid(Half half) { return half == Half::kF16 ? -24 : -40; }
 // The exponent field, less one, of a value that fills all 16 bits below a grid of 1.
-constexpr int field_at_unit_grid(Half half) {
-  return mantissa_bits(half) + exponent_bias(half) - 17;
+constexpr int field_at_unit_grid(Precision precision) {
+  return mantissa_bits(precision) + exponent_bias(precision) - 17;
 }
 constexpr int kMagnitudeBits = 28;
 
 // What is known of a row before it is coded. The scale of channel c is
 // 2^((levels[c] + row_level) / 4), and that sum lies between -500 and 127 + kHighestRowLevel.
 struct RowForecast {
-  Half half;
+  Precision precision;
   size_t width;  // a multiple of kChannelMultiple
   const float* predictions;
   const int32_t* levels;

@@ -22,11 +22,11 @@ Context context_of(const RowForecast& row, size_t channel) {
   const float size =
       std::fabs(prediction) < kLargestPrediction ? std::fabs(prediction) : kLargestPrediction;
   const int32_t level = row.levels[channel] + row.row_level;
-  const int32_t spacing = (std::bit_cast<int32_t>(size) >> 23) - 127 - mantissa_bits(row.half);
-  const int32_t grid = std::max({(level >> 2) - 1, spacing, finest_grid(row.half)});
+  const int32_t spacing = (std::bit_cast<int32_t>(size) >> 23) - 127 - mantissa_bits(row.precision);
+  const int32_t grid = std::max({(level >> 2) - 1, spacing, finest_grid(row.precision)});
   const auto steps = static_cast<int32_t>(size * power_of_two(-grid));
   return {.bucket = prediction < 0 ? ~steps : steps,
-          .field = grid + field_at_unit_grid(row.half),
+          .field = grid + field_at_unit_grid(row.precision),
           .table = static_cast<size_t>(std::max(level - 4 * grid - kNarrowestTable, 0))};
 }
 
@@ -40,7 +40,7 @@ Code code_of(const RowForecast& row, size_t channel, uint16_t pattern) {
   const Context context = context_of(row, channel);
   const int32_t* const entries = &frequency_tables().by_symbol[context.table << kSymbolBits];
   const Code escape{.entry = static_cast<uint32_t>(entries[0]), .tail = pattern, .spare_bits = 0};
-  const int bits = mantissa_bits(row.half);
+  const int bits = mantissa_bits(row.precision);
   const int32_t field = std::max(((pattern & 0x7fff) >> bits) - 1, 0);
   const int32_t spare_bits = field - context.field;
   if (spare_bits < 0 || spare_bits >= kMagnitudeBits - bits) return escape;
@@ -88,14 +88,14 @@ void pop(RangeDecoder& coder, size_t lane, uint32_t offset, uint32_t frequency, 
   coder.states[lane] = state;
 }
 
-uint16_t decode_tail(Half half, const Context& context, int32_t symbol, RangeDecoder& coder,
-                     size_t lane) {
+uint16_t decode_tail(Precision precision, const Context& context, int32_t symbol,
+                     RangeDecoder& coder, size_t lane) {
   const uint32_t tail = coder.states[lane] & 0xffff;
   if (symbol == kEscape) {
     pop(coder, lane, 0, 1, 16);
     return static_cast<uint16_t>(tail);
   }
-  const int bits = mantissa_bits(half);
+  const int bits = mantissa_bits(precision);
   const int32_t bucket = context.bucket + symbol;
   const uint32_t magnitude = static_cast<uint32_t>(bucket < 0 ? ~bucket : bucket) << 16 | tail;
   const int32_t spare_bits =
@@ -121,7 +121,7 @@ void decode_row(const RowForecast& row, RangeDecoder& coder, uint8_t* patterns) 
       pop(coder, lane, entry >> 12 & 0xfff, entry & 0xfff, kSlotBits);
     }
     for (size_t lane = lanes; lane-- > 0;) {
-      store(decode_tail(row.half, contexts[lane], symbols[lane], coder, lane),
+      store(decode_tail(row.precision, contexts[lane], symbols[lane], coder, lane),
             patterns + 2 * (first + lane));
     }
   }

@@ -133,21 +133,22 @@ struct Context {
 // most of the shifts.
 HWY_INLINE Ints level_bits(int32_t row_level) { return all((row_level - 4 + 4 * 127) << 21); }
 
-template <Half kHalf>
+template <Precision kPrecision>
 HWY_INLINE Context context_of(const float* predictions, const int32_t* levels, Ints row_level) {
   const auto prediction = hn::LoadU(kF, predictions);
   // Compared as integers, a NaN is above every number.
   const Ints size = hn::Min(hn::BitCast(kI, hn::Abs(prediction)),
                             hn::BitCast(kI, hn::Set(kF, kLargestPrediction)));
   const Ints level = hn::Add(hn::ShiftLeft<21>(hn::LoadU(kI, levels)), row_level);
-  const Ints spacing = hn::Sub(size, all(mantissa_bits(kHalf) << 23));
-  const Ints grid = hn::And(hn::Max(hn::Max(level, all((finest_grid(kHalf) + 127) << 23)), spacing),
-                            all(0xff << 23));
+  const Ints spacing = hn::Sub(size, all(mantissa_bits(kPrecision) << 23));
+  const Ints grid =
+      hn::And(hn::Max(hn::Max(level, all((finest_grid(kPrecision) + 127) << 23)), spacing),
+              all(0xff << 23));
   const auto steps = hn::Mul(hn::BitCast(kF, size), hn::BitCast(kF, hn::Sub(all(254 << 23), grid)));
   const Ints negative = hn::BitCast(kI, hn::VecFromMask(kF, hn::Lt(prediction, hn::Zero(kF))));
   const Ints table = hn::Add(hn::Sub(level, grid), all((4 - kNarrowestTable) << 21));
   return {.bucket = hn::Xor(hn::ConvertInRangeTo(kI, steps), negative),
-          .field = hn::Add(hn::ShiftRight<23>(grid), all(field_at_unit_grid(kHalf) - 127)),
+          .field = hn::Add(hn::ShiftRight<23>(grid), all(field_at_unit_grid(kPrecision) - 127)),
           .table = hn::ShiftRight<21 - kSlotBits>(hn::Max(table, hn::Zero(kI)))};
 }
 
@@ -168,9 +169,9 @@ struct Code {
   Ints spare;
 };
 
-template <Half kHalf>
+template <Precision kPrecision>
 HWY_INLINE Code code_of(const Context& context, Ints pattern) {
-  constexpr int kBits = mantissa_bits(kHalf);
+  constexpr int kBits = mantissa_bits(kPrecision);
   const Ints size = hn::And(pattern, all(0x7fff));
   const Ints field = hn::Max(hn::Sub(hn::ShiftRight<kBits>(size), all(1)), hn::Zero(kI));
   const Ints wanted = hn::Sub(field, context.field);
@@ -192,7 +193,7 @@ HWY_INLINE void for_each_vector_up(Lanes lanes, const Step& step) {
   for (size_t i = 0, end = lanes; i < end; i += kStep) step(i);
 }
 
-template <Half kHalf, class Lanes>
+template <Precision kPrecision, class Lanes>
 HWY_INLINE void encode_group(const RowForecast& row, size_t first, Lanes lanes,
                              const uint8_t* patterns, const int32_t* by_symbol,
                              RangeEncoder& coder) {
@@ -205,8 +206,9 @@ HWY_INLINE void encode_group(const RowForecast& row, size_t first, Lanes lanes,
   alignas(64) int32_t tails[kLanes];
   alignas(64) int32_t spares[kLanes];
   for_each_vector_up(lanes, [&](size_t i) HWY_ATTR {
-    const Code code = code_of<kHalf>(context_of<kHalf>(predictions + i, levels + i, row_level),
-                                     load_words(patterns + 2 * (first + i)));
+    const Code code =
+        code_of<kPrecision>(context_of<kPrecision>(predictions + i, levels + i, row_level),
+                            load_words(patterns + 2 * (first + i)));
     hn::Store(code.index, kI, entries + i);
     hn::Store(code.tail, kI, tails + i);
     hn::Store(code.spare, kI, spares + i);
@@ -242,16 +244,16 @@ HWY_INLINE void encode_group(const RowForecast& row, size_t first, Lanes lanes,
   coder.next_word = next_word;
 }
 
-template <Half kHalf>
+template <Precision kPrecision>
 HWY_FLATTEN void encode(const RowForecast& row, const uint8_t* patterns, RangeEncoder& coder) {
   const int32_t* const by_symbol = frequency_tables().by_symbol.data();
   size_t first = row.width / kLanes * kLanes;
   if (first != row.width)
-    encode_group<kHalf>(row, first, row.width - first, patterns, by_symbol, coder);
+    encode_group<kPrecision>(row, first, row.width - first, patterns, by_symbol, coder);
   while (first != 0) {
     first -= kLanes;
-    encode_group<kHalf>(row, first, std::integral_constant<size_t, kLanes>(), patterns, by_symbol,
-                        coder);
+    encode_group<kPrecision>(row, first, std::integral_constant<size_t, kLanes>(), patterns,
+                             by_symbol, coder);
   }
 }
 
@@ -263,20 +265,22 @@ HWY_INLINE void for_each_vector_down(Lanes lanes, const Step& step) {
 }
 
 // The value whose bucket is known, from the low 16 bits of the state, which gives up those it used.
-template <Half kHalf>
+template <Precision kPrecision>
 HWY_INLINE Ints take_tail(Ints symbol, Ints predicted_bucket, Ints field, Ints& state) {
-  constexpr int kBits = mantissa_bits(kHalf);
+  constexpr int kBits = mantissa_bits(kPrecision);
   constexpr hn::Repartition<uint16_t, decltype(kI)> kHalves;
   const Ints bucket = hn::Add(predicted_bucket, symbol);
   const Ints sign = hn::BroadcastSignBit(bucket);
   const Ints magnitude =
       hn::BitCast(kI, hn::OddEven(hn::BitCast(kHalves, hn::ShiftLeft<16>(hn::Xor(bucket, sign))),
                                   hn::BitCast(kHalves, state)));
-  // Without its low byte the magnitude converts exactly, and the exponent is its bit length.
+  // A magnitude that converts exactly has its bit length as its exponent. That of an FP8 does, and
+  // that of a wider float does without its low byte, which has no spare bits.
+  constexpr int kDropped = kBits < 7 ? 0 : 8;
   const Ints exponent =
-      hn::ShiftRight<23>(hn::BitCast(kI, hn::ConvertTo(kF, hn::ShiftRight<8>(magnitude))));
-  const Ints spare =
-      hn::Max(hn::Sub(exponent, all(127 - 8 + kBits)), hn::Max(hn::Neg(field), hn::Zero(kI)));
+      hn::ShiftRight<23>(hn::BitCast(kI, hn::ConvertTo(kF, hn::ShiftRight<kDropped>(magnitude))));
+  const Ints spare = hn::Max(hn::Sub(exponent, all(127 - kDropped + kBits)),
+                             hn::Max(hn::Neg(field), hn::Zero(kI)));
   const Ints size =
       hn::Add(hn::ShiftLeft<kBits>(hn::Add(field, spare)), shift_down(magnitude, spare));
   const Mask escapes = hn::Eq(symbol, all(kEscape));
@@ -287,7 +291,7 @@ HWY_INLINE Ints take_tail(Ints symbol, Ints predicted_bucket, Ints field, Ints& 
 }
 
 // Far from the start of the words no group can run out of them, and kNearStart is false.
-template <Half kHalf, bool kNearStart, class Lanes>
+template <Precision kPrecision, bool kNearStart, class Lanes>
 HWY_INLINE void decode_group(const RowForecast& row, size_t first, Lanes lanes, RangeDecoder& coder,
                              const int32_t* by_slot, uint8_t* patterns) {
   auto* const states = reinterpret_cast<int32_t*>(coder.states.data());
@@ -300,7 +304,7 @@ HWY_INLINE void decode_group(const RowForecast& row, size_t first, Lanes lanes, 
   alignas(64) int32_t buckets[kLanes];
   alignas(64) int32_t fields[kLanes];
   for_each_vector_down(lanes, [&](size_t i) HWY_ATTR {
-    const Context context = context_of<kHalf>(predictions + i, levels + i, row_level);
+    const Context context = context_of<kPrecision>(predictions + i, levels + i, row_level);
     hn::Store(hn::OrAnd(context.table, hn::Load(kI, states + i), all(kSlotCount - 1)), kI,
               entries + i);
     hn::Store(context.bucket, kI, buckets + i);
@@ -321,8 +325,8 @@ HWY_INLINE void decode_group(const RowForecast& row, size_t first, Lanes lanes, 
   for_each_vector_down(lanes, [&](size_t i) HWY_ATTR {
     Ints state = hn::Load(kI, states + i);
     const Ints pattern =
-        take_tail<kHalf>(hn::ShiftRight<24>(hn::Load(kI, entries + i)), hn::Load(kI, buckets + i),
-                         hn::Load(kI, fields + i), state);
+        take_tail<kPrecision>(hn::ShiftRight<24>(hn::Load(kI, entries + i)),
+                              hn::Load(kI, buckets + i), hn::Load(kI, fields + i), state);
     hn::Store(state, kI, states + i);
     store_words(pattern, patterns + 2 * (first + i));
   });
@@ -330,26 +334,31 @@ HWY_INLINE void decode_group(const RowForecast& row, size_t first, Lanes lanes, 
   coder.words_left = words_left;
 }
 
-template <Half kHalf>
+template <Precision kPrecision>
 HWY_FLATTEN void decode(const RowForecast& row, RangeDecoder& coder, uint8_t* patterns) {
   const int32_t* const by_slot = frequency_tables().by_slot.data();
   for (size_t first = 0; first < row.width; first += kLanes) {
     if (row.width - first >= kLanes && coder.words_left >= static_cast<ptrdiff_t>(2 * kLanes)) {
-      decode_group<kHalf, false>(row, first, std::integral_constant<size_t, kLanes>(), coder,
-                                 by_slot, patterns);
+      decode_group<kPrecision, false>(row, first, std::integral_constant<size_t, kLanes>(), coder,
+                                      by_slot, patterns);
     } else {
-      decode_group<kHalf, true>(row, first, std::min(kLanes, row.width - first), coder, by_slot,
-                                patterns);
+      decode_group<kPrecision, true>(row, first, std::min(kLanes, row.width - first), coder,
+                                     by_slot, patterns);
     }
   }
 }
 
+// Both tables are in the order of Precision.
 void encode_row(const RowForecast& row, const uint8_t* patterns, RangeEncoder& coder) noexcept {
-  (row.half == Half::kF16 ? encode<Half::kF16> : encode<Half::kBf16>)(row, patterns, coder);
+  static constexpr std::array kEncoders{encode<Precision::kF16>, encode<Precision::kBf16>,
+                                        encode<Precision::kE4m3>, encode<Precision::kE5m2>};
+  kEncoders[static_cast<size_t>(row.precision)](row, patterns, coder);
 }
 
 void decode_row(const RowForecast& row, RangeDecoder& coder, uint8_t* patterns) noexcept {
-  (row.half == Half::kF16 ? decode<Half::kF16> : decode<Half::kBf16>)(row, coder, patterns);
+  static constexpr std::array kDecoders{decode<Precision::kF16>, decode<Precision::kBf16>,
+                                        decode<Precision::kE4m3>, decode<Precision::kE5m2>};
+  kDecoders[static_cast<size_t>(row.precision)](row, coder, patterns);
 }
 
 RangeKernels range_kernels() { return {.encode_row = encode_row, .decode_row = decode_row}; }

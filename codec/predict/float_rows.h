@@ -4,13 +4,11 @@
 
 namespace kvtrie {
 
-// Whether floats can be rounded to its type. To fewer than 8 bits that would do more harm than any
-// lossy setting allows.
-inline bool takes_floats(PlaneShape plane) {
-  return plane.predictable() && (!is_quantised(plane.type) || plane.type == ElementType::kQ8);
-}
+// Returns whether floats can be rounded to the plane's type. Rounding to a coarse type would do
+// more harm than any lossy setting allows.
+inline bool takes_floats(PlaneShape plane) { return plane.predictable() && !is_coarse(plane.type); }
 
-// Between a row of such a plane and its values (spec, "Synthesis").
+// This class converts between a row of such a plane and its values (spec, "Synthesis").
 class FloatRows {
  public:
   explicit FloatRows(const Kernels& kernels) : kernels_(kernels) {}

@@ -40,7 +40,7 @@ RowForecast Forecaster::forecast(size_t row) {
          .reference_weight = static_cast<float>(model_->reference_weights[row]) / kUnitWeight},
         predictions_.data());
   }
-  RowForecast result{.half = plane_->value_half(),
+  RowForecast result{.precision = plane_->precision(),
                      .width = width,
                      .predictions = predictions_.data(),
                      .levels = levels_.data(),
@@ -48,10 +48,11 @@ RowForecast Forecaster::forecast(size_t row) {
   if (const GroupScale* const groups = plane_->groups(row)) {
     kernels_->loops.forecast_codes(groups, width, levels_.data(), result.row_level,
                                    predictions_.data(), code_levels_.data());
-    result.half = Half::kF16;
     result.levels = code_levels_.data();
     result.row_level = 0;
   }
+  if (is_fp8(plane_->shape().type))
+    kernels_->loops.add_half_step(result.precision, width, predictions_.data());
   return result;
 }
 

@@ -31,17 +31,19 @@ RowForecast NearCopyForecaster::forecast(size_t row) {
   int32_t* const levels = levels_.data();
   const int32_t row_level = model_->row_levels[row];  // NOLINT(*-signed-char-misuse)
   base_->widen_row(row, predictions);
-  Half half = plane_->value_half();
+  const Precision precision = plane_->precision();
   if (const GroupScale* const groups = plane_->groups(row)) {
     kernels_->loops.forecast_codes(groups, width, channel_levels_.data(), row_level, predictions,
                                    levels);
-    half = Half::kF16;
   } else {
     for (size_t c = 0; c < width; ++c) levels[c] = channel_levels_[c] + row_level;
   }
-  kernels_->loops.allow_for_rounding(half, width, predictions, levels);
-  return {
-      .half = half, .width = width, .predictions = predictions, .levels = levels, .row_level = 0};
+  kernels_->loops.allow_for_rounding(precision, width, predictions, levels);
+  return {.precision = precision,
+          .width = width,
+          .predictions = predictions,
+          .levels = levels,
+          .row_level = 0};
 }
 
 void flip_leftovers(ByteSpan row, const uint8_t* base_row, Spread leftover) {

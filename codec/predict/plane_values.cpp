@@ -74,11 +74,11 @@ void PlaneValues::reset(PlaneShape shape, size_t rows, const Kernels& kernels) {
   const size_t count = rows * width_;
   own_patterns_ = own_values_ = {};
   groups_ = {};
-  if (is_quantised(shape.type)) {
+  if (is_quantised(shape.type) || is_fp8(shape.type)) {
     const std::span<uint16_t> both = half_scratch_.take(2 * count);
     own_patterns_ = both.first(count);
     own_values_ = both.last(count);
-    groups_ = group_scratch_.take(count / kGroupValues);
+    if (is_quantised(shape.type)) groups_ = group_scratch_.take(count / kGroupValues);
   } else if (shape.type == ElementType::kF32) {
     own_patterns_ = own_values_ = half_scratch_.take(count);
   }
@@ -92,6 +92,7 @@ void PlaneValues::point_at(const uint8_t* plane) {
 
 void PlaneValues::load_plane(const uint8_t* plane) {
   point_at(plane);
+  if (is_fp8(shape_.type)) return split_fp8(0, rows_);
   if (shape_.type == ElementType::kF32) {
     uint16_t* const highs = own_patterns_.data();
     for (size_t i = 0; i < rows_ * width_; ++i) highs[i] = load<uint16_t>(plane + 4 * i + 2);
@@ -130,6 +131,10 @@ void PlaneValues::end_row(size_t row) {
   if (own_patterns_.empty()) return;
   const uint16_t* const patterns = &own_patterns_[row * width_];
   uint8_t* const bytes = output_ + row * shape_.row_bytes;
+  if (is_fp8(shape_.type)) {
+    kernels_->loops.join_fp8(patterns, width_, bytes);
+    return split_fp8(row, 1);
+  }
   if (groups_.empty()) {
     for (size_t c = 0, width = width_; c < width; ++c) store(patterns[c], bytes + 4 * c + 2);
     return;
@@ -153,7 +158,7 @@ const GroupScale* PlaneValues::groups(size_t row) const {
 
 void PlaneValues::widen_row(size_t row, float* values) const {
   if (groups_.empty())
-    return kernels_->predictor.widen_for_fit(value_half(), patterns(row), width_, values);
+    return kernels_->predictor.widen_for_fit(value_half(), this->values(row), width_, values);
   for (size_t first = 0; first < width_; first += kGroupValues) {
     const GroupScale group = groups(row)[first / kGroupValues];
     const uint16_t* const codes = &own_patterns_[row * width_ + first];
@@ -164,6 +169,11 @@ void PlaneValues::widen_row(size_t row, float* values) const {
 void PlaneValues::dequantise(size_t row) {
   kernels_->loops.dequantise(groups(row), width_, &own_patterns_[row * width_],
                              &own_values_[row * width_]);
+}
+
+void PlaneValues::split_fp8(size_t first_row, size_t count) {
+  kernels_->loops.split_fp8(precision(), row_bytes(first_row), count * width_,
+                            &own_patterns_[first_row * width_], &own_values_[first_row * width_]);
 }
 
 Spread leftover_spread(ElementType type) {

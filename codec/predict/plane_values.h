@@ -8,12 +8,13 @@
 
 namespace kvtrie {
 
-// The predictor and the range coder know only 16-bit floats. This class presents a plane of any
-// predictable type to them in that form (spec, "Prediction" and "Quantised planes"):
+// The predictor and the range coder know only 16-bit patterns. This class presents a plane of any
+// predictable type to them in that form (spec, "Prediction" and the two sections after it):
 //
 //   type        patterns, which are range-coded   values, which predict   left for the streams
 //   f16, bf16   the row                           the row                 nothing
 //   f32         the high halves                   the high halves         the low halves
+//   FP8         the bytes, with the sign moved    the numbers, as bf16    nothing
 //   quantised   the codes                         dequantised, as bf16    the scales
 class PlaneValues {
  public:
@@ -33,18 +34,20 @@ class PlaneValues {
   PlaneShape shape() const { return shape_; }
   size_t rows() const { return rows_; }
   size_t width() const { return width_; }
+  Precision precision() const { return precision_of(shape_.type); }
   Half value_half() const { return shape_.type == ElementType::kF16 ? Half::kF16 : Half::kBf16; }
   const uint8_t* row_bytes(size_t row) const { return plane_ + row * shape_.row_bytes; }
   const uint8_t* patterns(size_t row) const { return patterns_ + 2 * row * width_; }
   const uint8_t* values(size_t row) const { return values_ + 2 * row * width_; }
-  // As floats, with 0 for one that is huge or not finite.
+  // Gives the row as floats, with 0 for a value that is huge or not finite.
   void widen_row(size_t row, float* values) const;
-  // Null unless the plane is quantised.
+  // Returns null unless the plane is quantised.
   const GroupScale* groups(size_t row) const;
 
  private:
   void point_at(const uint8_t* plane);
   void dequantise(size_t row);
+  void split_fp8(size_t first_row, size_t count);
 
   const Kernels* kernels_ = nullptr;
   PlaneShape shape_;

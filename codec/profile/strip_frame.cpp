@@ -120,6 +120,10 @@ void StripFrame::for_each_code(Patch patch, const Visit& visit) const {
 }
 
 void StripFrame::widen(Patch patch, const uint16_t* patterns, float* values) const {
+  if (is_fp8(plane_->shape().type)) {
+    return kernels_->loops.widen_fp8(plane_->precision(), patterns, patch.slots * strip_width_,
+                                     values);
+  }
   if (code_scales_.empty()) {
     return kernels_->predictor.widen_for_fit(plane_->value_half(),
                                              reinterpret_cast<const uint8_t*>(patterns),
@@ -162,7 +166,7 @@ RowForecast StripFrame::forecast(Patch patch, float* predictions, const int32_t*
   const size_t width = strip_width_;
   levels_.resize(patch.slots * width);
   int32_t* const sums = levels_.data();
-  const RowForecast result{.half = code_scales_.empty() ? plane_->value_half() : Half::kF16,
+  const RowForecast result{.precision = plane_->precision(),
                            .width = levels_.size(),
                            .predictions = predictions,
                            .levels = sums,
@@ -176,10 +180,12 @@ RowForecast StripFrame::forecast(Patch patch, float* predictions, const int32_t*
     return result;
   }
   // The range coder rounds a prediction's size down, and the engine rounded to the nearest.
-  const bool is_half = code_scales_.empty() && plane_->shape().type != ElementType::kF32;
-  const uint32_t half_step = is_half ? 1U << (22 - mantissa_bits(result.half)) : 0;
+  const ElementType type = plane_->shape().type;
+  const bool is_half = type == ElementType::kF16 || type == ElementType::kBf16;
+  const uint32_t half_step = is_half ? 1U << (22 - mantissa_bits(result.precision)) : 0;
   kernels_->strip.forecast(levels, row_levels + patch.first_slot, half_step,
                            {.slots = patch.slots, .width = width}, predictions, sums);
+  if (is_fp8(type)) kernels_->loops.add_half_step(result.precision, result.width, predictions);
   if (!code_scales_.empty()) {
     for_each_code(
         patch, [=](size_t i, const CodeScale& scale) { scale.restate(predictions[i], sums[i]); });

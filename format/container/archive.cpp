@@ -53,11 +53,14 @@ Commit Archive::last_whole_commit() const {
       if (commit.end == header.end()) last = commit;
     });
   });
+  // A commit record does not say which features it needs, so none is held against its sessions.
+  last.features = kKnownFeatures;
   return last;
 }
 
 void Archive::reset() {
   end_ = commit_.end;
+  features_ = commit_.features;
   index_ = Index(file_.get(), commit_.index_root, commit_.end);
   segments_.clear();
 }
@@ -222,6 +225,8 @@ Session Archive::read_session(const SessionEntry& entry) {
   Scratch<uint8_t> scratch;
   Session session = decode_session(session_payload(entry, scratch));
   if (session.info.name != entry.name) fail(ErrorKind::kCorrupt, "its record has another name");
+  if ((features_of(session) & ~features_) != 0)
+    fail(ErrorKind::kCorrupt, "it has an element type whose feature the archive does not declare");
   check_session_limit(session.info);
   return session;
 }

@@ -95,6 +95,7 @@ class Archive {
   Slots slots_;
   Commit commit_;
   std::atomic<uint64_t> end_ = 0;
+  Features features_ = 0;  // A writer's include those of its uncommitted sessions.
   Index index_;
   std::mutex index_mutex_;
   // A writer cannot rebuild the index beneath its own changes.

@@ -163,6 +163,7 @@ void ArchiveWriter::put_session(const Session& session) {
   if (find_session(session.info.name)) remove_session(session.info.name);
   append(RecordKind::kSession, session_key(session.info.name), payload);
   ++pending_.sessions;
+  features_ |= features_of(session);
   if (use.count != 0) put_use(session.info.name, use);
 }
 
@@ -199,6 +200,7 @@ void ArchiveWriter::commit() {
   if (end_ != commit_.end || index_.has_changes()) {
     pending_.index_root = flush_index();
     pending_.end = end_ + kRecordHeaderBytes + kCommitBytes;
+    pending_.features = features_;
     ++pending_.sequence;
     Bytes payload;
     ByteWriter out(payload);

@@ -12,7 +12,7 @@ constexpr std::array<uint8_t, 8> kMagic{0x89, 'K', 'V', 'T', 'R', 'I', 'E', '\n'
 constexpr size_t kSlotBytes = kMagic.size() + 8 + kCommitBytes + 8;
 using SlotBytes = std::array<uint8_t, kSlotBytes>;
 
-// Zeros where the file ends.
+// Returns the slot's bytes, with zeros for any that lie past the end of the file.
 SlotBytes slot_bytes(const Source& file, size_t slot) {
   SlotBytes bytes{};
   const uint64_t offset = slot * kSectorBytes;
@@ -31,16 +31,17 @@ std::optional<Commit> read_slot(const File& file, size_t slot) {
   ByteReader in(bytes, "a commit slot");
   in.bytes(kMagic.size());
   const uint32_t version = in.u32();
-  const uint32_t features = in.u32();
-  const Commit commit = read_commit(in);
+  const Features features = in.u32();
+  Commit commit = read_commit(in);
+  commit.features = features;
   if (!has_magic(bytes) || !checksum_matches(ByteView(bytes).first(kSlotBytes - 8), 0, in.u64())) {
     return std::nullopt;
   }
-  if (version != kFormatVersion || features != 0) {
-    fail(
-        ErrorKind::kUnsupported,
-        "{} has format version {} and features {:#x}, and this kvtrie reads version {}; upgrade it",
-        file.path().string(), version, features, kFormatVersion);
+  if (version != kFormatVersion || (features & ~kKnownFeatures) != 0) {
+    fail(ErrorKind::kUnsupported,
+         "{} has format version {} and features {:#x}, and this kvtrie reads version {} with "
+         "features {:#x}; upgrade it",
+         file.path().string(), version, features, kFormatVersion, kKnownFeatures);
   }
   if (commit.end < kFirstRecordOffset || commit.index_root >= commit.end) return std::nullopt;
   return commit;
@@ -81,7 +82,7 @@ void write_slot(Sink& file, size_t slot, const Commit& commit) {
   ByteWriter out(bytes);
   out.bytes(kMagic);
   out.u32(kFormatVersion);
-  out.u32(0);
+  out.u32(commit.features);
   write_commit(commit, out);
   out.u64(checksum_of(bytes));
   file.write(slot * kSectorBytes, bytes);

@@ -6,6 +6,7 @@
 #include "codec/byte_reader.h"
 #include "codec/byte_writer.h"
 #include "format/os/file.h"
+#include "format/records/features.h"
 
 namespace kvtrie {
 
@@ -15,7 +16,7 @@ constexpr uint32_t kFormatVersion = 1;
 constexpr uint64_t kSectorBytes = 4096;
 constexpr uint64_t kFirstRecordOffset = 2 * kSectorBytes;
 
-// A state of the archive.
+// A commit is one state of the archive.
 struct Commit {
   uint64_t sequence = 0;
   uint64_t end = kFirstRecordOffset;  // of the last record
@@ -24,6 +25,8 @@ struct Commit {
   // counts.
   uint64_t sessions = 0;
   uint64_t removals = 0;
+  // The slots hold these, and a commit record does not.
+  Features features = 0;
 
   bool operator==(const Commit&) const = default;
 };
@@ -32,7 +35,7 @@ constexpr size_t kCommitBytes = 40;
 Commit read_commit(ByteReader& in);
 void write_commit(const Commit& commit, ByteWriter& out);
 
-// What each slot says; empty if it is damaged.
+// This holds what each slot says, or nothing for a slot that is damaged.
 using Slots = std::array<std::optional<Commit>, 2>;
 
 // Throws if the file is no archive, or is one of a later format.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "format/records/features.h"
 #include "format/records/limits.h"
 
 namespace kvtrie {
@@ -97,7 +98,7 @@ Section read_section(ByteReader& in, Budget& budget) {
   section.sliding = in.bounded(true, "sliding flag");
   section.planes.resize(take_count(in, budget.extents, "plane count"));
   for (Plane& plane : section.planes) {
-    plane.shape.type = in.bounded(kLastElementType, "element type");
+    plane.shape.type = read_element_type(in, "element type");
     plane.shape.row_bytes = in.bounded(kMaxRowBytes, "row size");
     plane.role = in.bounded(PlaneRole::kValue, "role");
     const Arrangement arrangement = in.bounded(Arrangement::kByHead, "arrangement");
@@ -219,7 +220,7 @@ CacheLayout read_layout(ByteReader& in, uint64_t size_bytes, bool has_tokens) {
   for (Array& array : layout.arrays) {
     array.offset = in.bounded(kMaxSourceBytes, "offset");
     array.size_bytes = in.bounded(kMaxSourceBytes, "array size");
-    array.type = in.bounded(kLastElementType, "element type");
+    array.type = read_element_type(in, "element type");
   }
   return layout;
 }

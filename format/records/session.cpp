@@ -6,6 +6,7 @@
 #include <ranges>
 
 #include "codec/entropy/packed_bytes.h"
+#include "format/records/features.h"
 #include "format/records/limits.h"
 
 namespace kvtrie {
@@ -108,10 +109,10 @@ void read_tokens_only(ByteReader& in, Session& session) {
   const CacheLayout& layout = session.layout;
   if (layout.sections.size() != 1 || !layout.tables.empty() || !layout.arrays.empty())
     in.corrupt("its layout has more than tokens");
-  session.recipe = {.keys = in.bounded(kLastElementType, "type of K"),
-                    .values = in.bounded(kLastElementType, "type of V"),
+  session.recipe = {.keys = read_element_type(in, "type of K"),
+                    .values = read_element_type(in, "type of V"),
                     .transposed = in.bounded(true, "transposed flag")};
-  if (std::min(session.recipe.keys, session.recipe.values) < ElementType::kF32)
+  if (!is_numeric(session.recipe.keys) || !is_numeric(session.recipe.values))
     in.corrupt("no cache has its types");
   if (!session.info.has_tokens_in_trie())
     session.token_code = read_bytes(in, kMaxSessionBodyBytes, "code");

@@ -11,7 +11,7 @@ from .records import RecordKind, read_record
 from .rules import Rejected, Rule, require
 from .segments import Segment, read_segment
 from .sessions import Session, read_session
-from .slots import read_state
+from .slots import FP8_FEATURE, read_state
 
 
 class Archive:
@@ -30,6 +30,7 @@ class Archive:
             raise Rejected(Rule.SLOTS_DAMAGED)
         require(len(file) >= commit.end, Rule.FILE_SHORT)
         meet("end", "of the file" if len(file) == commit.end else "before other bytes")
+        self.features = commit.features
         self.file = file[: commit.end]
         if salvage:
             self.index, lost, self.doubtful_before = rebuild(self.file, commit)
@@ -67,6 +68,8 @@ class Archive:
     def session(self, key: int) -> Session:
         session = read_session(self.payload(RecordKind.SESSION, key))
         require(h128(session.name) == key, Rule.SESSION_KEY)
+        if any(kind.fp8 for kind in session.types()):
+            require(self.features & FP8_FEATURE != 0, Rule.FEATURE_MISSING)
         value = Cursor(self.index[Table.SESSIONS, key])
         value.v()
         require(self.salvaged or value.rest() == session.name, Rule.INDEX_NAME)

@@ -1,4 +1,4 @@
-"""format.md, "Element types" and "Quantised planes": from a row's bytes to numbers, and back.
+"""format.md, "Element types", "Quantised planes" and "FP8 planes": bytes to numbers, and back.
 
 Rows come as arrays of bytes, with a row along the last axis.
 """
@@ -22,6 +22,10 @@ class ElementType(NamedTuple):
         return self.code_bits > 0
 
     @property
+    def fp8(self) -> bool:
+        return self.id in (11, 12)
+
+    @property
     def middle(self) -> int:
         return {4: 8, 5: 16, 8: 0}[self.code_bits]
 
@@ -43,8 +47,10 @@ TYPES: tuple[ElementType, ...] = (
     ElementType(8, "q5_0", 22, 2, 5),
     ElementType(9, "q5_1", 24, 4, 5),
     ElementType(10, "iq4_nl", 18, 2, 4),
+    ElementType(11, "f8_e4m3", 1),
+    ElementType(12, "f8_e5m2", 1),
 )
-BYTES, I32, F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, IQ4_NL = TYPES
+BYTES, I32, F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, IQ4_NL, F8_E4M3, F8_E5M2 = TYPES
 # What the lossy and model codecs can round to.
 STORABLE = (F32, F16, BF16, Q8_0)
 
@@ -123,6 +129,8 @@ def assemble(kind: ElementType, leftover: Bytes, patterns: Integers) -> Bytes:
         if kind.code_bits == 5:
             fifths = np.packbits(numbers >> 4, -1, bitorder="little")
             coded = np.concatenate([fifths, coded], -1)
+    elif kind.fp8:
+        coded = split((patterns >> 8 & 0x80 | patterns & 0x7F).astype(np.uint8), 1)
     else:
         coded = split(np.ascontiguousarray(patterns, "<u2").view(np.uint8), 2)
     if kind.leftover:
@@ -130,7 +138,20 @@ def assemble(kind: ElementType, leftover: Bytes, patterns: Integers) -> Bytes:
     return join(coded)
 
 
+def fp8_values(kind: ElementType, rows: Bytes) -> Floats:
+    """A byte that is not finite counts as 0."""
+    bits = integers(rows)
+    if kind == F8_E5M2:
+        numbers = floats((bits << 8).astype("<u2").view("<f2"))
+        return floats(np.where(np.isfinite(numbers), numbers, 0))
+    exponent, mantissa = bits >> 3 & 15, bits & 7
+    sizes = np.where(exponent == 0, mantissa * 2.0**-9, (1 + mantissa / 8) * 2.0 ** (exponent - 7))
+    return floats(np.where(bits & 0x7F == 0x7F, 0, np.where(bits < 0x80, sizes, -sizes)))
+
+
 def uncut(kind: ElementType, rows: Bytes) -> Floats:
+    if kind.fp8:
+        return fp8_values(kind, rows)
     if kind.quantised:
         d, o = scales(kind, leftovers(kind, rows))
         return d * floats(codes(kind, rows)) + o

@@ -1,12 +1,12 @@
-"""format.md, "Prediction", and the restating of "Quantised planes"."""
+"""format.md, "Prediction", and what "Quantised planes" and "FP8 planes" do to a prediction."""
 
 import numpy as np
 
 from . import streams as stream
-from .arrays import Bytes, Floats, Integers, bits_of, floats, power_of_two
+from .arrays import Bytes, Floats, Integers, bits_of, exponent_field, floats, power_of_two
 from .census import meet
-from .elements import Shape, assemble, inverse, scales, values
-from .range_coder import RangeCoder
+from .elements import ElementType, Shape, assemble, inverse, scales, values
+from .range_coder import RangeCoder, precision
 from .rules import Rule, require
 from .streams import Streams
 
@@ -16,6 +16,12 @@ COPY = -128
 def restate(p: Floats, level: Integers, d: Floats, o: Floats) -> tuple[Floats, Integers]:
     p = ((p - o) * inverse(d) + np.float32(0.5)) * np.float32(2**-24)
     return p, np.minimum(level - (((bits_of(np.abs(d)) + 0x170000) >> 21) - 508), 28) - 96
+
+
+def add_half_step(kind: ElementType, p: Floats) -> Floats:
+    m, _, finest = precision(kind)
+    half = power_of_two(np.maximum(exponent_field(p) - 127 - m, finest) - 1)
+    return floats(np.where(p < 0, p - half, p + half))
 
 
 def read_reference_rows(streams: Streams, rows: int) -> list[int]:
@@ -56,6 +62,8 @@ def predicted_plane(
             p = (m + a * (x - m)) + b * (y - m)
         if kind.quantised:
             p, level = restate(p, level, *scales(kind, leftover))
+        if kind.fp8:
+            p = add_half_step(kind, p)
         patterns = coder.row(kind, p, level)
         plane[r], seen[r] = assemble(kind, leftover, patterns), values(kind, leftover, patterns)
     return plane

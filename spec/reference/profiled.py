@@ -17,7 +17,7 @@ from .arrays import (
 )
 from .census import meet
 from .elements import BF16, F16, ElementType, Shape, assemble, decoded_values, full_values, scales
-from .prediction import restate
+from .prediction import add_half_step, restate
 from .predictors import PlanePredictor
 from .range_coder import RangeCoder, precision
 from .rules import Rule, require
@@ -126,6 +126,8 @@ def profiled_plane(
             if kind.quantised:
                 d, o = scales(kind, leftover[batch])
                 p, level = restate(p, level, d[:, channels], o[:, channels])
+            elif kind.fp8:
+                p = add_half_step(kind, p)
             elif kind in (F16, BF16):
                 p = from_bits(bits_of(p) + 2 ** (22 - precision(kind).m))
             patterns[batch, channels] = coder.row(kind, p.ravel(), level.ravel()).reshape(p.shape)

@@ -10,7 +10,7 @@ import numpy as np
 from .arrays import Floats, Integers, exponent_field, floats, integers, power_of_two
 from .census import meet
 from .conventions import Cursor
-from .elements import BF16, F32, ElementType
+from .elements import BF16, F8_E4M3, F8_E5M2, F32, ElementType
 from .rules import Rule, require
 
 ESCAPE = -32
@@ -23,6 +23,10 @@ class Precision(NamedTuple):
 
 
 def precision(kind: ElementType) -> Precision:
+    if kind == F8_E4M3:
+        return Precision(3, 7, -9)
+    if kind == F8_E5M2:
+        return Precision(2, 15, -16)
     return Precision(7, 127, -40) if kind in (BF16, F32) else Precision(10, 15, -24)
 
 

@@ -25,8 +25,8 @@ class Rule(Enum):
     ENUMERATION = "enumeration MUST have a listed value"
 
     # Commit slots
-    SLOT_VERSION = "another version or any feature bit, the archive MUST be refused"
-    SLOT_FEATURE = "any feature bit, the archive MUST be refused"
+    SLOT_VERSION = "another version or a feature bit that is not listed, the archive MUST"
+    SLOT_FEATURE = "a feature bit that is not listed, the archive MUST be refused"
     SLOTS_DAMAGED = "If both slots are damaged"
     FILE_SHORT = "the file is shorter than `end`"
 
@@ -80,6 +80,7 @@ class Rule(Enum):
     LAYER = "the layer below 2^32"
     OFFSET = "an offset is at most 2^46"
     RUNS_COVER = "The runs MUST cover each cell once, and none may be empty"
+    FEATURE_MISSING = "the archive's state MUST have feature bit 0"
     ROW_SIZE = "A row's size MUST be a positive multiple of its type's unit"
     TRANSPOSED_QUANTISED = "a transposed plane, which MUST NOT be quantised"
     HEAD_PARTS = "a row MUST divide into that many equal parts of whole units"

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from .census import meet
 from .conventions import MIB, Cursor, Place
-from .elements import TYPES
+from .elements import ElementType
 from .identity import Model, read_model
-from .layouts import Layout, check_layout, read_layout
+from .layouts import Layout, check_layout, read_layout, read_type
 from .rules import Rule, require
 
 
@@ -43,6 +43,11 @@ class Session:
     spans: list[list[Span]]  # for each section
     chunks: list[list[Chunk]]  # for each array
     skeleton: bytes  # of a session of tokens: its coded tokens, if any
+    cache_types: tuple[ElementType, ...] = ()  # of a session of tokens: those of K and V
+
+    def types(self) -> set[ElementType]:
+        planes = {shape.type for section in self.layout.sections for shape in section.shapes}
+        return planes | {array.type for array in self.layout.arrays} | set(self.cache_types)
 
 
 def read_pieces(
@@ -76,16 +81,18 @@ def read_pieces(
     return spans, chunks
 
 
-def read_tokens_ending(body: Cursor, layout: Layout, codec: Codec) -> bytes:
-    """What a session of tokens has in place of a skeleton. Returns its coded tokens."""
+def read_tokens_ending(
+    body: Cursor, layout: Layout, codec: Codec
+) -> tuple[bytes, tuple[ElementType, ...]]:
+    """What a session of tokens has in place of a skeleton: its coded tokens, and its types."""
     only_tokens = len(layout.sections) == 1 and not layout.tables and not layout.arrays
     require(only_tokens, Rule.TOKENS_LAYOUT)
-    for _ in "KV":
-        require(body.one_of(len(TYPES)) >= 2, Rule.TOKENS_TYPES)
+    types = tuple(read_type(body) for _ in "KV")
+    require(all(kind.id >= 2 for kind in types), Rule.TOKENS_TYPES)
     body.flag()
     code = body.take(body.v()) if codec == Codec.CODED_TOKENS else b""
     body.end()
-    return code
+    return code, types
 
 
 def read_session(payload: bytes) -> Session:
@@ -122,7 +129,8 @@ def read_session(payload: bytes) -> Session:
     check_layout(layout, size, tokens)
     spans, chunks = read_pieces(body, layout, codec)
     meet("surprisals", bool(body.text(tokens or 0, Rule.SURPRISALS)))
-    skeleton = read_tokens_ending(body, layout, codec) if codec >= Codec.TOKENS else body.rest()
+    of_tokens = codec >= Codec.TOKENS
+    skeleton, types = read_tokens_ending(body, layout, codec) if of_tokens else (body.rest(), ())
     return Session(
-        name, codec, size, tokens, digest, model, labels, layout, spans, chunks, skeleton
+        name, codec, size, tokens, digest, model, labels, layout, spans, chunks, skeleton, types
     )

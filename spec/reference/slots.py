@@ -9,6 +9,8 @@ from .rules import Rule, require
 MAGIC = b"\x89KVTRIE\n"
 SLOTS = (0, 4096)
 FIRST_RECORD = 8192
+FP8_FEATURE = 1
+LISTED_FEATURES = FP8_FEATURE
 
 
 class Commit(NamedTuple):
@@ -17,10 +19,11 @@ class Commit(NamedTuple):
     index_root: int
     sessions: int
     removals: int
+    features: int = LISTED_FEATURES  # A slot has these, and a commit record has none.
 
 
 def read_commit(cursor: Cursor) -> Commit:
-    return Commit(*(cursor.u(64) for _ in Commit._fields))
+    return Commit(*(cursor.u(64) for _ in range(5)))
 
 
 def read_slot(slot: bytes) -> Commit | None:
@@ -29,8 +32,10 @@ def read_slot(slot: bytes) -> Commit | None:
         return None
     cursor = Cursor(slot[8:56])
     require(cursor.u(32) == 1, Rule.SLOT_VERSION)
-    require(cursor.u(32) == 0, Rule.SLOT_FEATURE)
-    commit = read_commit(cursor)
+    features = cursor.u(32)
+    require(features & ~LISTED_FEATURES == 0, Rule.SLOT_FEATURE)
+    meet("features", features)
+    commit = read_commit(cursor)._replace(features=features)
     return commit if commit.end >= FIRST_RECORD and commit.index_root < commit.end else None
 
 

@@ -53,7 +53,13 @@ TEST_CASE("the fastest coding gives back every pattern, and pairs only f16") {
 
 TEST_CASE("the range coder takes every pattern under any forecast, alike on every target") {
   std::mt19937_64 random(1);
-  for (const Half half : {Half::kF16, Half::kBf16}) {
+  for (const Precision precision :
+       {Precision::kF16, Precision::kBf16, Precision::kE4m3, Precision::kE5m2}) {
+    const auto value_of = [&](uint16_t pattern) {
+      if (precision == Precision::kF16) return widen(Half::kF16, pattern);
+      if (precision == Precision::kBf16) return widen(Half::kBf16, pattern);
+      return Fp8Format(precision).value(Fp8Format::byte_of(pattern));
+    };
     for (const int32_t level : {-352, -100, -60, -20, 0, 40, 127}) {
       std::vector<uint16_t> patterns(1 << 16);
       std::iota(patterns.begin(), patterns.end(), 0);
@@ -61,14 +67,14 @@ TEST_CASE("the range coder takes every pattern under any forecast, alike on ever
       std::vector<int32_t> levels;
       for (const uint16_t pattern : patterns) {
         const uint64_t bits = random();
-        const float near = widen(half, static_cast<uint16_t>(pattern + bits % 9 - 4));
+        const float near = value_of(static_cast<uint16_t>(pattern + bits % 9 - 4));
         predictions.push_back(bits >> 62 == 0
                                   ? std::bit_cast<float>(static_cast<uint32_t>(bits >> 8))
                               : bits >> 62 == 1 ? 0
                                                 : near);
         levels.push_back(level - static_cast<int32_t>(bits >> 50 & 7));
       }
-      const RowForecast row{.half = half,
+      const RowForecast row{.precision = precision,
                             .width = patterns.size(),
                             .predictions = predictions.data(),
                             .levels = levels.data(),

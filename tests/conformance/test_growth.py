@@ -5,9 +5,11 @@ from pathlib import Path
 import pytest
 from decoding import by_product, by_reference
 from generators.container import index_key
-from generators.draft import Draft, track
+from generators.draft import Draft, shape, track
 from generators.wire import counted, text, u, v
 from harness import ask, names, refused, run, write
+from reference.elements import F8_E4M3
+from reference.slots import FP8_FEATURE
 
 LATER = b"from a later version"
 
@@ -23,7 +25,7 @@ def draft():
 
 @pytest.mark.parametrize("slot", [0, 4096])
 @pytest.mark.parametrize(
-    "field", [{"version": u(32, 2)}, {"features": u(32, 1)}], ids=["version", "feature"]
+    "field", [{"version": u(32, 2)}, {"features": u(32, 2)}], ids=["version", "feature"]
 )
 def test_a_version_or_a_feature_in_either_slot_leaves_the_archive_untouched(draft, field, slot):
     draft.commit()
@@ -53,6 +55,18 @@ def test_a_new_value_costs_only_the_sessions_that_use_it(draft, enumeration):
     assert Path("x.kvt").read_bytes() == before
     run("repair", "x.kvt", "-o", "y.kvt")
     assert names("y.kvt") == ["more", "old"]
+
+
+def test_a_feature_is_read_from_the_newer_slot(draft):
+    """As after a crash between the two slots of the commit that first needs it."""
+    draft.commit()
+    draft.features = FP8_FEATURE
+    draft.session(track(draft.segment([shape(F8_E4M3)])), name=b"new")
+    draft.commit(slots=(4096,))
+    write("x.kvt", draft.finish())
+    assert by_product("x.kvt", "new") == by_reference("x.kvt")["new"]
+    run("pack", "x.kvt", "more")
+    assert by_reference("x.kvt").keys() == {"old", "new", "more"}
 
 
 def test_a_new_kind_of_record_lasts_until_compaction(draft):

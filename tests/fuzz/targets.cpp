@@ -39,7 +39,7 @@ bool accepted(const Work& work) try {
 
 std::vector<Slot> small_slots() {
   const Slot plain{.tokens = random_tokens(12, 1), .layers = 1, .width = 16};
-  std::vector<Slot> slots(7, plain);
+  std::vector<Slot> slots(8, plain);
   slots[1].tokens = branch_of(plain.tokens, 7, 9, 2);
   slots[1].transposed = true;
   slots[1].rotate_cells = 3;
@@ -53,6 +53,8 @@ std::vector<Slot> small_slots() {
   slots[5].has_values = false;
   slots[5].streams = 2;
   slots[6].tokens = {};
+  slots[7].type = ElementType::kF8E4m3;
+  slots[7].transposed = true;
   return slots;
 }
 
@@ -108,12 +110,15 @@ std::vector<Bytes> archive_seeds() {
   return seeds;
 }
 
+ElementType type_chosen_by(uint8_t byte) { return kElementTypes[byte % kElementTypes.size()]; }
+
 // The first four bytes choose the shape.
 struct FuzzedShape {
   explicit FuzzedShape(ByteView input) : rows(input[0] % 40U + 1) {
     for (const uint8_t byte : input.subspan(1, input[3] % 2 + 1)) {
-      const auto type = static_cast<ElementType>(byte % 11);
-      const uint32_t units = is_quantised(type) ? byte / 11U % 3 + 1 : (byte / 11U % 12 + 1) * 8;
+      const ElementType type = type_chosen_by(byte);
+      const auto size = static_cast<uint32_t>(byte / kElementTypes.size());
+      const uint32_t units = is_quantised(type) ? size % 3 + 1 : (size % 12 + 1) * 8;
       planes.push_back({.type = type, .row_bytes = units * traits(type).unit_bytes});
     }
   }
@@ -131,8 +136,9 @@ struct FuzzedShape {
 
 std::vector<Bytes> block_seeds() {
   std::vector<Bytes> seeds;
-  for (uint8_t type = 0; type < 11; ++type) {
-    const Bytes start{30, static_cast<uint8_t>(type + 99), 14, type};
+  for (uint8_t type = 0; type < kElementTypes.size(); ++type) {
+    const Bytes start{30, static_cast<uint8_t>(type + 9 * kElementTypes.size()),
+                      3 + kElementTypes.size(), type};
     const FuzzedShape shape(start);
     const Bytes base = shape.usual_content();
     Bytes content = base;
@@ -147,7 +153,8 @@ std::vector<Bytes> block_seeds() {
 // Two bytes that choose the shape, the size of a predictor, the predictor, and a block.
 std::vector<Bytes> profile_seeds() {
   std::vector<Bytes> seeds;
-  for (const ElementType type : kCacheTypes) {
+  for (const ElementType type : kElementTypes) {
+    if (!is_numeric(type)) continue;
     const auto id = static_cast<uint8_t>(type);
     const std::vector planes(2, plane_of(type, 32));
     const Predictor predictor = echo_predictor(2, 32, frame_of(32, static_cast<Turning>(id % 3)));
@@ -199,14 +206,16 @@ void check_block(const BlockShape& shape, ByteView input, const Against& against
   promise(decode(shape, encode(shape, content, against), against, all_kernels().back()) == content);
 }
 
-// K and V of 2 heads, 3 tokens and 16 channels, and a third tensor of 12 bytes.
+// Returns a file with K and V of 2 heads and 3 tokens, and a third tensor of 12 bytes. K has
+// `dtype`.
 Bytes safetensors_of(std::array<const char*, 3> names, const char* third_shape,
-                     const char* metadata) {
+                     const char* metadata, const char* dtype = "F16") {
+  const int channels = std::string_view(dtype) == "F16" ? 16 : 32;
   const std::string header = fmt::format(
-      R"({{"__metadata__":{{{}}},"{}":{{"dtype":"F16","shape":[1,2,3,16],"data_offsets":[0,192]}},)"
+      R"({{"__metadata__":{{{}}},"{}":{{"dtype":"{}","shape":[1,2,3,{}],"data_offsets":[0,192]}},)"
       R"("{}":{{"dtype":"F16","shape":[1,2,3,16],"data_offsets":[192,384]}},)"
       R"("{}":{{"dtype":"I32","shape":{},"data_offsets":[384,396]}}}})",
-      metadata, names[0], names[1], names[2], third_shape);
+      metadata, names[0], dtype, channels, names[1], names[2], third_shape);
   Bytes file;
   ByteWriter out(file);
   out.u64(header.size());
@@ -220,6 +229,7 @@ Bytes safetensors_of(std::array<const char*, 3> names, const char* third_shape,
 std::vector<Bytes> importer_seeds() {
   std::vector<Bytes> seeds{
       safetensors_of({"layers.0.keys", "layers.0.values", "tokens"}, "[3]", ""),
+      safetensors_of({"layers.0.keys", "layers.0.values", "tokens"}, "[3]", "", "F8_E5M2"),
       safetensors_of({"0.0", "0.1", "other"}, "[1,3]", R"("0.0":"","2.0":"KVCache")"),
       safetensors_of({"0.0", "0.1", "other"}, "[1,3]",
                      R"("0.0.0":"0","0.0.1":"3","0.0.2":"5","0.0.3":"2","2.0":"RotatingKVCache")")};
@@ -375,7 +385,7 @@ void fuzz_profile(ByteView input) {
     id = in.u8();
     predictor = read_predictor(in.bytes(in.bounded(input.size(), "size")), std::array{32U, 32U});
   });
-  const std::vector planes(2, plane_of(static_cast<ElementType>(id % 11), 32));
+  const std::vector planes(2, plane_of(type_chosen_by(id), 32));
   if (!sound || !planes[0].predictable()) return;
   check_block({.planes = planes, .rows = rows}, in.rest(),
               {.predictor = &predictor, .origin = {.position = id, .rotated = id < 128}});
@@ -388,7 +398,7 @@ void fuzz_lossy(ByteView input) {
     const uint8_t id = in.u8();
     const LoadedBasis basis(
         read_basis(in.bytes(in.bounded(input.size(), "size")), std::array{32U}));
-    const std::vector planes(1, plane_of(static_cast<ElementType>(id % 11), 32));
+    const std::vector planes(1, plane_of(type_chosen_by(id), 32));
     if (!takes_floats(planes[0])) return;
     const BlockShape shape{.planes = planes, .rows = rows};
     const Bytes usual = cache_like_rows(planes[0], rows, 1);

@@ -10,6 +10,7 @@ namespace kvtrie::test {
 constexpr std::array kCacheTypes{ElementType::kF32, ElementType::kF16, ElementType::kBf16,
                                  ElementType::kQ8,  ElementType::kQ40, ElementType::kQ41,
                                  ElementType::kQ50, ElementType::kQ51, ElementType::kIq4};
+constexpr std::array kFp8Types{ElementType::kF8E4m3, ElementType::kF8E5m2};
 
 // What a block is coded against, if it is the whole of its segment.
 struct Against {

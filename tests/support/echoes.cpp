@@ -9,7 +9,7 @@ PlaneShape plane_of(ElementType type, uint32_t width) {
 
 void disturb(ElementType type, ByteSpan rows, uint64_t seed) {
   const size_t unit = traits(type).unit_bytes;
-  const size_t first = is_quantised(type) ? unit - 16 : unit - 2;
+  const size_t first = is_quantised(type) ? unit - 16 : unit - std::min<size_t>(unit, 2);
   const size_t end = is_quantised(type) ? unit : first + 1;
   for (size_t at = 0; at < rows.size(); at += unit) {
     for (size_t i = first; i < end; ++i) rows[at + i] ^= next(seed) % 4 == 0 ? 1 : 0;

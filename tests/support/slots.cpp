@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "codec/precision.h"
 #include "format/records/digest.h"
 #include "format/records/row_io.h"
 #include "tests/support/bases.h"
@@ -25,6 +26,18 @@ uint16_t to_f16(float value) {
   const auto bits = std::bit_cast<uint32_t>(value);
   const uint32_t size = (bits & 0x7fffffff) >> 13;
   return static_cast<uint16_t>((bits >> 16 & 0x8000) | (size > 113 << 10 ? size - (112 << 10) : 0));
+}
+
+// Returns the nearest byte to a value that is well inside the format's range.
+uint8_t to_fp8(const Fp8Format& format, float value) {
+  const float size = value < 0 ? -value : value;
+  uint8_t byte = 0;
+  for (uint8_t step = 64; step != 0; step /= 2) {
+    const auto above = static_cast<uint8_t>(byte + step);
+    if (format.value(static_cast<uint8_t>(above - 1)) + format.value(above) < 2 * size)
+      byte = above;
+  }
+  return static_cast<uint8_t>(byte | (value < 0 ? 0x80 : 0));
 }
 
 void append_group(const ElementTraits& type, uint64_t& state, ByteWriter& out) {
@@ -52,7 +65,8 @@ void append_row(PlaneShape shape, uint64_t state, ByteWriter& out) {
     if (shape.type == ElementType::kBf16)
       out.u16(static_cast<uint16_t>(std::bit_cast<uint32_t>(value) >> 16));
     if (type.unit_bytes == 4) out.u32(std::bit_cast<uint32_t>(value));
-    if (type.unit_bytes == 1) out.u8(static_cast<uint8_t>(next(state) % 16));
+    if (is_fp8(shape.type)) out.u8(to_fp8(Fp8Format(precision_of(shape.type)), value));
+    if (shape.type == ElementType::kBytes) out.u8(static_cast<uint8_t>(next(state) % 16));
     if (is_quantised(shape.type)) append_group(type, state, out);
   }
 }

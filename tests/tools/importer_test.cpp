@@ -57,7 +57,7 @@ TEST_CASE("any mix of versions, types and sections is parsed") {
               .version = static_cast<uint32_t>(2 + random() % 3),
               .layers = static_cast<uint32_t>(1 + random() % 3),
               .width = 32,
-              .type = static_cast<ElementType>(2 + random() % 9),
+              .type = static_cast<ElementType>(2 + random() % 10),
               .has_values = random() % 4 != 0,
               .mrope = coin(),
               .packed_tokens = coin(),

@@ -12,9 +12,7 @@ uint32_t CacheFormat::restorable_tokens(SessionReader& /*reader*/, const Session
   if (wanted == session.info.tokens) return wanted;
   const CacheLayout& layout = session.layout;
   const auto begins_at_start = [](const Section& section) { return section.first_position == 0; };
-  const auto is_state = [](const Array& array) {
-    return array.type >= ElementType::kF32 && array.type <= ElementType::kBf16;
-  };
+  const auto is_state = [](const Array& array) { return is_float(array.type); };
   const bool rewinds = layout.sections.size() > 1 &&
                        std::ranges::all_of(layout.sections, begins_at_start) &&
                        std::ranges::none_of(layout.arrays, is_state);

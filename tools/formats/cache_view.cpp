@@ -49,8 +49,6 @@ std::map<uint32_t, uint32_t> code_bits_of(SessionReader& reader, const Session& 
   return bits;
 }
 
-bool is_float(ElementType type) { return type >= ElementType::kF32 && type <= ElementType::kBf16; }
-
 }  // namespace
 
 CacheView::CacheView(SessionReader& reader, Session session, const ModelIdentity& told)
@@ -149,7 +147,7 @@ void CacheView::add_tensors() {
               !is_float(rest[0].shape.type) || rest[1].shape != rest[0].shape ||
               plane.shape.row_bytes * 8 % (part.code_bits * rest[0].shape.width()) != 0 ||
               plane.shape.row_bytes * 8 % (part.code_bits * tensor.heads) != 0)
-            refuse(session_, "its K and V are not of f32, f16, bf16 or mlx's quantised types");
+            refuse(session_, "its K and V are not of f32, f16, bf16, FP8 or mlx's quantised types");
           tensor.channels = plane.shape.row_bytes * 8 / part.code_bits / tensor.heads;
         });
   }

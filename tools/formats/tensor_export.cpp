@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "tools/formats/gguf/weight_types.h"
 #include "tools/formats/tensors/hdf5_file.h"
 #include "tools/formats/tensors/safetensors.h"
 
@@ -19,7 +20,24 @@ std::string name_of(const ViewLayer& layer, const char* part) {
   return fmt::format("layers.{}.{}", layer.index, part);
 }
 
-// The number of tokens that the file is to have.
+// The programs that read HDF5 do not know FP8, so such values are written as f32, which is exact.
+ElementType exported_type(ElementType type, TensorFormat format) {
+  return format == TensorFormat::kHdf5 && is_fp8(type) ? ElementType::kF32 : type;
+}
+
+void write_state(SessionReader& reader, const Session& session, size_t index, const Tensor& tensor,
+                 Sink& file) {
+  const Array& array = session.layout.arrays[index];
+  if (tensor.element_type() == array.type)
+    return reader.read_array(session, index, tensor.offset, file);
+  Bytes stored(array.size_bytes);
+  MemorySink sink(stored);
+  reader.read_array(session, index, 0, sink);
+  const std::vector<float> values = widen(array.type, stored);
+  file.write(tensor.offset, bytes_of(values));
+}
+
+// Returns the number of tokens that the file is to have.
 uint32_t length_for(const CacheView& view, std::optional<uint32_t> wanted) {
   const SessionInfo& info = view.session().info;
   uint32_t length = 0;
@@ -55,12 +73,13 @@ void export_tensors(SessionReader& reader, const CacheView& view, std::optional<
   TensorFile content{.metadata = {{"source_format", session.info.format}}};
   if (session.info.identity.is_known())
     content.metadata["model"] = session.info.identity.describe();
-  for (const ViewLayer& layer : layers) {
+  for (ViewLayer& layer : layers) {
     if (layer.sliding || layer.positions.front() != 0)
       lists[name_of(layer, "positions")] = layer.positions;
     for (size_t side = 0; side < 2; ++side) {
-      const ViewTensor& tensor = layer.tensors[side];
+      ViewTensor& tensor = layer.tensors[side];
       if (tensor.channels == 0) continue;
+      tensor.type = exported_type(tensor.type, format);
       content.tensors[name_of(layer, kSides[side])] = {
           .dtype = dtype_of(tensor.type),
           .shape = {tensor.heads, layer.positions.size(), tensor.channels},
@@ -71,15 +90,17 @@ void export_tensors(SessionReader& reader, const CacheView& view, std::optional<
     content.tensors[name] = list_of(ElementType::kI32, bytes_of(list).size());
   for (size_t i = 0; i < view.states().size(); ++i) {
     const Array& array = session.layout.arrays[view.states()[i]];
-    content.tensors[fmt::format("states.{}", i)] = list_of(array.type, array.size_bytes);
+    const ElementType type = exported_type(array.type, format);
+    content.tensors[fmt::format("states.{}", i)] =
+        list_of(type, values_in(array.type, array.size_bytes) * traits(type).unit_bytes);
   }
 
   Sink& file =
       format == TensorFormat::kHdf5 ? begin_hdf5(content, open) : begin_safetensors(content, open);
   for (const auto& [name, list] : lists) file.write(content.tensors[name].offset, bytes_of(list));
   for (size_t i = 0; i < view.states().size(); ++i)
-    reader.read_array(session, view.states()[i],
-                      content.tensors[fmt::format("states.{}", i)].offset, file);
+    write_state(reader, session, view.states()[i], content.tensors[fmt::format("states.{}", i)],
+                file);
   for (ViewLayer& layer : layers) {
     for (size_t side = 0; side < 2; ++side)
       layer.tensors[side].offset = content.tensors[name_of(layer, kSides[side])].offset;

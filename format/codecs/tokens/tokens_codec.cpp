@@ -31,8 +31,8 @@ class TokensCodec : public SessionCodec {
     const std::vector<Token> tokens = input.read_tokens();
     const auto is_cache = [&](const Section& section) {
       const Recipe recipe = recipe_of(section);
-      return section.first_position + section.rows <= tokens.size() &&
-             std::min(recipe.keys, recipe.values) >= ElementType::kF32;
+      return section.first_position + section.rows <= tokens.size() && is_numeric(recipe.keys) &&
+             is_numeric(recipe.values);
     };
     const bool fits = !tokens.empty() && std::ranges::min(tokens) >= 0 &&
                       std::ranges::all_of(std::span(input.layout.sections).subspan(1), is_cache);

@@ -23,6 +23,7 @@ class Container:
         self.payloads: dict[tuple[int, int], bytes] = {}
         self.sequence = 0
         self.removals = 0
+        self.features = 0
         self.committed = False
         # By the nibbles that lead to a node: a depth that it is given, and changes to its fields.
         self.depths: dict[str, int] = {}
@@ -92,7 +93,8 @@ class Container:
         }
         counts = {name: edits[name] for name in edits.keys() & {"sessions", "removals"}}
         self.append(RecordKind.COMMIT, 0, joined(commit, counts))
-        slot = joined({"magic": MAGIC, "version": u(32, 1), "features": u(32, 0)} | commit, edits)
+        start = {"magic": MAGIC, "version": u(32, 1), "features": u(32, self.features)}
+        slot = joined(start | commit, edits)
         for at in slots:
             self.data[at : at + 64] = slot + u(64, h64(slot))
         self.committed = True

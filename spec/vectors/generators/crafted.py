@@ -1,6 +1,7 @@
 """Valid vectors that the writer would never make, but that every reader must decode."""
 
 from collections.abc import Callable
+from typing import Any, cast
 
 from reference.blocks import Method
 from reference.conventions import MIB, Place, h128
@@ -9,6 +10,7 @@ from reference.layouts import Arrangement, RecordTable
 from reference.records import RecordKind
 from reference.segments import Run
 from reference.sessions import Codec, Span
+from reference.slots import FP8_FEATURE
 
 from .coded_tokens import coded_session, token_code
 from .container import index_key
@@ -17,7 +19,7 @@ from .draft import Draft, shape, track
 from .profiles import basis, predictor, profile_file
 from .wire import counted, sv, text, u, v, vs, zstd
 
-EVERY_TYPE = [shape(kind, 32) for kind in TYPES]
+EVERY_TYPE = [shape(kind, 32) for kind in TYPES if not kind.fp8]  # of version 1.0
 NUMBERS = EVERY_TYPE[2:]
 MILD_LOSSY = MILD | {0: (0, 12), 10: (0, 24), 11: (-40, 0), 12: (0, 8)}
 
@@ -67,6 +69,26 @@ def profiled_blocks(d: Draft) -> None:
     recipes = [Recipe(planes=1, ranges=MILD | {0: (0x20, 0x30)}), mild]
     stored = d.segment(shapes, 9, *recipes, profile=profile, predictor=1, position=7, rotated=True)
     d.session(track(stored), name=b"rotated")
+
+
+def fp8_blocks(d: Draft) -> None:
+    """Wild blocks have patterns with bits that are not stored, and predict from NaNs."""
+    d.features = FP8_FEATURE
+    shapes = [shape(kind, 32) for kind in TYPES if kind.fp8]
+    profile = d.profile(predictor([32, 32], d.chance, period=32, size=32, depth=1, most=32767))
+    odd_width = shape(shapes[0].type, 5)
+    for name, ranges in (("mild", MILD | {8: (-50, 10)}), ("wild", WILD)):
+        plain = d.segment(shapes, 6, Recipe(ranges=WILD))
+        for method, planes, aids in (
+            (Method.PREDICTED, [*shapes, odd_width], {}),
+            (Method.NEAR_COPY, shapes, {"base": plain}),
+            (Method.PROFILED, shapes, {"profile": profile, "position": 9, "rotated": True}),
+        ):
+            stored = d.segment(planes, 6, Recipe(method, ranges=ranges), **cast(Any, aids))
+            d.session(track(stored), name=f"{name} {method.name.lower()}".encode())
+    chunks = [d.chunk(shape(each.type, 128), 2, Recipe(Method.PREDICTED)) for each in shapes]
+    arrays = [(each.type, [chunk]) for each, chunk in zip(shapes, chunks, strict=True)]
+    d.session(name=b"arrays", arrays=arrays)
 
 
 def lossy_blocks(d: Draft) -> None:
@@ -237,6 +259,7 @@ CRAFTED: dict[str, Callable[[Draft], bytes | None]] = {
     "crafted_bounds": at_the_bounds,
     "crafted_rotation": changing_rotation,
     "crafted_odd_model": odd_model,
+    "crafted_fp8": fp8_blocks,
     "later_copy": later_copy,
     "older_slot": older_slot,
     "unknown_table": unknown_table,

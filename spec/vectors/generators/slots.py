@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 from reference.arrays import Bytes, Floats, floats, integers
-from reference.elements import F16, STORABLE, ElementType, assemble, store
+from reference.elements import F16, STORABLE, ElementType, assemble, fp8_values, store
 from tiny_model import draw
 
 from .wire import u
 
 GGML_TYPES = {"f32": 0, "f16": 1, "q4_0": 2, "q4_1": 3, "q5_0": 6, "q5_1": 7, "q8_0": 8}
-GGML_TYPES |= {"iq4_nl": 20, "bf16": 30}
+GGML_TYPES |= {"iq4_nl": 20, "bf16": 30, "f8_e4m3": 43}
 
 
 def noise(seed: str, rows: int, width: int) -> Floats:
@@ -30,6 +30,9 @@ def numbers(seed: str, rows: int, width: int) -> Floats:
 def rows_of(kind: ElementType, values: Floats) -> Bytes:
     if kind in STORABLE:
         return store(kind, values)
+    if kind.fp8:
+        listed = fp8_values(kind, np.arange(256, dtype=np.uint8))
+        return np.asarray(np.abs(values[..., None] - listed).argmin(-1), np.uint8)
     groups = len(values), values.shape[1] // 32
     d = 4 / kind.middle
     scales = np.tile(np.array([d, -4][: kind.leftover // 2], "<f2"), groups).view(np.uint8)
@@ -88,13 +91,17 @@ def slot(*sections: Attention, after: bytes = b"", context: bool = False) -> byt
     return header + b"".join(section.section() for section in sections) + after
 
 
-def safetensors(count: int) -> bytes:
+def safetensors(count: int, kind: ElementType = F16) -> bytes:
     """K and V of two heads, with no tokens."""
     header, data = {}, b""
     for name in ("layers.0.keys", "layers.0.values"):
-        tensor = numbers(name, count, 32).reshape(count, 2, 16).transpose(1, 0, 2).astype("<f2")
+        tensor = rows_of(kind, numbers(name, count, 32)).reshape(count, 2, -1).transpose(1, 0, 2)
         offsets = [len(data), len(data) + tensor.nbytes]
-        header[name] = {"dtype": "F16", "shape": tensor.shape, "data_offsets": offsets}
+        header[name] = {
+            "dtype": kind.name.upper(),
+            "shape": (2, count, 16),
+            "data_offsets": offsets,
+        }
         data += tensor.tobytes()
     described = json.dumps(header).encode()
     return struct.pack("<Q", len(described)) + described + data

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from reference.elements import BF16, F32, TYPES
+from reference.elements import BF16, F8_E4M3, F8_E5M2, F32, TYPES
 from tiny_model import draw, model_bytes
 
 from .slots import Attention, recurrent, safetensors, slot, tokens
@@ -88,6 +88,13 @@ def plain(w: Workshop) -> None:
 def predicted(w: Workshop, kinds: slice, rows: int) -> None:
     for kind in TYPES[kinds]:
         w.pack(kind.name, slot(Attention(range(rows), kind=kind)))
+
+
+def fp8(w: Workshop) -> None:
+    """The first commit has no feature bit, and the later ones have."""
+    w.pack("f16", slot(Attention(range(2))))
+    w.pack("slot", slot(Attention(range(96), kind=F8_E4M3, transposed=True)))
+    w.pack("tensors", safetensors(96, F8_E5M2))
 
 
 def sliding(w: Workshop) -> None:
@@ -217,7 +224,8 @@ WRITTEN: dict[str, Callable[[Workshop], bytes | None]] = {
     "plain": plain,
     "paired": lambda w: w.pack("a", slot(SMALL), "--level", 1),
     "predicted_floats": partial(predicted, kinds=slice(2, 5), rows=24),
-    "predicted_quantised": partial(predicted, kinds=slice(5, None), rows=48),
+    "predicted_quantised": partial(predicted, kinds=slice(5, 11), rows=48),
+    "fp8": fp8,
     "whole_context": lambda w: w.pack("a", slot(Attention(range(3)), context=True)),
     "transposed": lambda w: w.pack("a", slot(Attention(range(5), transposed=True))),
     "shuffled": lambda w: w.pack("a", slot(Attention([4, 5, 0, 1, 2, 6, 3]))),

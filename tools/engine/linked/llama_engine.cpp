@@ -11,6 +11,7 @@
 #include <numeric>
 #include <random>
 
+#include "codec/element_type.h"
 #include "codec/error.h"
 #include "tools/engine/engine.h"
 #include "tools/engine/linked/backward.h"
@@ -81,6 +82,22 @@ llama_sampler* penalties(Function create, int32_t vocabulary, int32_t last_n, fl
   } else {
     return create(vocabulary, last_n, penalty, 0, 0);
   }
+}
+
+// An older llama.cpp aborts on an id past its last, and a fork may have given the id to another
+// type, so the linked one must know the type by its name.
+ggml_type cache_type(int32_t id) {
+  for (const ElementType type : kElementTypes) {
+    const ElementTraits& wanted = traits(type);
+    if (wanted.ggml_id == id &&
+        (id >= GGML_TYPE_COUNT || wanted.name != ggml_type_name(static_cast<ggml_type>(id)))) {
+      fail(ErrorKind::kUnsupported,
+           "the llama.cpp that this kvtrie is linked with has no cache of type {}; that takes a "
+           "newer llama.cpp",
+           wanted.name);
+    }
+  }
+  return static_cast<ggml_type>(id);
 }
 
 void apply_rope(const RopeOptions& rope, llama_context_params& params) {
@@ -190,8 +207,8 @@ class LlamaEngine final : public Engine {
     params.n_ubatch = options_.micro_batch_tokens;
     params.n_threads = params.n_threads_batch = options_.threads;
     params.swa_full = options_.full_window;
-    params.type_k = static_cast<ggml_type>(options.key_type);
-    params.type_v = static_cast<ggml_type>(options.value_type);
+    params.type_k = cache_type(options.key_type);
+    params.type_v = cache_type(options.value_type);
     if (options.flash_attention) {
       params.flash_attn_type =
           *options.flash_attention ? LLAMA_FLASH_ATTN_TYPE_ENABLED : LLAMA_FLASH_ATTN_TYPE_DISABLED;

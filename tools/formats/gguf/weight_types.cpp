@@ -7,6 +7,7 @@
 #include "codec/error.h"
 #include "codec/half.h"
 #include "codec/kernels/targets.h"
+#include "codec/precision.h"
 
 namespace kvtrie {
 namespace {
@@ -146,32 +147,19 @@ constexpr std::array<WeightType, 15> kWeightTypes{{
     {30, kSmall, 64, widen_half<Half::kBf16>},
 }};
 
-constexpr std::array<std::pair<int32_t, ElementType>, 9> kGgmlTypes{{
-    {0, ElementType::kF32},
-    {1, ElementType::kF16},
-    {30, ElementType::kBf16},
-    {8, ElementType::kQ8},
-    {2, ElementType::kQ40},
-    {3, ElementType::kQ41},
-    {6, ElementType::kQ50},
-    {7, ElementType::kQ51},
-    {20, ElementType::kIq4},
-}};
-
 }  // namespace
 
 std::optional<ElementType> element_type_of_ggml(int32_t ggml_type) {
-  for (const auto& [id, type] : kGgmlTypes) {
-    if (id == ggml_type) return type;
+  for (const ElementType type : kElementTypes) {
+    if (is_llama_cache_type(type) && traits(type).ggml_id == ggml_type) return type;
   }
   return std::nullopt;
 }
 
 int32_t ggml_type_of(ElementType type) {
-  for (const auto& [id, known] : kGgmlTypes) {
-    if (known == type) return id;
-  }
-  fail(ErrorKind::kInvalidArgument, "llama.cpp has no cache of type {}", traits(type).name);
+  if (!is_llama_cache_type(type))
+    fail(ErrorKind::kInvalidArgument, "llama.cpp has no cache of type {}", traits(type).name);
+  return traits(type).ggml_id;
 }
 
 const WeightType* find_weight_type(uint32_t id) {
@@ -180,6 +168,13 @@ const WeightType* find_weight_type(uint32_t id) {
 }
 
 std::vector<float> widen(ElementType type, ByteView bytes) {
+  if (is_fp8(type)) {
+    const Fp8Format format(precision_of(type));
+    std::vector<float> numbers(bytes.size());
+    std::ranges::transform(bytes, numbers.begin(),
+                           [&](uint8_t byte) { return format.value(byte); });
+    return numbers;
+  }
   const WeightType& form = *find_weight_type(static_cast<uint32_t>(ggml_type_of(type)));
   const size_t blocks = bytes.size() / form.block_bytes;
   std::vector<float> values((blocks + 1) * form.block_values);

@@ -16,14 +16,14 @@ struct WeightType {
   void (*widen)(const uint8_t* block, float* values);
 };
 
-// Null if it is not one that the portable pass reads.
+// Returns the type that has this id, or null if the portable pass does not read it.
 const WeightType* find_weight_type(uint32_t id);
 
-// The types that llama.cpp keeps a cache in, and their ids.
+// These convert between ggml's ids and the types that llama.cpp keeps a cache in.
 std::optional<ElementType> element_type_of_ggml(int32_t ggml_type);
 int32_t ggml_type_of(ElementType type);
 
-// Values of one of those types.
+// Returns the values in these bytes, whose type must be numeric.
 std::vector<float> widen(ElementType type, ByteView bytes);
 
 }  // namespace kvtrie

@@ -12,6 +12,8 @@ constexpr auto kTypes =
     std::to_array<std::pair<const char*, ElementType>>({{"F32", ElementType::kF32},
                                                         {"F16", ElementType::kF16},
                                                         {"BF16", ElementType::kBf16},
+                                                        {"F8_E4M3", ElementType::kF8E4m3},
+                                                        {"F8_E5M2", ElementType::kF8E5m2},
                                                         {"I32", ElementType::kI32}});
 
 }  // namespace

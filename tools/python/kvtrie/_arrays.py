@@ -1,5 +1,6 @@
 """Arrays of any library as numpy's, and as the pieces of a safetensors file, without copies."""
 
+import importlib
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -17,9 +18,14 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "f32": np.dtype("<f4"),
     "f16": np.dtype("<f2"),
     "bf16": np.dtype(ml_dtypes.bfloat16),
+    "f8_e4m3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "f8_e5m2": np.dtype(ml_dtypes.float8_e5m2),
     "i32": np.dtype("<i4"),
 }
 NAMES = {dtype: name for name, dtype in DTYPES.items()}
+# PyTorch and MLX cannot hand these types to numpy, so they go as integers of the same size. The
+# keys are the names that those libraries and ml_dtypes share.
+AS_INTEGERS = {"bfloat16": "int16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8"}
 
 
 @dataclass
@@ -42,9 +48,10 @@ def as_numpy(array: Any) -> Array:
     library = type(array).__module__.partition(".")[0]
     if hasattr(array, "detach"):
         array, library = array.detach().cpu(), "torch"
-    if library in ("torch", "mlx") and str(array.dtype).endswith(".bfloat16"):
-        int16 = __import__(library if library == "torch" else "mlx.core", fromlist=["int16"]).int16
-        return np.asarray(array.view(int16)).view(DTYPES["bf16"])
+    if library in ("torch", "mlx") and (name := str(array.dtype).rpartition(".")[2]) in AS_INTEGERS:
+        module = importlib.import_module("torch" if library == "torch" else "mlx.core")
+        integers = np.asarray(array.view(getattr(module, AS_INTEGERS[name])))
+        return integers.view(getattr(ml_dtypes, name))
     return np.asarray(array)
 
 
@@ -94,7 +101,8 @@ def tensors_of(index: int, layer: Layer) -> Iterator[tuple[str, Array]]:
             )
         if NAMES.get(array.dtype, "i32") == "i32":
             raise InvalidArgumentError(
-                f"the {side} of layer {index} are {array.dtype}, not float32, float16 or bfloat16"
+                f"the {side} of layer {index} are {array.dtype},"
+                " not float32, float16, bfloat16, float8_e4m3fn or float8_e5m2"
             )
         counts.add(array.shape[1])
         yield f"layers.{index}.{side}", array

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from reference.conventions import MIB
-from reference.elements import BYTES, F16, I32, Q8_0, Shape
+from reference.elements import BYTES, F8_E4M3, F8_E5M2, F16, I32, Q8_0, Shape
 from reference.layouts import Arrangement, Plane, RecordTable, Section
 from reference.sessions import Chunk
 
@@ -79,7 +79,9 @@ def many_heads(d: Draft) -> None:
 
 
 CASES: Cases = {
-    "enumeration-type": lambda d: d.session(no_rows([Shape(BYTES._replace(id=11), 1)])),
+    "enumeration-type": lambda d: d.session(no_rows([Shape(BYTES._replace(id=13), 1)])),
+    "feature_missing-plane": lambda d: hold(d, d.segment([shape(F8_E4M3)])),
+    "feature_missing-array": lambda d: d.session(arrays=[(F8_E5M2, [d.chunk(shape(F8_E5M2))])]),
     "enumeration-role": with_plane(role=3),
     "enumeration-arrangement": with_plane(arrangement=3),
     "flag-sliding": with_section(sliding=2),

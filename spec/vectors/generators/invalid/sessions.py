@@ -1,7 +1,7 @@
 """Breaches of "Conventions" and "Sessions"."""
 
 from reference.conventions import MIB, ROOT, Place, h128
-from reference.elements import BYTES, F16, F32, I32
+from reference.elements import BYTES, F8_E4M3, F16, F32, I32
 from reference.layouts import RecordTable
 from reference.sessions import Chunk, Codec, Span
 
@@ -108,6 +108,7 @@ CASES: Cases = {
         d.token_list(1, 2), codec=Codec.TOKENS, listed=True, tables=[(RecordTable(0, 0, 1, 0), b"")]
     ),
     "tokens_types": of_tokens(skeleton=vs(F32.id, 1, 0)),
+    "feature_missing-tokens": of_tokens(skeleton=vs(F16.id, F8_E4M3.id, 0)),
     "limit_file": huge_file(2**46 + 1),
     "limit_file_by_default": huge_file(2**40 + 1),
     "limit_name": lambda d: bare(d, b"n" * 4097),
