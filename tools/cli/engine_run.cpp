@@ -10,15 +10,16 @@
 namespace kvtrie {
 namespace {
 
-constexpr auto kFirstCacheType = static_cast<size_t>(ElementType::kF32);
-
 void declare_type(Options& options, std::string_view name, std::optional<ElementType>& type) {
   std::vector<std::string> words;
-  for (size_t i = kFirstCacheType; i <= static_cast<size_t>(kLastElementType); ++i) {
-    words.emplace_back(traits(static_cast<ElementType>(i)).name);
+  std::vector<ElementType> types;
+  for (const ElementType each : kElementTypes) {
+    if (!is_llama_cache_type(each)) continue;
+    words.emplace_back(traits(each).name);
+    types.push_back(each);
   }
   options.choice(
-      name, words, [&type](size_t i) { type = static_cast<ElementType>(kFirstCacheType + i); },
+      name, words, [&type, types](size_t i) { type = types[i]; },
       "by default the stored session's type, or f16");
 }
 
