@@ -14,7 +14,7 @@ namespace {
 // is held to less than the mean of all planes.
 constexpr double kMostFirstError = 0.05;
 constexpr double kMostMeanError = 0.2;
-// For rows of under 8 bits a value, where a small change moves whole steps.
+// For rows of under 8 significant bits, where a small change moves whole steps.
 constexpr double kCoarseFactor = 4;
 
 Section first_rows_of(const Source& file) {
@@ -53,16 +53,15 @@ void check_first_rows(const Source& stored, bool is_lossy, const Source& fresh) 
   const uint32_t rows = std::min({old.rows, now.rows, is_lossy ? kSinkRows : UINT32_MAX});
   double first = 0;
   double mean = 0;
-  bool is_coarse = false;
+  bool has_coarse_rows = false;
   for (size_t p = 0; p < now.planes.size(); ++p) {
     const double error =
         relative_error(values_of(stored, old, p, rows), values_of(fresh, now, p, rows));
     if (p == 0) first = error;
     mean += error / static_cast<double>(now.planes.size());
-    const ElementType type = now.planes[p].shape.type;
-    is_coarse = is_coarse || (is_quantised(type) && type != ElementType::kQ8);
+    has_coarse_rows = has_coarse_rows || is_coarse(now.planes[p].shape.type);
   }
-  const double factor = is_coarse ? kCoarseFactor : 1;
+  const double factor = has_coarse_rows ? kCoarseFactor : 1;
   if (first <= factor * kMostFirstError && mean <= factor * kMostMeanError) return;
   fail(ErrorKind::kModelMismatch,
        "its first rows are {:.0f}% off those that the server computes, which so has other weights, "
