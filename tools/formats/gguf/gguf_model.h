@@ -6,6 +6,7 @@
 
 #include "format/os/file.h"
 #include "format/records/digest.h"
+#include "tools/formats/gguf/cache_bounds.h"
 
 namespace kvtrie {
 
@@ -32,17 +33,19 @@ struct GgufModel {
   // Of the settings that affect the cache, and of the tensors' names, shapes and types.
   Digest header_digest;
   uint64_t data_offset = 0;
+  // A folder's settings do not all have GGUF keys, so its bounds are found as it is read.
+  CacheBounds folder_bounds;
 
-  // The largest value under the key.
+  // Returns the largest value under the key.
   uint64_t number(std::string_view key, uint64_t otherwise = 0) const;
-  // A float, if it is above 0.
+  // Returns the float under the key, if it is above 0.
   float real(std::string_view key, float otherwise) const;
 };
 
 // Throws if the file is no GGUF.
 GgufModel read_gguf(const Source& file);
 
-// The paths of a model's files, given the first.
+// Returns the paths of a model's files, given the first.
 std::vector<std::filesystem::path> gguf_files(const std::filesystem::path& first, uint32_t count);
 
 }  // namespace kvtrie

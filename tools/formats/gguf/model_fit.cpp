@@ -5,62 +5,60 @@
 namespace kvtrie {
 namespace {
 
-bool is_key_width(const GgufModel& model, uint64_t width) {
-  const uint64_t heads = model.number("attention.head_count");
-  const uint64_t usual = model.number("attention.key_length",
-                                      heads == 0 ? 0 : model.number("embedding_length") / heads);
-  const uint64_t latent = model.number("attention.kv_lora_rank");
-  if (latent != 0 && width == latent + model.number("rope.dimension_count")) return true;
-  const auto counts = model.numbers.find("attention.head_count_kv");
-  return std::ranges::any_of(
-      counts != model.numbers.end() ? counts->second : std::vector{heads}, [&](uint64_t count) {
-        return width == count * usual ||
-               width == count * model.number("attention.key_length_swa", usual);
-      });
+// A model's attention sections share out its layers, while a recurrent section counts them all.
+// Nothing marks an indexer's section, so with an indexer any choice of the sections may add up.
+bool has_allowed_layers(const CacheBounds& bounds, const LlamaBody& body, uint64_t& layers) {
+  std::set<uint64_t> sums;
+  layers = 0;
+  for (const LlamaSection& section : body) {
+    const uint64_t own = section.groups.front().layers;
+    layers = own + (section.recurrent ? 0 : layers);
+    for (const uint64_t sum : std::vector(sums.begin(), sums.end())) sums.insert(sum + own);
+    sums.insert(own);
+  }
+  const auto is_allowed = [&](uint64_t count) { return bounds.allows_layers(count); };
+  return is_allowed(layers) || (bounds.has_indexer && std::ranges::any_of(sums, is_allowed));
+}
+
+std::string other_layers(const GgufModel& model, const CacheBounds& bounds, uint64_t layers) {
+  return fmt::format(
+      "it has {} layers, and the model {}", layers,
+      layers > bounds.most_layers ? bounds.most_layers : model.number("block_count"));
+}
+
+std::string other_width(uint64_t width) {
+  return fmt::format("its K rows have {} values, which the model's have not", width);
 }
 
 }  // namespace
 
 std::string misfit(const GgufModel& model, const LlamaState& state) {
-  if (!state.architecture.empty() && state.architecture != model.architecture) {
+  // A folder names its architecture as transformers does, which is often not as llama.cpp does.
+  if (!model.is_folder && !state.architecture.empty() && state.architecture != model.architecture) {
     return fmt::format("it is of the architecture {}, and the model of {}", state.architecture,
                        model.architecture);
   }
-  const uint64_t blocks = model.number("block_count");
-  uint64_t without_cache =
-      model.number("nextn_predict_layers") + model.number("attention.shared_kv_layers");
-  if (const auto heads = model.numbers.find("attention.head_count_kv");
-      heads != model.numbers.end()) {
-    without_cache += static_cast<uint64_t>(std::ranges::count(heads->second, 0U));
-  }
-  const auto fits = [&](uint64_t layers) {
-    return layers <= blocks && layers + without_cache >= blocks;
-  };
-  // A recurrent section counts all layers. Else window sections add up, while an indexer repeats
-  // layers.
-  uint64_t layers = 0;
-  bool fitted = false;
-  for (const LlamaSection& section : state.body) {
-    if (section.groups.empty()) return {};  // an empty cache shows no shape
-    layers = section.groups.front().layers + (section.recurrent ? 0 : layers);
-    const bool may_repeat = model.number("attention.indexer.head_count") != 0;
-    fitted = fits(layers) || (fitted && may_repeat);
-  }
-  if (!fitted) return fmt::format("it has {} layers, and the model {}", layers, blocks);
-  if (const CellGroup* const group = state.first_attention()) {
-    for (const TensorRecord& record : group->keys) {
-      const uint64_t width = values_in(record.type, record.row_bytes);
-      if (!is_key_width(model, width))
-        return fmt::format("its K rows have {} values, which the model's have not", width);
-    }
+  const auto is_empty = [](const LlamaSection& section) { return section.groups.empty(); };
+  if (std::ranges::any_of(state.body, is_empty)) return {};  // An empty cache shows no shape.
+  const CacheBounds bounds = cache_bounds(model);
+  if (uint64_t layers = 0; !has_allowed_layers(bounds, state.body, layers))
+    return other_layers(model, bounds, layers);
+  const CellGroup* const group = state.first_attention();
+  for (size_t layer = 0; group != nullptr && layer < group->keys.size(); ++layer) {
+    const uint64_t width = values_in(group->keys[layer].type, group->keys[layer].row_bytes);
+    // Granite Switch's last layer is its router's, which has one head.
+    const bool is_router = model.architecture == "graniteswitch" && layer + 1 == group->keys.size();
+    if (!is_router && !bounds.allows_key_width(width)) return other_width(width);
   }
   return {};
 }
 
+// A file of tensors may hold only some layers, and some of those may be of another kind, such as
+// cross-attention. So one layer of an allowed width is enough.
 std::string misfit(const GgufModel& model, const CacheLayout& layout) {
-  const uint64_t blocks = model.number("block_count");
+  const CacheBounds bounds = cache_bounds(model);
   uint64_t layers = 0;
-  bool has_usual_width = false;
+  bool has_allowed_width = false;
   std::optional<uint32_t> width;
   for (const Section& section : layout.sections) {
     for (const Plane& plane : section.planes) {
@@ -68,17 +66,15 @@ std::string misfit(const GgufModel& model, const CacheLayout& layout) {
       layers = std::max(layers, uint64_t{plane.layer} + 1);
       if (plane.shape.type == ElementType::kBytes) continue;
       width = plane.shape.width();
-      // A batch has more heads.
-      for (uint32_t heads = 1; heads <= plane.heads && !has_usual_width; ++heads)
-        has_usual_width =
-            plane.heads % heads == 0 && is_key_width(model, uint64_t{*width} / plane.heads * heads);
+      // A batch is stored as more heads.
+      for (uint32_t heads = 1; heads <= plane.heads && !has_allowed_width; ++heads) {
+        has_allowed_width = plane.heads % heads == 0 &&
+                            bounds.allows_key_width(uint64_t{*width} / plane.heads * heads);
+      }
     }
   }
-  if (blocks != 0 && layers > blocks)
-    return fmt::format("it has {} layers, and the model {}", layers, blocks);
-  if (width && !has_usual_width)
-    return fmt::format("its K rows have {} values, which the model's have not", *width);
-  return {};
+  if (layers > bounds.most_layers) return other_layers(model, bounds, layers);
+  return width && !has_allowed_width ? other_width(*width) : std::string();
 }
 
 std::string misfit(const GgufModel& model, std::span<const Token> tokens) {

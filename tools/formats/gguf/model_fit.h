@@ -5,7 +5,8 @@
 
 namespace kvtrie {
 
-// Why this model cannot have made that; empty if it can have.
+// Each returns why this model cannot have made the cache or the tokens, or an empty string if it
+// can have. A shape proves no more than that: many models have the same one.
 std::string misfit(const GgufModel& model, const LlamaState& state);
 std::string misfit(const GgufModel& model, const CacheLayout& layout);  // of a file of tensors
 std::string misfit(const GgufModel& model, std::span<const Token> tokens);

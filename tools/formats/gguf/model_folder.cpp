@@ -17,7 +17,7 @@ constexpr double kLargestSetting = 1e12;
 constexpr double kUsualBase = 10000;
 constexpr uint64_t kWidestHead = 8192;
 
-// Under the first of the keys that it has, or 0.
+// Returns the number under the first of the keys that the config has, or 0.
 double number(const Json& config, std::initializer_list<const char*> keys) {
   for (const char* key : keys) {
     if (config.contains(key) && config[key].is_number())
@@ -89,6 +89,69 @@ void read_settings(const Json& config, GgufModel& model) {
   set("rope.scaling.original_context_length", number(rope, {"original_max_position_embeddings"}));
 }
 
+using Words = std::initializer_list<std::string_view>;
+
+bool has_any(std::string_view key, Words words) {
+  return std::ranges::any_of(words,
+                             [&](auto word) { return key.find(word) != std::string_view::npos; });
+}
+
+// Returns whether a setting is switched on whose key has one of these words. Each architecture
+// names its settings itself, so only such words are common to them.
+bool mentions(const Json& config, Words words) {
+  return std::ranges::any_of(config.get_ref<const Json::object_t&>(), [&](const auto& entry) {
+    const Json& value = entry.second;
+    return has_any(entry.first, words) && !value.empty() && value != false && value != 0;
+  });
+}
+
+// Returns the numbers, also those in lists, of the settings whose keys have one of these words.
+std::set<uint64_t> numbers_mentioning(const Json& config, Words words) {
+  std::set<uint64_t> found;
+  for (const auto& [key, value] : config.get_ref<const Json::object_t&>()) {
+    if (!has_any(key, words)) continue;
+    // The library iterates over a lone value as over a list of it.
+    for (const Json& each : value) {
+      if (each.is_number_unsigned()) found.insert(each.get<uint64_t>());
+    }
+  }
+  return found;
+}
+
+// transformers leaves a setting out of a nested config if it has its class's default, which is not
+// known here. In any other config, heads that are not described are the plain ones.
+CacheBounds read_bounds(const Json& config, bool is_nested, const GgufModel& model) {
+  CacheBounds bounds;
+  if (const uint64_t layers = model.number("block_count"); layers != 0) {
+    if (!mentions(config, {"kv_shar", "share_kv", "shared_kv", "kv_source"}))
+      bounds.fewest_layers = layers;
+    if (!mentions(config, {"loop", "ut_steps", "_cycles", "recurrence"}))
+      bounds.most_layers = layers;
+  }
+  bounds.has_indexer = mentions(config, {"index_", "indexer"});
+  if (mentions(config, {"per_layer_config", "block_configs"})) return bounds;
+
+  const uint64_t heads = model.number("attention.head_count");
+  const bool states_count = number(config, {"num_key_value_heads"}) != 0;
+  if (states_count || (!is_nested && heads != 0)) {
+    bounds.head_counts =
+        numbers_mentioning(config, {"key_value_heads", "kv_head", "head_kv", "query_group"});
+    if (!states_count) bounds.head_counts.insert(heads);
+    if (mentions(config, {"multi_query"})) bounds.head_counts.insert(1);
+  }
+  const bool states_size = number(config, {"head_dim"}) != 0;
+  const uint64_t plain_size = heads != 0 ? model.number("embedding_length") / heads : 0;
+  if (states_size || (!is_nested && plain_size != 0)) {
+    bounds.head_sizes =
+        numbers_mentioning(config, {"head_dim", "head_size", "kv_channels", "d_kv"});
+    if (!states_size) bounds.head_sizes.insert(plain_size);
+  }
+  const auto size = [&](const char* key) { return static_cast<uint64_t>(number(config, {key})); };
+  bounds.allow_latent(size("kv_lora_rank"), size("qk_rope_head_dim"), heads,
+                      size("qk_nope_head_dim") + size("qk_rope_head_dim"));
+  return bounds;
+}
+
 }  // namespace
 
 GgufModel read_model_config(const fs::path& folder) {
@@ -104,7 +167,10 @@ GgufModel read_model_config(const fs::path& folder) {
   for (const char* key : {"_name_or_path", "transformers_version"}) config.erase(key);
   GgufModel model{.architecture = word(config, "model_type"), .is_folder = true};
   model.header_digest = digest_of(bytes_of(config.dump()));
-  read_settings(config.contains("text_config") ? config["text_config"] : config, model);
+  const bool is_nested = config.contains("text_config") && config["text_config"].is_object();
+  const Json& text = is_nested ? config["text_config"] : config;
+  read_settings(text, model);
+  model.folder_bounds = read_bounds(text, is_nested, model);
   return model;
 }
 

@@ -4,12 +4,12 @@
 
 namespace kvtrie {
 
-// The config.json of a Hugging Face or mlx model, with its settings under a GGUF's keys. Throws if
-// the folder has none.
+// Reads the config.json of a Hugging Face or mlx model, and puts its settings under a GGUF's keys.
+// Throws if the folder has none.
 GgufModel read_model_config(const std::filesystem::path& folder);
 
-// Its safetensors files, or else PyTorch's, which are hashed and never unpickled. Throws if there
-// are none.
+// Returns the folder's safetensors files, or else PyTorch's, which are hashed and never unpickled.
+// Throws if there are none.
 std::vector<std::filesystem::path> weight_files_in(const std::filesystem::path& folder);
 
 }  // namespace kvtrie
