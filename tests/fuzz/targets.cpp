@@ -16,6 +16,7 @@
 #include "tools/formats/gguf/gguf_weights.h"
 #include "tools/formats/gguf/model_fit.h"
 #include "tools/formats/llama/llama_restore.h"
+#include "tools/formats/text/chat_file.h"
 #include "tools/formats/text/text_file.h"
 #include "tools/library/eviction.h"
 
@@ -297,13 +298,22 @@ std::vector<Bytes> model_seeds() {
   text("a");
   text("output.weight");
   out.bytes(bytes_of(std::array{1U, 4U, 0U, 0U, 0U, 0U}));
-  const std::string_view chat =
-      "\xef\xbb\xbf{\"name\": \"a\", \"messages\": [{\"role\": \"user\", \"content\": [{\"text\": "
-      "\"x\"}]}]}\r\n";
-  return {gguf,
-          runnable_gguf(),
-          Bytes(chat.begin(), chat.end()),
-          {0xff, 0xfe, 'a', 0, 0x3d, 0xd8, 0, 0xde}};
+  return {gguf, runnable_gguf()};
+}
+
+std::vector<Bytes> chat_seeds() {
+  std::vector<Bytes> seeds{{0xff, 0xfe, 'a', 0, 0x3d, 0xd8, 0, 0xde}};
+  for (const std::string_view text : {
+           "\xef\xbb\xbf"
+           R"({"name": "a", "messages": [{"role": "user", "content": [{"text": "x"}]}]})"
+           "\r\n",
+           R"([{"system": "s", "conversations": [{"from": "gpt", "value": "\"]"}]}, {"name": 1}])",
+           R"([{"role": "user", "content": [{"type": "image_url"}], "tool_calls": []}])",
+           "{\"role\": \"user\", \"content\": null}\n\n{\"from\": \"human\", \"value\": \"x\"} and "
+           "so on",
+       })
+    seeds.emplace_back(text.begin(), text.end());
+  return seeds;
 }
 
 }  // namespace
@@ -450,16 +460,26 @@ void fuzz_model(ByteView input) {
     PortableModel model(open_gguf_weights("model", {}, files), pool);
     ForwardPass(model).run(std::array{Token{0}}, 0);
   });
-  accepted([&] { parse_chats(clean_text(input, "input"), "input"); });
 }
 
-const std::array<FuzzTarget, 6>& fuzz_targets() {
-  static constexpr std::array<FuzzTarget, 6> kTargets{{{"archive", fuzz_archive, archive_seeds},
+void fuzz_chat(ByteView input) {
+  for (const char* const path : {"-", "chats.jsonl"}) {
+    accepted([&] {
+      const std::string text = clean_text(input, path);
+      for (const Chat& chat : read_chats(text, path).value_or(std::vector<Chat>()))
+        promise(!chat.messages.empty() && chat.line >= 1 && chat.line <= text.size());
+    });
+  }
+}
+
+const std::array<FuzzTarget, 7>& fuzz_targets() {
+  static constexpr std::array<FuzzTarget, 7> kTargets{{{"archive", fuzz_archive, archive_seeds},
                                                        {"block", fuzz_block, block_seeds},
                                                        {"profile", fuzz_profile, profile_seeds},
                                                        {"lossy", fuzz_lossy, lossy_seeds},
                                                        {"importer", fuzz_importer, importer_seeds},
-                                                       {"model", fuzz_model, model_seeds}}};
+                                                       {"model", fuzz_model, model_seeds},
+                                                       {"chat", fuzz_chat, chat_seeds}}};
   return kTargets;
 }
 

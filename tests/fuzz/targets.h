@@ -13,7 +13,8 @@ void fuzz_block(ByteView input);
 void fuzz_profile(ByteView input);  // .kvp files, predictors and profiled blocks
 void fuzz_lossy(ByteView input);    // bases and lossy blocks
 void fuzz_importer(ByteView input);
-void fuzz_model(ByteView input);  // GGUF headers, text files and chats
+void fuzz_model(ByteView input);  // GGUF files
+void fuzz_chat(ByteView input);   // text files and chats
 
 struct FuzzTarget {
   std::string_view name;
@@ -21,6 +22,6 @@ struct FuzzTarget {
   std::vector<Bytes> (*seeds)();
 };
 
-const std::array<FuzzTarget, 6>& fuzz_targets();
+const std::array<FuzzTarget, 7>& fuzz_targets();
 
 }  // namespace kvtrie::test

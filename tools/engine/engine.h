@@ -8,6 +8,7 @@
 
 #include "codec/train/sensitivity.h"
 #include "format/records/cache_layout.h"
+#include "tools/formats/text/chat_file.h"
 #include "tools/formats/text/text_file.h"
 
 namespace kvtrie {

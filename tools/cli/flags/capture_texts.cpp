@@ -3,18 +3,34 @@
 #include <set>
 
 #include "format/records/session.h"
+#include "tools/engine/chat_prompt.h"
 
 namespace kvtrie {
 
 const std::string_view kCaptureDetails =
-    "Restores the longest stored prefix of the text, prefills the rest, and stores the "
-    "cache. A .jsonl\n"
-    "file holds a chat on each line, {\"name\": ..., \"messages\": [{\"role\": ..., "
-    "\"content\": ...}]}, and\n"
-    "gives a session for each; --name then goes before their names, as a folder.";
+    "Restores the longest stored prefix of the text, prefills the rest, and stores the cache. A "
+    "file of\n"
+    "chats gives a session for each. It is JSON or JSON Lines, with chats such as {\"name\": ...,\n"
+    "\"messages\": [{\"role\": ..., \"content\": ...}]}, or ShareGPT's; --name then goes before "
+    "their names.";
+
+namespace {
+
+std::string name_of(const Chat& chat, const std::filesystem::path& file,
+                    const std::optional<std::string>& name_flag) {
+  if (!chat.name.empty()) return name_flag ? *name_flag + "/" + chat.name : chat.name;
+  if (!name_flag && file == "-") {
+    fail(ErrorKind::kInvalidArgument, "{}: this chat has no \"name\", so capture needs a --name",
+         describe_line(file, chat.line));
+  }
+  if (chat.number == 0) return name_flag.value_or(file.filename().string());
+  return fmt::format("{}-{}", name_flag.value_or(file.stem().string()), chat.number);
+}
+
+}  // namespace
 
 void CaptureText::tokenize(const Engine& engine) {
-  tokens = engine.tokenize(messages.empty() ? plain : engine.format_chat(messages, false), true);
+  tokens = chat ? tokenize_chat(engine, *chat, file) : engine.tokenize(plain, true);
 }
 
 std::vector<CaptureText> capture_texts(const std::string& prompt,
@@ -22,14 +38,10 @@ std::vector<CaptureText> capture_texts(const std::string& prompt,
                                        const std::optional<std::string>& name_flag) {
   const std::filesystem::path file = file_flag.value_or("-");
   std::vector<CaptureText> texts;
-  if (is_chat_file(file)) {
-    for (Chat& chat : parse_chats(prompt, file.string())) {
-      const std::string name =
-          chat.name.empty()
-              ? fmt::format("{}-{}", name_flag.value_or(file.stem().string()), chat.line)
-              : (name_flag ? *name_flag + "/" : "") + chat.name;
-      texts.push_back({.name = name, .messages = std::move(chat.messages)});
-    }
+  if (auto chats = file_flag ? read_chats(prompt, file) : std::nullopt) {
+    for (Chat& chat : *chats)
+      texts.push_back(
+          {.name = name_of(chat, file, name_flag), .chat = std::move(chat), .file = file});
   } else {
     if (!name_flag && file == "-")
       fail(ErrorKind::kInvalidArgument, "capture needs a --name for the session");
@@ -38,8 +50,10 @@ std::vector<CaptureText> capture_texts(const std::string& prompt,
   std::set<std::string> names;
   for (const CaptureText& text : texts) {
     check_new_name(text.name);
-    if (!names.insert(text.name).second)
-      fail(ErrorKind::kInvalidArgument, "{} has two chats named '{}'", file.string(), text.name);
+    if (!names.insert(text.name).second && text.chat) {
+      fail(ErrorKind::kInvalidArgument, "{}: there are two chats named '{}'",
+           describe_line(file, text.chat->line), text.name);
+    }
   }
   return texts;
 }

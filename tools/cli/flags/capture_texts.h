@@ -11,14 +11,15 @@ extern const std::string_view kCaptureDetails;
 struct CaptureText {
   std::string name;
   std::string plain;
-  std::vector<ChatMessage> messages;  // A plain text has none.
+  std::optional<Chat> chat;    // A plain text has none.
+  std::filesystem::path file;  // The chat was read from here.
   std::vector<Token> tokens;
 
   void tokenize(const Engine& engine);
 };
 
 // Splits what --prompt or --file gave into sessions, and checks their names. `file` and `name` are
-// the values of --file and --name.
+// the values of --file and --name. Only a file can hold chats.
 std::vector<CaptureText> capture_texts(const std::string& prompt,
                                        const std::optional<std::string>& file,
                                        const std::optional<std::string>& name);

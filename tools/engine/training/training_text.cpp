@@ -3,10 +3,13 @@
 #include <algorithm>
 #include <numeric>
 
+#include "tools/engine/chat_prompt.h"
+
 namespace kvtrie {
 namespace {
 
-// Multiples of the golden ratio: however many of the first are taken, they are spread evenly.
+// Returns the indices in steps of the golden ratio, so that however many of the first are taken,
+// they are spread evenly.
 std::vector<size_t> spread_order(size_t count) {
   std::vector<size_t> order(count);
   auto step = static_cast<size_t>(0.618 * static_cast<double>(count)) + 1;
@@ -19,10 +22,9 @@ std::vector<size_t> spread_order(size_t count) {
 
 void TrainingText::add(const std::filesystem::path& path, std::string_view text) {
   std::vector<std::vector<Token>> passages;
-  if (is_chat_file(path)) {
-    for (const Chat& chat : parse_chats(text, path.string())) {
-      std::vector<Token>& tokens =
-          passages.emplace_back(engine_.tokenize(engine_.format_chat(chat.messages, false), true));
+  if (const std::optional<std::vector<Chat>> chats = read_chats(text, path)) {
+    for (const Chat& chat : *chats) {
+      std::vector<Token>& tokens = passages.emplace_back(tokenize_chat(engine_, chat, path));
       tokens.resize(std::min(tokens.size(), context_tokens_));
     }
   } else {

@@ -4,17 +4,18 @@
 
 namespace kvtrie {
 
-// Cuts texts into the passages that `train` runs through the model.
+// This class cuts texts into the passages that `train` runs through the model.
 class TrainingText {
  public:
   // A passage has at most `context_tokens`.
   TrainingText(const Engine& engine, size_t context_tokens)
       : engine_(engine), context_tokens_(context_tokens) {}
 
-  // A .jsonl file has a chat on each line.
+  // Adds a plain text, or a file of chats, of which each gives one passage.
   void add(const std::filesystem::path& path, std::string_view text);
 
-  // Up to so many tokens: equal shares of the files while they last, from all over each file.
+  // Returns passages of up to `most_tokens` in all. The files get equal shares while they last, and
+  // each share comes from all over its file.
   std::vector<std::vector<Token>> choose(size_t most_tokens) const;
 
  private:

@@ -3,7 +3,7 @@
 #include <array>
 #include <cerrno>
 #include <cstdio>
-#include <nlohmann/json.hpp>
+#include <memory>
 #include <system_error>
 
 #include "codec/error.h"
@@ -11,7 +11,7 @@
 namespace kvtrie {
 namespace {
 
-// Sixteen bytes for each token of the longest session.
+// This allows sixteen bytes for each token of the longest session.
 constexpr size_t kMostTextBytes = size_t{256} << 20;
 
 void append_utf8(uint32_t code, std::string& text) {
@@ -38,39 +38,6 @@ std::string from_utf16(ByteView bytes, bool big_endian) {
   }
   if (bytes.size() % 2 != 0) text += '\xff';
   return text;
-}
-
-// Content is a string, null beside a tool call, or a list of text parts.
-std::string content_of(const nlohmann::json& content) {
-  if (content.is_null()) return {};
-  if (!content.is_array()) return content.get<std::string>();
-  std::string text;
-  for (const nlohmann::json& part : content) text += part.at("text").get<std::string>();
-  return text;
-}
-
-Chat parse_chat(std::string_view line, size_t number, std::string_view source) try {
-  const nlohmann::json object = nlohmann::json::parse(line);
-  Chat chat{.line = number, .name = {}, .messages = {}};
-  if (object.contains("name") && !object["name"].is_null()) {
-    chat.name =
-        object["name"].is_number() ? object["name"].dump() : object["name"].get<std::string>();
-  }
-  const nlohmann::json& messages = object.at("messages");
-  if (!messages.is_array() || messages.empty()) {
-    fail(ErrorKind::kInvalidArgument,
-         "{}, line {}: \"messages\" must be a list of one message or more", source, number);
-  }
-  for (const nlohmann::json& message : messages) {
-    chat.messages.push_back({.role = message.at("role").get<std::string>(),
-                             .content = content_of(message.at("content"))});
-  }
-  return chat;
-} catch (const nlohmann::json::exception& error) {
-  const std::string_view what = error.what();
-  fail(ErrorKind::kInvalidArgument,
-       R"({}, line {}: {}; each line is {{"messages": [{{"role": ..., "content": ...}}]}})", source,
-       number, what.substr(what.find(' ') + 1, 200));
 }
 
 }  // namespace
@@ -133,24 +100,6 @@ std::string read_text_file(const std::filesystem::path& path) {
     bytes.insert(bytes.end(), piece.data(), piece.data() + size);
   }
   return clean_text(bytes, path.string());
-}
-
-bool is_chat_file(const std::filesystem::path& path) {
-  std::string extension = path.extension().string();
-  for (char& c : extension) c = static_cast<char>(std::tolower(static_cast<uint8_t>(c)));
-  return extension == ".jsonl" || extension == ".ndjson";
-}
-
-std::vector<Chat> parse_chats(std::string_view text, std::string_view source) {
-  std::vector<Chat> chats;
-  for (size_t number = 1; !text.empty(); ++number) {
-    const std::string_view line = text.substr(0, text.find('\n'));
-    text.remove_prefix(std::min(line.size() + 1, text.size()));
-    if (line.find_first_not_of(" \t") != std::string_view::npos)
-      chats.push_back(parse_chat(line, number, source));
-  }
-  if (chats.empty()) fail(ErrorKind::kInvalidArgument, "{} holds no chats", source);
-  return chats;
 }
 
 }  // namespace kvtrie
