@@ -14,6 +14,13 @@ namespace {
 // Prediction takes real caches to 0.6-0.93 of their size. A block that does worse is tiny, or is
 // noise, or is data of another kind, on which zstd may win.
 constexpr double kUsualRatio = 0.95;
+// zstd alone takes real FP8 rows to 0.7-0.82, so it also wins on their blocks of a few rows.
+constexpr double kUsualFp8Ratio = 0.8;
+
+double usual_ratio(const BlockShape& shape) {
+  return std::ranges::any_of(shape.planes, is_fp8, &PlaneShape::type) ? kUsualFp8Ratio
+                                                                      : kUsualRatio;
+}
 
 }  // namespace
 
@@ -38,8 +45,8 @@ ByteView BlockEncoder::encode(const BlockShape& shape, ByteView content, const B
     if (aids.history != nullptr) encode_profiled(*aids.history);
     if (!aids.base.empty()) encode_near_copy(aids.base);
   }
-  if (!predictable ||
-      static_cast<double>(best_.size()) >= kUsualRatio * static_cast<double>(content.size())) {
+  if (!predictable || static_cast<double>(best_.size()) >=
+                          usual_ratio(shape) * static_cast<double>(content.size())) {
     encode_plain(BlockMethod::kPlain, Packing::kMatches);
   }
   return best_;
