@@ -115,6 +115,11 @@ def test_text_that_only_looks_like_chats_is_plain(model, text):
     assert captured(model, "-f", write("t.json", text.encode())) == {"t.json": as_text(model, text)}
 
 
+def test_a_chat_may_have_only_roles_of_its_own(model):
+    path = write("c.json", json.dumps([{"messages": [say("Ada", "hi")]}]).encode())
+    assert captured(model, "-f", path) == {"c-1": as_text(model, "<|im_start|>Ada\nhi<|im_end|>\n")}
+
+
 def test_a_prompt_is_never_a_chat(model):
     text = json.dumps(CHAT)
     assert as_text(model, text)[-2:] == [3 + byte for byte in b"]}"]

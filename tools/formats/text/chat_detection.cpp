@@ -44,7 +44,9 @@ class MessageFinder final : public nlohmann::json_sax<Json> {
   bool string(std::string& text) override {
     if (levels_.empty()) return false;
     Level& level = levels_.back();
-    if ((level.key == "role" || level.key == "from") && role_of_speaker(text))
+    // In a bare list, only a usual speaker tells a message from a record of some other kind.
+    if ((level.key == "role" || level.key == "from") &&
+        (role_of_speaker(text) || std::ranges::any_of(levels_, names_messages)))
       level.has_speaker = true;
     return goes_on();
   }
@@ -71,6 +73,10 @@ class MessageFinder final : public nlohmann::json_sax<Json> {
   // No schema of a tool is nested this deeply, and the bound keeps a text of brackets cheap.
   static constexpr size_t kDeepest = 256;
 
+  static bool names_messages(const Level& level) {
+    return std::ranges::count(kMessageListKeys, level.key) != 0;
+  }
+
   bool open() {
     levels_.emplace_back();
     return levels_.size() <= kDeepest;
@@ -83,7 +89,7 @@ class MessageFinder final : public nlohmann::json_sax<Json> {
 
   bool goes_on() {
     const auto leads_to_messages = [](const Level& level) {
-      return level.key.empty() || std::ranges::count(kMessageListKeys, level.key) != 0;
+      return level.key.empty() || names_messages(level);
     };
     found_ = levels_.back().has_speaker && levels_.back().has_content &&
              std::all_of(levels_.begin(), levels_.end() - 1, leads_to_messages);
