@@ -89,7 +89,7 @@ struct Selection {
 
 // K or V as heads x positions x channels.
 struct Matrix {
-  std::string dtype;  // f32, f16 or bf16; quantised rows are given as f32
+  std::string dtype;  // f32, f16, bf16, f8_e4m3 or f8_e5m2; quantised rows are given as f32
   uint32_t heads = 0;
   uint32_t channels = 0;  // 0 for a V that the cache does not have
   std::span<std::byte> bytes;

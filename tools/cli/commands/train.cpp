@@ -75,7 +75,7 @@ class Train final : public Command {
     return {"-o P.kvp [--model GGUF] INPUT...", 1, SIZE_MAX,
             "Fits a profile, with which `pack --profile` makes that model's caches smaller. An "
             "input is a\n"
-            "cache file, an archive, a text, a .jsonl file of chats, or a folder of these. Only "
+            "cache file, an archive, a text, a file of chats, or a folder of these. Only "
             "texts and\n"
             "chats are run through the model; otherwise --model gives the identity and the RoPE "
             "settings.\n"
