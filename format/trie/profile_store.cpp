@@ -60,15 +60,15 @@ auto read_part(Archive& archive, ThreadPool* shared, const Coding& coding, const
 
 // A part that an earlier archive has loaded is not decoded again. Its blocks are still checked, so
 // that no new session comes to depend on a copy that has been damaged since.
-template <class Cache, class Read>
-auto load_part(Archive& archive, ThreadPool* pool, const Coding& coding,
-               Cache LoadedProfiles::* cache, const Read& read) {
+template <class Part, size_t kMostEntries, class Read>
+std::shared_ptr<const Part> load_part(Archive& archive, ThreadPool* pool, const Coding& coding,
+                                      PartCache<Part, kMostEntries> LoadedProfiles::* cache,
+                                      const Read& read) {
   return (archive.loaded_profiles().*cache).get(coding.profile, coding.predictor, [&] {
     bool was_read = false;
     const auto read_anew = [&] {
       was_read = true;
-      auto part = read_part(archive, pool, coding, read);
-      return std::make_shared<const decltype(part)>(std::move(part));
+      return std::make_shared<const Part>(read_part(archive, pool, coding, read));
     };
     LoadedProfiles* const lasting = archive.lasting_profiles();
     if (lasting == nullptr) return read_anew();
