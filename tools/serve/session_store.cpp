@@ -107,12 +107,13 @@ std::string SessionStore::add(ArchiveWriter& archive, const Source& file, Import
   info.labels = options_.labels;
   if (is_bounded()) archive.set_size_limit(std::min(share(kLargestShare), beside(file.size())));
   counters_.add(Counter::kArchiveBytes, archive.transact([&] {
-    SessionWriter(archive, runtime_, options_.coding).pack(file, import.layout, info, true);
+    // The uses go first, so that the new turn takes over those of the turn that it continues.
     for (const auto& [name, use] : uses_) {
       if (archive.find_session(name))
         archive.put_use(name,
                         {.count = archive.read_use(name).count + use.count, .last_s = use.last_s});
     }
+    SessionWriter(archive, runtime_, options_.coding).pack(file, import.layout, info, true);
   }));
   uses_.clear();
   rejected_.erase(info.name);
