@@ -61,8 +61,8 @@ class SessionCodec {
     return options.profile->profile().fits(layout, options.level);
   }
 
-  // Stores all of the section's rows, and extends the empty `path` along them. Returns whether any
-  // of them were the decoded rows of a lossy session.
+  // Stores all of the section's rows, and extends `path` along them. Only for the exact codec may
+  // it have rows already. Returns whether any of them were the decoded rows of a lossy session.
   virtual bool store_section(const SectionJob& job, SectionPath& path) const {
     insert_exact(job.archive, job.runtime, job.source, job.plan, job.source.section().rows, path);
     return false;

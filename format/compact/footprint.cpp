@@ -2,10 +2,11 @@
 
 #include <algorithm>
 #include <numeric>
-#include <set>
 #include <unordered_set>
 
-#include "format/trie/section_path.h"
+#include "format/compact/ownership.h"
+#include "format/records/content_hash.h"
+#include "format/trie/span_tree.h"
 
 namespace kvtrie {
 namespace {
@@ -19,107 +20,67 @@ constexpr uint64_t kTokenEntriesBytes = 100;
 constexpr uint32_t kShortRows = 16;
 constexpr double kMergedRatio = 0.85;
 
-struct SegmentUse {
-  std::set<uint32_t> cuts;
-  uint64_t size_bytes = 0;
-  uint32_t rows = 0;
-  Content content = Content::kRows;
-  uint32_t first_share = 0;
-};
+using Node = Forest::Node;
+using PlacedSpan = SpanTree::PlacedSpan;
 
-struct Range {
-  SegmentUse* segment;
-  uint32_t begin;
-  uint32_t end;
-  bool on_path;
-};
+void describe_cache(const CacheLayout& layout, Footprint::Holder& holder) {
+  holder.cached_tokens = holder.info.tokens.value_or(0);
+  RowSums parts;
+  for (const Section& section : layout.sections) {
+    parts.push_back(block_id_of({.planes = section.plane_shapes(), .rows = 0}, {}));
+    if (parts.size() != 2) continue;
+    holder.shape_key = parts.back();
+    holder.cached_tokens = std::min(holder.cached_tokens, section.first_position + section.rows);
+  }
+  for (const Section& section : layout.sections)
+    parts.push_back({.low = section.first_position == 0 ? 0U : 1U});
+  for (const Array& array : layout.arrays) {
+    if (array.type != ElementType::kBytes) parts.push_back({.high = array.size_bytes});
+  }
+  holder.layout_key = digest_of(bytes_of(parts));
+}
 
 class Survey {
  public:
-  explicit Survey(Archive& archive) : archive_(archive) {}
+  explicit Survey(Archive& archive) : archive_(archive), tree_(archive) {}
 
-  void add(const SessionEntry& entry) {
-    std::vector<Range> ranges;
-    Footprint::Holder holder;
-    if (!survives_damage([&] { read(entry, holder, ranges); }))
-      return result_.unreadable.push_back(entry.name);
-    for (const Range& range : ranges) range.segment->cuts.insert({range.begin, range.end});
-    ranges_.push_back(std::move(ranges));
-    result_.sessions.push_back(std::move(holder));
-  }
-
-  Footprint finish() {
-    for (auto& [id, use] : segments_) {
-      use.first_share = static_cast<uint32_t>(result_.shares.size());
-      for (auto cut = use.cuts.begin(); cut != use.cuts.end() && std::next(cut) != use.cuts.end();
-           ++cut) {
-        const uint32_t rows = *std::next(cut) - *cut;
-        result_.shares.push_back(
-            {.size_bytes = use.size_bytes * rows / use.rows, .content = use.content, .rows = rows});
+  Footprint run(std::span<const SessionEntry> sessions) {
+    std::vector<std::optional<Pending>> all(sessions.size());
+    for (size_t s = 0; s < sessions.size(); ++s)
+      survives_damage([&] { all[s] = read(sessions[s]); });
+    tree_.add_bases();
+    tree_.cut();
+    result_.runs = tree_.runs();
+    add_runs();
+    for (size_t s = 0; s < sessions.size(); ++s) {
+      if (std::optional<Pending>& pending = all[s]; pending && is_whole(*pending)) {
+        hold(*pending);
+        result_.sessions.push_back(std::move(pending->holder));
+      } else {
+        result_.unreadable.push_back(sessions[s].name);
       }
     }
-    for (size_t s = 0; s < ranges_.size(); ++s) {
-      Footprint::Holder& holder = result_.sessions[s];
-      for (const Range& range : ranges_[s]) {
-        uint32_t share = range.segment->first_share;
-        for (auto cut = range.segment->cuts.begin(); *cut < range.end; ++cut, ++share) {
-          if (*cut < range.begin) continue;
-          holder.shares.push_back(share);
-          if (range.on_path) holder.path.push_back(share);
-        }
-      }
-      std::ranges::sort(holder.shares);
-      holder.shares.erase(std::ranges::unique(holder.shares).begin(), holder.shares.end());
-    }
+    measure_held_shares();
+    count_stored_bytes();
     return std::move(result_);
   }
 
  private:
-  // A block that several segments or chunks have in common counts for the first.
-  uint64_t block_bytes(Digest id) {
-    if (!counted_.insert(id).second) return 0;
-    return archive_.find_block(id).value_or(RecordHeader()).payload_bytes + kRecordHeaderBytes +
-           kIndexEntryBytes;
-  }
+  struct Pending {
+    Footprint::Holder holder;
+    std::vector<PlacedSpan> spans;
+    std::optional<PlacedSpan> last_tokens;
+    std::optional<PlacedSpan> last_rows;
+    std::vector<std::pair<Digest, Content>> chunks;
+  };
 
-  SegmentUse& use_of(const Piece& piece, const Section& section, Content content) {
-    SegmentUse& use = segments_[piece.id];
-    if (use.rows != 0) return use;
-    const Segment& segment = *piece.segment;
-    use.rows = segment.rows;
-    use.content = segment.coding.is_modelled() ? Content::kModelledRows
-                  : !segment.coding.lossy      ? content
-                  : segment.coding.has_base()  ? Content::kRefinements
-                                               : Content::kLossyRows;
-    use.size_bytes =
-        kRecordHeaderBytes + encode_segment(segment).size() + kIndexEntryBytes +
-        kLinkEntryBytes * ((segment.source.rows != 0 ? 2 : 1) + segment.anchors.size());
-    for (const Band& band : segment.bands) use.size_bytes += block_bytes(band.block);
-    if (segment.parent.rows != 0 && segment.rows < kShortRows && !segment.coding.is_modelled()) {
-      const auto raw_bytes = static_cast<double>(segment.rows * section.row_bytes());
-      use.size_bytes = std::min(use.size_bytes, static_cast<uint64_t>(kMergedRatio * raw_bytes));
-    }
-    return use;
-  }
-
-  uint32_t profile_share(Digest id) {
-    if (const auto found = chunks_.find(id); found != chunks_.end()) return found->second;
-    const Profile profile = archive_.read_profile(id);
-    uint64_t size_bytes = kRecordHeaderBytes + encode_profile(profile).size() + kIndexEntryBytes +
-                          2 * kLinkEntryBytes;
-    for (const StoredPredictor& predictor : profile.predictors) {
-      for (const Chunk& chunk : predictor.chunks) size_bytes += block_bytes(chunk.block);
-    }
-    result_.shares.push_back({.size_bytes = size_bytes, .content = Content::kProfiles});
-    return chunks_[id] = static_cast<uint32_t>(result_.shares.size() - 1);
-  }
-
-  void read(const SessionEntry& entry, Footprint::Holder& holder, std::vector<Range>& ranges) {
+  Pending read(const SessionEntry& entry) {
     const Session session = archive_.read_session(entry);
     const CacheLayout& layout = session.layout;
-    holder.info = session.info;
-    holder.has_surprisals = !session.surprisals.empty();
-    holder.record_bytes =
+    Pending pending{
+        .holder = {.info = session.info, .has_surprisals = !session.surprisals.empty()}};
+    describe_cache(layout, pending.holder);
+    pending.holder.record_bytes =
         read_record_header(archive_.file(), entry.offset, archive_.size_bytes())
             .value_or(RecordHeader())
             .payload_bytes +
@@ -128,50 +89,195 @@ class Survey {
     const size_t path_section =
         layout.has_tokens && layout.sections.size() > 1 && !layout.sections[1].sliding ? 1 : 0;
     for (size_t s = 0; s < layout.sections.size(); ++s) {
-      const Content content = layout.has_tokens && s == 0 ? Content::kTokens : Content::kRows;
-      for (const Piece& piece : pieces_of(archive_, session.spans[s])) {
-        const Coding& coding = piece.segment->coding;
-        const bool refines = coding.refines();
-        ranges.push_back({.segment = &use_of(piece, layout.sections[s], content),
-                          .begin = piece.first,
-                          .end = piece.first + piece.count,
-                          .on_path = s == path_section && !refines});
-        if (refines) holder.shares.push_back(profile_share(coding.profile));
-        std::shared_ptr<const Segment> alone = piece.segment;
-        if (const TriePlace base = coding.base; base.rows != 0) {
-          alone = archive_.read_segment(base.segment);
-          const uint32_t begin = base.rows - 1 + piece.first;
-          if (begin + piece.count > alone->rows)
-            fail(ErrorKind::kCorrupt, "a segment reaches past the end of its base");
-          ranges.push_back({.segment = &use_of({.id = base.segment, .segment = alone},
-                                               layout.sections[s], content),
-                            .begin = begin,
-                            .end = begin + piece.count,
-                            .on_path = s == path_section && refines});
-        }
-        if (alone->coding.profile) holder.shares.push_back(profile_share(alone->coding.profile));
+      for (const PlacedSpan& span : tree_.add(session, s)) {
+        pending.spans.push_back(span);
+        if (s == path_section) pending.last_rows = span;
+        if (s != 0 || !layout.has_tokens) continue;
+        pending.last_tokens = span;
+        token_shapes_ = tree_.entry(span.bottom).shapes;
       }
     }
     for (size_t a = 0; a < layout.arrays.size(); ++a) {
-      for (const Chunk& chunk : session.chunks[a]) {
-        const auto [place, is_new] =
-            chunks_.try_emplace(chunk.block, static_cast<uint32_t>(result_.shares.size()));
-        if (is_new) {
-          const bool typed = layout.arrays[a].type != ElementType::kBytes;
-          result_.shares.push_back({.size_bytes = block_bytes(chunk.block),
-                                    .content = typed ? Content::kStates : Content::kOpaque});
-        }
-        holder.shares.push_back(place->second);
+      const bool typed = layout.arrays[a].type != ElementType::kBytes;
+      for (const Chunk& chunk : session.chunks[a])
+        pending.chunks.emplace_back(chunk.block, typed ? Content::kStates : Content::kOpaque);
+    }
+    return pending;
+  }
+
+  // The runs come first among the shares, and then the path to each, in the same order.
+  uint32_t path_to(Node run) const { return tree_.runs().size() + run; }
+
+  // Returns the share of a chunk or a profile.
+  uint32_t share_of(Digest id, Content content) {
+    const auto [place, is_new] = share_by_id_.try_emplace(id, result_.shares.size());
+    if (is_new) {
+      result_.shares.push_back({.content = content});
+      ids_.push_back(id);
+    }
+    return place->second;
+  }
+
+  const Profile* profile_of(Digest id) {
+    const auto [place, is_new] = profiles_.try_emplace(id);
+    std::optional<Profile>& profile = place->second;
+    if (is_new) survives_damage([&] { profile = archive_.read_profile(id); });
+    return profile ? &*profile : nullptr;
+  }
+
+  bool lacks_records(const SpanTree::Entry& entry) {
+    const auto lacks_profile = [&](const SpanTree::Entry& coded) {
+      return coded.segment->coding.profile && profile_of(coded.segment->coding.profile) == nullptr;
+    };
+    if (!entry.segment || lacks_profile(entry)) return true;
+    return entry.segment->coding.has_base() &&
+           (entry.base == Forest::kRoot || lacks_profile(tree_.entry(entry.base)));
+  }
+
+  bool is_whole(const Pending& pending) const {
+    return std::ranges::all_of(pending.spans, [&](const PlacedSpan& span) {
+      return nearest_broken_[span.bottom] < span.top;
+    });
+  }
+
+  // Returns the run of its base that stands for this row of the segment.
+  Node base_run(const SpanTree::Entry& entry, uint32_t row) const {
+    return tree_.run_at(entry.base, entry.segment->coding.base.rows - 1 + row);
+  }
+
+  void add_runs() {
+    nearest_broken_.resize(tree_.segments().size());
+    for (Node node = 1; node < tree_.segments().size(); ++node) {
+      nearest_broken_[node] =
+          lacks_records(tree_.entry(node)) ? node : nearest_broken_[tree_.segments().parent(node)];
+    }
+    result_.shares.resize(size_t{2} * tree_.runs().size());
+    for (Node node = 1; node < tree_.runs().size(); ++node) {
+      const SpanTree::Run& run = tree_.run(node);
+      const SpanTree::Entry& entry = tree_.entry(run.segment);
+      const Coding& coding = entry.segment->coding;
+      Footprint::Share share{.rows = run.end - run.begin, .depth = entry.rows_above + run.end};
+      if (entry.shapes == token_shapes_) share.content = Content::kTokens;
+      if (coding.is_modelled()) share.content = Content::kModelledRows;
+      if (coding.lossy)
+        share.content = coding.refines() ? Content::kRefinements : Content::kLossyRows;
+      if (coding.profile) share.needs.push_back(share_of(coding.profile, Content::kProfiles));
+      if (entry.base != Forest::kRoot) {
+        for (Node base = base_run(entry, run.begin); base <= base_run(entry, run.end - 1); ++base)
+          share.needs.push_back(base);
       }
+      result_.shares[node] = std::move(share);
+      result_.shares[path_to(node)].needs = {node, path_to(tree_.runs().parent(node))};
+    }
+  }
+
+  // The longest span that begins with a given run at the root is held as a path. Any other span is
+  // held run by run, as far as it lies off those paths, so that nothing is held twice.
+  void hold(Pending& pending) {
+    const Forest& runs = tree_.runs();
+    Footprint::Holder& holder = pending.holder;
+    std::ranges::stable_sort(pending.spans, std::greater(), [&](const PlacedSpan& span) {
+      return tree_.begins_at_root(span) ? tree_.entry(span.bottom).rows_above + span.end : 0;
+    });
+    std::vector<Node> paths;
+    const auto is_on_path = [&](Node run) {
+      return std::ranges::any_of(paths, [&](Node last) { return runs.contains(run, last); });
+    };
+    for (const PlacedSpan& span : pending.spans) {
+      const Node first = tree_.first_run(span);
+      Node run = tree_.last_run(span);
+      if (tree_.begins_at_root(span) && !is_on_path(first)) {
+        paths.push_back(run);
+        holder.shares.push_back(path_to(run));
+      }
+      for (; run >= first && !is_on_path(run); run = runs.parent(run)) holder.shares.push_back(run);
+    }
+    for (const auto& [id, content] : pending.chunks) holder.shares.push_back(share_of(id, content));
+    std::ranges::sort(holder.shares);
+    holder.shares.erase(std::ranges::unique(holder.shares).begin(), holder.shares.end());
+    if (pending.last_tokens) holder.last_tokens = tree_.last_run(*pending.last_tokens);
+    if (const std::optional<PlacedSpan>& span = pending.last_rows) {
+      const SpanTree::Entry& last = tree_.entry(span->bottom);
+      holder.last_rows =
+          last.segment->coding.refines() ? base_run(last, span->end - 1) : tree_.last_run(*span);
+    }
+  }
+
+  // A block that several segments or chunks have in common counts for the first.
+  uint64_t block_bytes(Digest id) {
+    if (!counted_.insert(id).second) return 0;
+    return archive_.find_block(id).value_or(RecordHeader()).payload_bytes + kRecordHeaderBytes +
+           kIndexEntryBytes;
+  }
+
+  uint64_t segment_bytes(const SpanTree::Entry& entry) {
+    const Segment& segment = *entry.segment;
+    uint64_t size_bytes =
+        kRecordHeaderBytes + encode_segment(segment).size() + kIndexEntryBytes +
+        kLinkEntryBytes * ((segment.source.rows != 0 ? 2 : 1) + segment.anchors.size());
+    for (const Band& band : segment.bands) size_bytes += block_bytes(band.block);
+    if (segment.parent.rows == 0 || segment.rows >= kShortRows || segment.coding.is_modelled())
+      return size_bytes;
+    const BlockShape raw{.planes = *entry.shapes, .rows = segment.rows};
+    return std::min(size_bytes,
+                    static_cast<uint64_t>(kMergedRatio * static_cast<double>(raw.size_bytes())));
+  }
+
+  uint64_t profile_bytes(const Profile& profile) {
+    uint64_t size_bytes = kRecordHeaderBytes + encode_profile(profile).size() + kIndexEntryBytes +
+                          2 * kLinkEntryBytes;
+    for (const StoredPredictor& predictor : profile.predictors) {
+      for (const Chunk& chunk : predictor.chunks) size_bytes += block_bytes(chunk.block);
+    }
+    return size_bytes;
+  }
+
+  void measure_held_shares() {
+    const Ownership ownership(result_);
+    Node measured = Forest::kRoot;
+    uint64_t size_bytes = 0;
+    for (Node node = 1; node < tree_.runs().size(); ++node) {
+      if (ownership.owner(node) == Ownership::kNobody) continue;
+      const Node segment = tree_.run(node).segment;
+      const SpanTree::Entry& entry = tree_.entry(segment);
+      if (std::exchange(measured, segment) != segment) size_bytes = segment_bytes(entry);
+      Footprint::Share& share = result_.shares[node];
+      share.size_bytes = size_bytes * share.rows / entry.segment->rows;
+    }
+    for (const Digest id : ids_) {
+      const uint32_t number = share_by_id_.at(id);
+      if (ownership.owner(number) == Ownership::kNobody) continue;
+      Footprint::Share& share = result_.shares[number];
+      const Profile* const profile = share.content == Content::kProfiles ? profile_of(id) : nullptr;
+      share.size_bytes = profile != nullptr ? profile_bytes(*profile) : block_bytes(id);
+    }
+  }
+
+  void count_stored_bytes() {
+    // Each share's total has those of the shares that it needs, of which profiles stay 0.
+    const std::vector<Footprint::Share>& shares = result_.shares;
+    std::vector<uint64_t> totals(shares.size());
+    for (size_t s = 0; s < shares.size(); ++s)
+      totals[s] = shares[s].content == Content::kProfiles ? 0 : shares[s].size_bytes;
+    for (size_t s = 0; s < shares.size(); ++s) {
+      for (const uint32_t needed : shares[s].needs) totals[s] += totals[needed];
+    }
+    for (Footprint::Holder& holder : result_.sessions) {
+      holder.stored_bytes = holder.record_bytes;
+      for (const uint32_t share : holder.shares) holder.stored_bytes += totals[share];
     }
   }
 
   Archive& archive_;
+  SpanTree tree_;
   Footprint result_;
-  std::unordered_map<Digest, SegmentUse, DigestHash> segments_;
-  std::unordered_map<Digest, uint32_t, DigestHash> chunks_;  // and profiles, to their shares
+  const std::vector<PlaneShape>* token_shapes_ = nullptr;
+  // For each segment, this is the nearest from there upwards that lacks a record that it needs.
+  std::vector<Node> nearest_broken_;
+  std::unordered_map<Digest, std::optional<Profile>, DigestHash> profiles_;
+  std::unordered_map<Digest, uint32_t, DigestHash> share_by_id_;
+  std::vector<Digest> ids_;  // These are its keys, in the order of their shares.
   std::unordered_set<Digest, DigestHash> counted_;
-  std::vector<std::vector<Range>> ranges_;  // for each of result_.sessions
 };
 
 }  // namespace
@@ -179,15 +285,8 @@ class Survey {
 std::array<uint64_t, kContentKinds> Footprint::bytes_by_content() const {
   std::array<uint64_t, kContentKinds> sizes{};
   uint64_t& records = sizes[static_cast<size_t>(Content::kRecords)] = kFirstRecordOffset;
-  std::vector<bool> counted(shares.size());
-  for (const Holder& holder : sessions) {
-    records += holder.record_bytes;
-    for (const uint32_t share : holder.shares) {
-      if (!counted[share])
-        sizes[static_cast<size_t>(shares[share].content)] += shares[share].size_bytes;
-      counted[share] = true;
-    }
-  }
+  for (const Holder& holder : sessions) records += holder.record_bytes;
+  for (const Share& share : shares) sizes[static_cast<size_t>(share.content)] += share.size_bytes;
   return sizes;
 }
 
@@ -197,27 +296,20 @@ uint64_t Footprint::size_bytes() const {
 }
 
 std::vector<Footprint::SessionBytes> Footprint::bytes_by_session() const {
-  std::vector<size_t> holders(shares.size());
-  for (const Holder& holder : sessions) {
-    for (const uint32_t share : holder.shares) ++holders[share];
-  }
   std::vector<SessionBytes> all;
-  for (const Holder& holder : sessions) {
-    SessionBytes bytes{.stored = holder.record_bytes, .own = holder.record_bytes};
-    for (const uint32_t share : holder.shares) {
-      if (shares[share].content == Content::kProfiles) continue;
-      bytes.stored += shares[share].size_bytes;
-      if (holders[share] == 1) bytes.own += shares[share].size_bytes;
-    }
-    all.push_back(bytes);
+  all.reserve(sessions.size());
+  for (const Holder& holder : sessions)
+    all.push_back({.stored = holder.stored_bytes, .own = holder.record_bytes});
+  const Ownership ownership(*this);
+  for (uint32_t s = 0; s < shares.size(); ++s) {
+    if (ownership.owner(s) < all.size() && shares[s].content != Content::kProfiles)
+      all[ownership.owner(s)].own += shares[s].size_bytes;
   }
   return all;
 }
 
 Footprint measure_footprint(Archive& archive, std::span<const SessionEntry> sessions) {
-  Survey survey(archive);
-  for (const SessionEntry& entry : sessions) survey.add(entry);
-  return survey.finish();
+  return Survey(archive).run(sessions);
 }
 
 }  // namespace kvtrie

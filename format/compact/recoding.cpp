@@ -122,9 +122,10 @@ void repack(Archive& from, std::span<const Repacking> plan, ArchiveWriter& to, R
       const std::unique_ptr<File> file = to.file_system().create(to.path());
       file->allocate(session.info.source_bytes);
       reader.unpack(session, *file);
-      SessionWriter(to, runtime, options)
-          .pack(*file, session.layout, session.info, false, session.surprisals,
-                reader.read_tokens(session));
+      SessionWriter writer(to, runtime, options);
+      writer.inherit_nothing();
+      writer.pack(*file, session.layout, session.info, false, session.surprisals,
+                  reader.read_tokens(session));
     }
     if (const Use use = from.read_use(session.info.name); use.count != 0)
       to.put_use(session.info.name, use);

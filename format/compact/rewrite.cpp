@@ -4,7 +4,7 @@
 #include <set>
 
 #include "format/compact/rewrite_plan.h"
-#include "format/session/session_writer.h"
+#include "format/session/token_index.h"
 #include "format/session/verify.h"
 
 namespace kvtrie {
@@ -37,7 +37,7 @@ class Rewrite {
       : from_(from), to_(to), runtime_(runtime), recoding_(recoding), plan_(from, recoding) {}
 
   void run(std::span<const SessionEntry> sessions) {
-    // The longest session first, so that merged segments follow its path.
+    // The longest session goes first, so that merged segments follow its path.
     std::vector<std::pair<uint64_t, const SessionEntry*>> by_size;
     for (const SessionEntry& entry : sessions)
       by_size.emplace_back(from_.read_info(entry).source_bytes, &entry);
@@ -59,15 +59,19 @@ class Rewrite {
       group.segment.coding.base = trie_place(group.base);
       ids_.push_back(to_.put_segment(group.segment));
     }
-    SessionWriter writer(to_, runtime_);
+    SessionReader reader(to_, runtime_);
+    TokenIndex tokens(to_, reader);
+    std::vector<SessionEntry> copies;
     for (const SessionEntry& entry : sessions) {
       Session session = from_.read_session(entry);
       for (std::vector<Span>& spans : session.spans) {
         for (Span& span : spans) span.end = trie_place(plan_.new_place(span.end));
       }
-      writer.put(session);
+      to_.put_session(session);
+      copies.push_back(to_.require_session(entry.name));
       if (const Use use = from_.read_use(entry.name); use.count != 0) to_.put_use(entry.name, use);
     }
+    tokens.add_all(copies);
   }
 
  private:
@@ -83,7 +87,8 @@ class Rewrite {
                            : TriePlace{.segment = ids_[place.group], .rows = place.rows};
   }
 
-  // Those that are used, in the order in which they were stored, since the last is the choice.
+  // Copies the profiles that are used, in the order in which they were stored, since the last one
+  // is the archive's choice.
   void copy_profiles() {
     const ProfileFile* const given = recoding_ != nullptr ? recoding_->profile : nullptr;
     std::set<Digest> used;
@@ -113,7 +118,7 @@ class Rewrite {
     return std::make_shared<const OpenSegment>(group.segment, group.shapes(), std::move(base));
   }
 
-  // Bases first, since a near-copy's blocks depend on theirs.
+  // Bases are written first, since a near-copy's blocks depend on theirs.
   void write_blocks(bool near_copies) {
     std::vector<Assembly> assemblies;
     for (Group& group : groups_) {
@@ -142,7 +147,7 @@ class Rewrite {
     });
   }
 
-  // In the order in which they lie, which keeps a session's blocks together.
+  // Blocks are copied in the order in which they lie, which keeps a session's blocks together.
   void copy_blocks() {
     std::vector<std::pair<uint64_t, Digest>> blocks;
     for (const auto* const ids : {&copied_, &spare_}) {
@@ -160,7 +165,7 @@ class Rewrite {
     spare_.clear();
   }
 
-  // Its codes stay as they are. Its id changes with its last rows, or with its base's.
+  // A lossy block's codes stay as they are. Its id changes with its last rows, or with its base's.
   void carry_lossy(const Assembly& assembly, Workspace& space) {
     const OpenSegment& old = *assembly.group->strands.front().old->open;
     const BandShape& band = assembly.open->bands.front();

@@ -1,5 +1,9 @@
 #pragma once
 
+// An archive is only ever appended to, so space is freed by writing the live sessions to a new one.
+// footprint.h says beforehand what that would keep, rewrite_plan.h decides which old rows go to
+// which new segments, and recoding.h handles the sessions that must be decoded and packed again.
+
 #include "format/compact/recoding.h"
 
 namespace kvtrie {

@@ -1,11 +1,13 @@
 #include "format/compact/rewrite_plan.h"
 
+#include <algorithm>
+
 namespace kvtrie {
 namespace {
 
 using Strand = RewritePlan::Strand;
 
-// The place after the first of those rows, if one strand has them all.
+// Returns the place after the first of those rows, if one strand has them all.
 RewritePlan::NewPlace find_rows(std::span<const Strand> strands, uint32_t begin, uint32_t end) {
   for (const Strand& strand : strands) {
     if (begin >= strand.begin && end <= strand.end)
@@ -53,6 +55,25 @@ void RewritePlan::mark_piece(const Piece& piece, const SectionUse& use) {
       << first;
 }
 
+// Returns the spans' pieces, without those above the place where a span joins a marked path.
+std::vector<Piece> RewritePlan::unmarked_pieces(std::span<const Span> spans) {
+  std::vector<Piece> pieces;
+  uint32_t first_row = 0;
+  for (const Span& span : spans) {
+    const auto start = static_cast<ptrdiff_t>(pieces.size());
+    walk_up(from_, span, first_row + span.rows, [&](const Piece& piece) {
+      if (pieces.size() == kMaxSegmentsInSection) refuse_piece_count(from_);
+      pieces.push_back(piece);
+      uint32_t& marked = old_[piece.id].marked_above;
+      const uint32_t needed = piece.row - first_row;
+      return std::exchange(marked, std::max(marked, needed)) < needed;
+    });
+    std::reverse(pieces.begin() + start, pieces.end());
+    first_row += span.rows;
+  }
+  return pieces;
+}
+
 void RewritePlan::mark(const Session& session) {
   for (size_t s = 0; s < session.spans.size(); ++s) {
     const Section& section = session.layout.sections[s];
@@ -61,7 +82,7 @@ void RewritePlan::mark(const Session& session) {
         .first_position = section.first_position};
     if (recoding_ != nullptr && !session.info.is_lossy())
       use.wanted = choose_coding(from_, *recoding_, session.info.identity, section);
-    for (Piece piece : pieces_of(from_, session.spans[s])) {
+    for (Piece piece : unmarked_pieces(session.spans[s])) {
       mark_piece(piece, use);
       const Coding coding = piece.segment->coding;
       if (!coding.refines()) continue;

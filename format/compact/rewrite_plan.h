@@ -34,6 +34,7 @@ class RewritePlan {
     uint32_t position = 0;  // of its first row, in the first session that was seen to use it
     Coding alone;           // for its rows, where they have no base
     std::bitset<kMaxBlockRows> used;
+    uint32_t marked_above = 0;  // This many rows of the path before it are known to be marked.
     std::vector<Strand> strands;
     bool visited = false;
     bool placed = false;
@@ -72,6 +73,7 @@ class RewritePlan {
     std::optional<Coding> wanted;  // if its rows are to be recoded
   };
 
+  std::vector<Piece> unmarked_pieces(std::span<const Span> spans);
   void mark_piece(const Piece& piece, const SectionUse& use);
   void place_with_ancestors(OldSegment& last);
   void place(OldSegment& old, uint32_t begin, uint32_t end);

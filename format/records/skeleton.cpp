@@ -10,6 +10,8 @@ namespace kvtrie {
 namespace {
 
 constexpr uint32_t kBatchRecords = 4096;
+// SkeletonHasher keeps no more than this, which is the cells of a million tokens.
+constexpr uint64_t kMostKeptBytes = uint64_t{32} << 20;
 using Record = std::array<uint32_t, kMaxTableWords>;
 
 // Its own inverse.
@@ -114,6 +116,75 @@ Digest unpack_skeleton(ByteView skeleton, const CacheLayout& layout, std::span<c
   }
   for (const Table& table : layout.tables) digest += unpack_table(in, table, tokens, file);
   in.finish();
+  return digest;
+}
+
+void SkeletonHasher::expand(ByteReader& in, const Table& table, std::span<const Token> tokens,
+                            size_t unchanged_tokens, Expansion& last) {
+  std::vector<uint32_t> runs;
+  for (uint32_t records = 0; records < table.records;) {
+    const uint32_t length = runs.emplace_back(in.bounded(table.records, "length of a run"));
+    if (length == 0) in.corrupt("a run is empty");
+    if (length > table.records - records) in.corrupt("a run is longer than its table");
+    for (uint32_t w = 0; w < table.words; ++w)
+      runs.push_back(static_cast<uint32_t>(in.signed_varint()));
+    records += length;
+  }
+  const size_t stride = size_t{1} + table.words;
+  size_t kept = 0;
+  if (table.words == last.table.words && table.token_word == last.table.token_word) {
+    for (size_t r = 0; r < std::min(runs.size(), last.runs.size()); r += stride) {
+      if (!std::equal(&runs[r] + 1, &runs[r] + stride, &last.runs[r] + 1)) break;
+      kept += std::min(runs[r], last.runs[r]);
+      if (runs[r] != last.runs[r]) break;
+    }
+  }
+  if (table.token_word != 0) kept = std::min({kept, unchanged_tokens, size_t{last.in_order}});
+  const size_t record_bytes = size_t{4} * table.words;
+  last.records.resize(table.records * record_bytes);
+  last.in_order = std::min(last.in_order, static_cast<uint32_t>(kept));
+  Record unmasked{};
+  for (size_t r = 0, first = 0; r < runs.size(); first += runs[r], r += stride) {
+    const auto skipped = static_cast<uint32_t>(std::clamp(kept, first, first + runs[r]) - first);
+    for (uint32_t w = 0; w < table.words; ++w) unmasked[w] += skipped * runs[r + 1 + w];
+    for (size_t at = first + skipped; at < first + runs[r]; ++at) {
+      for (uint32_t w = 0; w < table.words; ++w) unmasked[w] += runs[r + 1 + w];
+      if (last.in_order == at && unmasked[0] == at) ++last.in_order;
+      Record record = unmasked;
+      mask_token(table, tokens, record);
+      std::memcpy(&last.records[at * record_bytes], record.data(), record_bytes);
+    }
+  }
+  last.table = table;
+  last.runs = std::move(runs);
+}
+
+Digest SkeletonHasher::digest_of(ByteView skeleton, const CacheLayout& layout,
+                                 std::span<const Token> tokens, size_t unchanged_tokens) {
+  // If this call throws, nothing is kept that the next could take for the last call's.
+  std::vector<Expansion> tables = std::exchange(tables_, {});
+  uint64_t table_bytes = 0;
+  for (const Table& table : layout.tables) table_bytes += uint64_t{4} * table.words * table.records;
+  if (table_bytes > kMostKeptBytes) {
+    NullSink nowhere;
+    return unpack_skeleton(skeleton, layout, tokens, nowhere);
+  }
+  ByteReader in(skeleton, "a skeleton");
+  Digest digest;
+  for (const Extent gap : gaps_of(layout))
+    digest += bytes_term(gap.offset, in.bytes(gap.size_bytes));
+  tables.resize(layout.tables.size());
+  for (size_t t = 0; t < tables.size(); ++t) {
+    const Table& table = layout.tables[t];
+    expand(in, table, tokens, unchanged_tokens, tables[t]);
+    const ByteView records = tables[t].records;
+    const size_t batch_bytes = size_t{4} * table.words * kBatchRecords;
+    for (size_t at = 0; at < records.size(); at += batch_bytes)
+      digest += bytes_term(table.offset + at,
+                           records.subspan(at, std::min(batch_bytes, records.size() - at)));
+  }
+  in.finish();
+  tables_ = std::move(tables);
   return digest;
 }
 

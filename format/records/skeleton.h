@@ -18,4 +18,27 @@ Digest pack_skeleton(const Source& file, const CacheLayout& layout, std::span<co
 Digest unpack_skeleton(ByteView skeleton, const CacheLayout& layout, std::span<const Token> tokens,
                        Sink& file);
 
+// Gives the digest that unpack_skeleton would, for one session after another. A table's hash is
+// seeded with its offset, so every session's must be hashed whole. But the records that it has in
+// common with the last session's are not made again, which is most of the work.
+class SkeletonHasher {
+ public:
+  // The first `unchanged_tokens` of the tokens are those of the last call.
+  Digest digest_of(ByteView skeleton, const CacheLayout& layout, std::span<const Token> tokens,
+                   size_t unchanged_tokens);
+
+ private:
+  struct Expansion {
+    Table table;
+    std::vector<uint32_t> runs;  // Each is a length, and then a step for each word.
+    Bytes records;
+    uint32_t in_order = 0;  // Each of this many first records has its own number as its position.
+  };
+
+  static void expand(ByteReader& in, const Table& table, std::span<const Token> tokens,
+                     size_t unchanged_tokens, Expansion& last);
+
+  std::vector<Expansion> tables_;
+};
+
 }  // namespace kvtrie

@@ -82,7 +82,28 @@ void scatter_block(const RowJob& job, const BandShape& band, ByteView content,
   }
 }
 
+Digest write_skeleton(const Session& session, std::span<const Token> tokens, Sink& file) {
+  if (!tokens.empty() && !session.layout.has_detached_tokens())
+    file.write(session.layout.sections[0].planes[0].offset, bytes_of(tokens));
+  return unpack_skeleton(session.skeleton, session.layout, tokens, file);
+}
+
 }  // namespace
+
+Digest chunk_terms(const Session& session) {
+  Digest digest;
+  for (size_t a = 0; a < session.chunks.size(); ++a) {
+    uint64_t offset = session.layout.arrays[a].offset;
+    for (const Chunk& chunk : session.chunks[a])
+      digest += chunk_term(std::exchange(offset, offset + chunk.size_bytes), chunk.block);
+  }
+  return digest;
+}
+
+void require_digest(const Session& session, Digest terms) {
+  if (!digest_matches(terms, session.info.digest))
+    fail(ErrorKind::kCorrupt, "it does not decode to the bytes that were packed");
+}
 
 RowSums SessionReader::verified_sums(const BandShape& band,
                                      const std::function<RowSums()>& decode) {
@@ -146,8 +167,9 @@ Digest SessionReader::decode_rows(const Session& session, size_t section, uint32
     });
     tasks.clear();
   };
-  const std::vector<Piece> pieces = pieces_of(archive_, session.spans[section]);
   PathDecoder* const in_order = path_decoder(session, section);
+  const std::vector<Piece> pieces =
+      pieces_of(archive_, session.spans[section], in_order != nullptr ? 0 : first_row);
   if (in_order != nullptr) in_order->follow(session, pieces);
   for (const Piece& piece : pieces) {
     if (piece.segment->coding.lossy && !session.info.is_lossy())
@@ -176,17 +198,13 @@ Digest SessionReader::decode_rows(const Session& session, size_t section, uint32
   return digest;
 }
 
-Digest SessionReader::decode_array(const Session& session, size_t array, uint64_t offset,
-                                   Sink* file) {
+void SessionReader::decode_array(const Session& session, size_t array, uint64_t offset,
+                                 Sink* file) {
   const std::vector<Chunk>& chunks = session.chunks[array];
   std::vector<uint64_t> offsets;
   offsets.reserve(chunks.size());
-  Digest digest;
-  for (const Chunk& chunk : chunks) {
-    offsets.push_back(offset);
-    digest += chunk_term(offset, chunk.block);
-    offset += chunk.size_bytes;
-  }
+  for (const Chunk& chunk : chunks)
+    offsets.push_back(std::exchange(offset, offset + chunk.size_bytes));
   runtime_.workers.run(chunks.size(), [&](size_t c, Workspace& space) {
     const ChunkShape shape(session.layout.arrays[array].type, chunks[c].size_bytes);
     const BandShape band{.shape = shape.block(), .first_plane = 0, .block = chunks[c].block};
@@ -197,26 +215,15 @@ Digest SessionReader::decode_array(const Session& session, size_t array, uint64_
     }
     runtime_.progress.advance(chunks[c].size_bytes);
   });
-  return digest;
-}
-
-Digest SessionReader::decode_tokens(const Session& session, std::vector<Token>& tokens, bool keep) {
-  if (!session.info.tokens) return {};
-  const Section list = token_section(0, *session.info.tokens);
-  tokens.resize(keep ? list.rows : 0);
-  MemorySink sink(writable_bytes_of(tokens));
-  return decode_rows(session, 0, 0, list, keep ? &sink : nullptr);
 }
 
 Digest SessionReader::decode_skeleton(const Session& session, Sink* file) {
-  const bool tables_need_tokens = std::ranges::any_of(session.layout.tables, &Table::token_word);
-  std::vector<Token> tokens;
-  Digest digest = decode_tokens(session, tokens, file != nullptr || tables_need_tokens);
+  const Section list = token_section(0, session.info.tokens.value_or(0));
+  std::vector<Token> tokens(list.rows);
+  MemorySink sink(writable_bytes_of(tokens));
+  Digest digest = session.info.tokens ? decode_rows(session, 0, 0, list, &sink) : Digest();
   NullSink nowhere;
-  Sink& sink = file != nullptr ? *file : nowhere;
-  if (!tokens.empty() && !session.layout.has_detached_tokens())
-    sink.write(session.layout.sections[0].planes[0].offset, bytes_of(tokens));
-  return digest += unpack_skeleton(session.skeleton, session.layout, tokens, sink);
+  return digest += write_skeleton(session, tokens, file != nullptr ? *file : nowhere);
 }
 
 void SessionReader::decode(const Session& session, Sink* file) {
@@ -226,10 +233,8 @@ void SessionReader::decode(const Session& session, Sink* file) {
     digest += decode_rows(session, s, 0, layout.sections[s], file);
   }
   for (size_t a = 0; a < layout.arrays.size(); ++a)
-    digest += decode_array(session, a, layout.arrays[a].offset, file);
-  if (!digest_matches(digest, session.info.digest)) {
-    fail(ErrorKind::kCorrupt, "it does not decode to the bytes that were packed");
-  }
+    decode_array(session, a, layout.arrays[a].offset, file);
+  require_digest(session, digest += chunk_terms(session));
 }
 
 void SessionReader::unpack(const Session& session, Sink& file) {
@@ -291,7 +296,8 @@ std::vector<Token> SessionReader::read_tokens(const Session& session) {
   if (!session.info.has_tokens_in_trie()) {
     tokens = session_codec(session.info.codec).decode_tokens(runtime_, session);
   } else {
-    decode_tokens(session, tokens, true);
+    const std::span<const Token> cached = token_cache_.read(session);
+    tokens.assign(cached.begin(), cached.end());
   }
   if (session.info.is_tokens_only() && !digest_matches(tokens_digest(tokens), session.info.digest))
     fail(ErrorKind::kCorrupt, "it does not decode to the tokens that were packed");
@@ -303,7 +309,7 @@ std::vector<Token> SessionReader::read_indexed_tokens(const Session& session) {
 }
 
 void SessionReader::read_skeleton(const Session& session, Sink& file) {
-  decode_skeleton(session, &file);
+  write_skeleton(session, token_cache_.read(session), file);
 }
 
 void SessionReader::read_rows(const Session& session, size_t section, uint32_t first_row,
@@ -313,6 +319,14 @@ void SessionReader::read_rows(const Session& session, size_t section, uint32_t f
 
 void SessionReader::read_array(const Session& session, size_t array, uint64_t offset, Sink& file) {
   decode_array(session, array, offset, &file);
+}
+
+Digest SessionReader::rows_digest(const Session& session, size_t section, uint32_t begin,
+                                  uint32_t end) {
+  if (begin == end) return {};
+  return decode_rows(session, section, begin,
+                     {.rows = end - begin, .planes = session.layout.sections[section].planes},
+                     nullptr);
 }
 
 }  // namespace kvtrie

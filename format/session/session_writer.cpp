@@ -5,7 +5,10 @@
 #include "format/codecs/session_codec.h"
 #include "format/records/row_io.h"
 #include "format/records/skeleton.h"
+#include "format/session/previous_turn.h"
+#include "format/session/provenance.h"
 #include "format/session/tokens_only.h"
+#include "format/session/verify.h"
 #include "format/trie/block_store.h"
 
 namespace kvtrie {
@@ -24,7 +27,7 @@ std::string manner_of(const SessionInfo& info) {
   return info.is_lossy() ? fmt::format("{}, at a KL of {}", manner, info.max_kl) : manner;
 }
 
-// What is known of a session that is packed again with the same bytes.
+// Returns what is known of a session that is packed again with the same bytes.
 SessionInfo merged(const SessionInfo& old, SessionInfo fresh, bool replace) {
   if (!fresh.identity.is_known()) {
     const ModelIdentity given = std::exchange(fresh.identity, old.identity);
@@ -37,7 +40,7 @@ SessionInfo merged(const SessionInfo& old, SessionInfo fresh, bool replace) {
   if (fresh.identity.rotation == Rotation::kUnknown)
     fresh.identity.rotation = old.identity.rotation;
   fresh.labels.insert(old.labels.begin(), old.labels.end());
-  fresh.origin = std::min(fresh.origin, old.origin);
+  fresh.origin = origin_packed_again(old.origin, fresh.origin);
   fresh.source = old.source;
   fresh.modified_ns = old.modified_ns;
   fresh.stored_s = old.stored_s;
@@ -65,7 +68,7 @@ Digest SessionWriter::store_array(const Source& file, const Array& array,
   return digest;
 }
 
-// From the session of this model and shape that has the most tokens in common.
+// Returns the pieces of the session of this model and shape that has the most tokens in common.
 std::vector<Piece> SessionWriter::near_pieces(const Session& session, size_t section,
                                               std::span<const Token> tokens) {
   const Section& ours = session.layout.sections[section];
@@ -97,8 +100,9 @@ std::vector<Piece> SessionWriter::near_pieces(const Session& session, size_t sec
 }
 
 // Some session begins with `known_tokens` of the tokens, whatever its rows.
-SectionPath SessionWriter::store_section(const Source& file, Session& session, size_t section,
-                                         std::span<const Token> tokens, uint32_t known_tokens) {
+void SessionWriter::store_section(const Source& file, Session& session, size_t section,
+                                  std::span<const Token> tokens, uint32_t known_tokens,
+                                  SectionPath& path) {
   const bool is_list = section == 0 && session.layout.has_tokens;
   const MemorySource list(bytes_of(tokens));
   const Section ours = is_list ? token_section(0, session.layout.sections[0].rows)
@@ -116,15 +120,13 @@ SectionPath SessionWriter::store_section(const Source& file, Session& session, s
                        .plan = plan,
                        .tokens = tokens,
                        .info = session.info};
-  SectionPath path;
   if (session_codec(session.info.codec).store_section(job, path))
     session.info.origin = std::max(session.info.origin, Origin::kContinued);
-  return path;
 }
 
-// Returns the number of shared tokens.
-uint32_t SessionWriter::store_content(const Source& file, Session& session,
-                                      std::span<const Token> tokens) {
+std::vector<uint32_t> SessionWriter::store_content(const Source& file, Session& session,
+                                                   std::span<const Token> tokens,
+                                                   std::vector<SectionPath> paths) {
   const CacheLayout& layout = session.layout;
   Digest& digest = session.info.digest = {};
   session.info.tokens.reset();
@@ -138,18 +140,17 @@ uint32_t SessionWriter::store_content(const Source& file, Session& session,
     }
   }
   digest += skeleton;
-  uint32_t shared_tokens = 0;
-  uint32_t known_tokens = 0;
+  std::vector<uint32_t> shared_rows;
   for (size_t s = 0; s < layout.sections.size(); ++s) {
-    SectionPath inserted = store_section(file, session, s, tokens, known_tokens);
-    if (s == 0 && layout.has_tokens) known_tokens = inserted.shared_rows;
-    session.spans.push_back(std::move(inserted.spans));
-    digest += inserted.digest;
-    if (s == (layout.has_tokens ? 1 : 0)) shared_tokens = inserted.shared_rows;
+    const uint32_t known_tokens = s != 0 && layout.has_tokens ? shared_rows.front() : 0;
+    store_section(file, session, s, tokens, known_tokens, paths[s]);
+    session.spans.push_back(std::move(paths[s].spans));
+    digest += paths[s].digest;
+    shared_rows.push_back(paths[s].shared_rows);
   }
   for (const Array& array : layout.arrays)
     digest += store_array(file, array, session.chunks.emplace_back());
-  return shared_tokens;
+  return shared_rows;
 }
 
 void SessionWriter::choose_codec(const Source& file, const CacheLayout& layout,
@@ -178,6 +179,39 @@ bool SessionWriter::is_packed_again(const Session& old, const Session& fresh, co
   // Digests follow the layout, which another version's importer may have drawn differently.
   if (old.layout != fresh.layout) survives_damage([&] { same = reader_.equals(old, file); });
   return same;
+}
+
+void SessionWriter::inherit_origin(Session& session, const Source& file,
+                                   std::span<const Token> tokens,
+                                   std::span<const uint32_t> shared_rows, const Session* replaced) {
+  Origin& origin = session.info.origin;
+  // The same bytes in another codec share no rows, so they are compared.
+  if (replaced != nullptr && replaced->info.origin > std::max(origin, Origin::kImported) &&
+      !lacks_model(runtime_, replaced->info)) {
+    survives_damage([&] {
+      if (reader_.equals(*replaced, file)) origin = replaced->info.origin;
+    });
+  }
+  if (origin < Origin::kContinued && has_continued_rows(archive_, runtime_, tokens_,
+                                                        {.session = session,
+                                                         .file = file,
+                                                         .tokens = tokens,
+                                                         .shared_rows = shared_rows,
+                                                         .replaced = replaced}))
+    origin = Origin::kContinued;
+}
+
+// A next turn may drop the end of the last one, as chat templates do with a model's reasoning. One
+// that keeps no more than half of it is taken for another conversation.
+Use SessionWriter::use_of_previous_turn(size_t tokens, std::span<const Neighbour> neighbours) {
+  Use most;
+  for (const Neighbour& other : neighbours) {
+    if (!other.is_first_to_part || other.common == tokens || other.rest.size() >= other.common)
+      continue;
+    if (const Use use = archive_.read_use(other.session.info.name); use.count > most.count)
+      most = use;
+  }
+  return most;
 }
 
 PackResult SessionWriter::keep(Session session, SessionInfo info, PackResult result) {
@@ -240,27 +274,47 @@ PackResult SessionWriter::pack(const Source& file, CacheLayout layout, SessionIn
   }
   Session session{
       .info = std::move(info), .layout = std::move(layout), .surprisals = std::move(surprisals)};
+  const Origin given_origin = session.info.origin;
+  std::vector<Neighbour> neighbours;
+  std::vector<uint32_t> shared_rows;
   if (session.info.is_tokens_only()) {
     result.shared_tokens =
         reduce_to_tokens(archive_, runtime_, session.info.codec, tokens, session);
     tokens.clear();
   } else {
-    result.shared_tokens = store_content(file, session, tokens);
+    if (!tokens.empty()) neighbours = tokens_.neighbours(session.info.identity, tokens);
+    // A session that may be packed again is walked in full, which heals it.
+    const bool may_take_over = session.info.codec == Codec::kExact &&
+                               !(old && old->info.source_bytes == session.info.source_bytes);
+    shared_rows = store_content(
+        file, session, tokens,
+        take_over_paths(archive_, runtime_, reader_,
+                        {.file = file, .layout = session.layout, .tokens = tokens},
+                        std::span(neighbours).first(may_take_over ? neighbours.size() : 0)));
+    if (const size_t first = session.layout.has_tokens ? 1 : 0; first < shared_rows.size())
+      result.shared_tokens = shared_rows[first];
   }
 
   if (old) {
     result.was_present = is_packed_again(*old, session, file);
     if (!result.was_present && !replace) refuse_other_bytes(archive_, session.info.name);
+    // A lossy session's own decoded rows do not make it a continuation.
+    if (result.was_present && old->info.is_lossy()) session.info.origin = given_origin;
     if (result.was_present) session.info = merged(old->info, std::move(session.info), replace);
     if (result.was_present && old->info.identity.is_same_model(session.info.identity) &&
         old->surprisals.size() >= session.surprisals.size())
       session.surprisals = old->surprisals;
   }
+  const bool inherits = inherits_ && !result.was_present && !session.info.is_tokens_only();
+  if (inherits) inherit_origin(session, file, tokens, shared_rows, old ? &*old : nullptr);
+  const Use use = inherits ? use_of_previous_turn(tokens.size(), neighbours) : Use();
   if (old == session) {
-    tokens_.add(session.info, tokens);  // it may have been passed over while it was damaged
+    tokens_.add(session.info, tokens);  // It may have been passed over while it was damaged.
   } else {
-    put(session, tokens);
+    put(session, tokens, neighbours);
   }
+  if (use.count != 0 && use.count > archive_.read_use(session.info.name).count)
+    archive_.put_use(session.info.name, use);
   result.info = std::move(session.info);
   return result;
 }
@@ -275,14 +329,23 @@ void SessionWriter::forget_tokens(std::string_view name) {
   });
 }
 
-void SessionWriter::put(const Session& session, std::span<const Token> tokens) {
-  forget_tokens(session.info.name);
+void SessionWriter::put(const Session& session, std::span<const Token> tokens,
+                        std::span<const Neighbour> neighbours) {
+  // The tokens of a turn that its successor replaces need not be read again.
+  const auto replaced = std::ranges::find_if(neighbours, [&](const Neighbour& other) {
+    return other.session.info.name == session.info.name;
+  });
+  if (replaced != neighbours.end()) {
+    tokens_.remove(replaced->session.info, replaced->all_tokens(tokens));
+  } else {
+    forget_tokens(session.info.name);
+  }
   archive_.put_session(session);
   tokens_.add(session.info, tokens);
 }
 
 void SessionWriter::put(const Session& session) {
-  put(session, reader_.read_indexed_tokens(session));
+  put(session, reader_.read_indexed_tokens(session), {});
 }
 
 void SessionWriter::remove(std::string_view name) {

@@ -1,5 +1,11 @@
 #pragma once
 
+// A session is one stored file: a record that holds its layout and skeleton, and that points to its
+// rows in the trie and to the chunks of its arrays. SessionWriter makes such records, and keeps the
+// token index in step with them. Before a commit it also settles what a new session takes from the
+// stored ones: the path of its previous turn (previous_turn.h), that turn's count of uses, and any
+// doubt about its rows (provenance.h).
+
 #include "format/session/session_reader.h"
 #include "format/session/token_index.h"
 #include "format/trie/prefix_trie.h"
@@ -33,22 +39,33 @@ class SessionWriter {
   // For the sessions that are packed from now on; see CodingOptions.
   void set_aim(float aim) { options_.aim = aim; }
 
+  // For sessions that are only being moved: those packed from now on keep the origin that they are
+  // given, and take over no uses.
+  void inherit_nothing() { inherits_ = false; }
+
   // Stores a session whose rows and chunks are in the archive, in place of any of that name.
   void put(const Session& session);
   void remove(std::string_view name);
 
  private:
-  void put(const Session& session, std::span<const Token> tokens);
+  void put(const Session& session, std::span<const Token> tokens,
+           std::span<const Neighbour> neighbours);
   void choose_codec(const Source& file, const CacheLayout& layout, std::span<const Token> tokens,
                     SessionInfo& info);
   bool is_packed_again(const Session& old, const Session& fresh, const Source& file);
-  // The session as it is, with what `info` adds to what is known of it.
+  // Keeps the session as it is, with what `info` adds to what is known of it.
   PackResult keep(Session session, SessionInfo info, PackResult result);
   void forget_tokens(std::string_view name);
   Digest store_array(const Source& file, const Array& array, std::vector<Chunk>& chunks);
-  uint32_t store_content(const Source& file, Session& session, std::span<const Token> tokens);
-  SectionPath store_section(const Source& file, Session& session, size_t section,
-                            std::span<const Token> tokens, uint32_t known_tokens);
+  // Extends each section's path along its rows, and returns how many of each were shared.
+  std::vector<uint32_t> store_content(const Source& file, Session& session,
+                                      std::span<const Token> tokens,
+                                      std::vector<SectionPath> paths);
+  void store_section(const Source& file, Session& session, size_t section,
+                     std::span<const Token> tokens, uint32_t known_tokens, SectionPath& path);
+  void inherit_origin(Session& session, const Source& file, std::span<const Token> tokens,
+                      std::span<const uint32_t> shared_rows, const Session* replaced);
+  Use use_of_previous_turn(size_t tokens, std::span<const Neighbour> neighbours);
   std::vector<Piece> near_pieces(const Session& session, size_t section,
                                  std::span<const Token> tokens);
 
@@ -56,6 +73,7 @@ class SessionWriter {
   Runtime& runtime_;
   CodingOptions options_;
   bool profile_stored_ = false;
+  bool inherits_ = true;
   SessionReader reader_;
   TokenIndex tokens_;
 };

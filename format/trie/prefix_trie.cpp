@@ -54,7 +54,7 @@ class Insertion {
   }
 
  private:
-  // Up to the next place where a segment must end.
+  // Returns the number of rows up to the next place where a segment must end.
   uint32_t rows_from(uint32_t row) const {
     return std::min(source_.rows_to_grid(row), end_row_ - row);
   }
@@ -88,7 +88,7 @@ class Insertion {
     return {.free_lead = free_lead.value_or(lead + 2 * (kLeadVariants - 1))};
   }
 
-  // The row sums of each band, for so many rows from `row` on.
+  // Returns the row sums of each band, for `rows` rows from `row` on.
   std::vector<RowSums> sums_of(std::span<const BandShape> bands, uint32_t row, uint32_t rows) {
     std::vector<RowSums> sums(bands.size());
     runtime_.workers.run(bands.size(), [&](size_t b, Workspace& space) {
@@ -118,7 +118,7 @@ class Insertion {
     }
   }
 
-  // The first stored stretch at or after the current row.
+  // Returns the first stored stretch of rows at or after the current row.
   Match find_anchor() {
     for (uint32_t first = path_.rows; first < end_row_; first += rows_from(first)) {
       const std::vector<uint64_t> probes = source_.probes_of(first, rows_from(first));
@@ -139,7 +139,8 @@ class Insertion {
     return {};
   }
 
-  // Ids decide, so nothing is decoded. If it is the same, its bad blocks are healed.
+  // Whether the rows are all of the segment's. Block ids decide, so nothing is decoded. If they
+  // are, the segment's bad blocks are healed.
   bool equals_whole(const OpenSegment& stored, const std::vector<RowSums>& sums, uint32_t row) {
     if (sums.front().size() != stored.rows()) return false;
     for (size_t b = 0; b < sums.size(); ++b) {
@@ -203,6 +204,8 @@ class Insertion {
     const uint32_t first_row = path_.rows;
     while (path_.rows < end_row) {
       for (NewSegment& fresh : writer_.store(path_, end_row)) {
+        // Later turns may add a piece for each row before the path is counted again.
+        path_.require_room(kFullWalkRows, archive_);
         fresh.segment.parent = path_.tip();
         fresh.segment.lead = path_.rows == first_row ? first_lead : lead_of(path_.rows);
         path_.digest += fresh.digest;
@@ -222,6 +225,10 @@ class Insertion {
 };
 
 }  // namespace
+
+bool may_begin_with(const Segment& segment, SectionSource& source, uint32_t row) {
+  return segment.lead == 0 || (segment.lead ^ source.hash_of_keys(row)) < 2 * kLeadVariants;
+}
 
 void insert_exact(ArchiveWriter& archive, Runtime& runtime, SectionSource& source,
                   const SectionPlan& plan, uint32_t end_row, SectionPath& path) {

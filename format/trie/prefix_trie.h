@@ -1,5 +1,10 @@
 #pragma once
 
+// The trie holds each run of equal rows once. Its nodes are segments, which are named by the hash
+// of their records, and a section of a session is a few spans along its paths. Bytes decide what is
+// shared, and never tokens. The table of edges leads from a place to the child whose first row has
+// a given hash, its lead; a window that has moved on finds its rows through the table of anchors.
+
 #include <functional>
 
 #include "format/trie/profile_store.h"
@@ -21,8 +26,12 @@ struct SectionPlan {
   std::span<const Token> tokens;
 };
 
-// Walks the trie along the section's rows up to `end_row`, shares those whose bytes are there, and
-// stores the rest.
+// Returns false if the segment's lead shows that its first row is not this row of the section.
+bool may_begin_with(const Segment& segment, SectionSource& source, uint32_t row);
+
+// Walks the trie from the end of `path` along the section's rows up to `end_row`, shares those
+// whose bytes are there, and stores the rest. Damaged blocks of the segments that it shares are
+// healed.
 void insert_exact(ArchiveWriter& archive, Runtime& runtime, SectionSource& source,
                   const SectionPlan& plan, uint32_t end_row, SectionPath& path);
 

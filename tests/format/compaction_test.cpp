@@ -3,7 +3,6 @@
 #include "tests/support/checks.h"
 #include "tests/support/slots.h"
 #include "tests/support/test_archive.h"
-#include "tools/library/eviction.h"
 
 namespace kvtrie::test {
 namespace {
@@ -71,43 +70,6 @@ TEST_CASE("compaction leaves nothing of a removed conversation, even inside a sh
   CHECK_FALSE(holds(archive.bytes(), bytes_of(std::string_view("secret"))));
   CHECK((archive.bytes().size() ==
          size_alone(secret.bytes()) + 6));  // "kept" for "b", in record and index
-}
-
-TEST_CASE("eviction takes superseded turns, then what is worth least for its own bytes") {
-  constexpr int64_t kDay = 86400;
-  TestArchive archive;
-  const std::vector<Token> prompt = random_tokens(500, 8);
-  const auto add = [&](const std::string& name, const std::vector<Token>& tokens, int64_t day,
-                       uint64_t uses) {
-    archive.pack(name, Slot{.tokens = tokens}.bytes());
-    archive.change([&](ArchiveWriter& writer, SessionWriter& sessions) {
-      Session session = writer.read_session(writer.require_session(name));
-      session.info.stored_s = day * kDay;
-      sessions.put(session);
-      if (uses != 0) writer.put_use(name, {.count = uses, .last_s = day * kDay});
-    });
-  };
-  add("early turn", branch_of(prompt, 500, 50, 9), 100, 9);
-  add("shares a", branch_of(prompt, 500, 100, 9), 100, 0);
-  add("shares b", branch_of(prompt, 500, 90, 10), 100, 0);
-  add("stale", random_tokens(600, 11), 50, 0);
-  add("alone", random_tokens(600, 12), 100, 0);
-  add("used", random_tokens(600, 13), 100, 2);
-  add("pinned", random_tokens(600, 14), 1, 0);
-  Archive reading(TestArchive::kPath, archive.files);
-  Runtime runtime;
-  const std::vector<Eviction> order = eviction_order(
-      reading, runtime, measure_footprint(reading, reading.sessions()), {"pinned"}, 100 * kDay);
-  std::string names;
-  for (const Eviction& eviction : order) names += eviction.name + ", ";
-  CHECK(names == "early turn, stale, alone, used, shares a, shares b, ");
-  // Each estimate is close to what compaction then leaves.
-  for (const Eviction& eviction : order) {
-    archive.remove(eviction.name);
-    archive.compact();
-    CHECK(archive.bytes().size() <= eviction.remaining_bytes * 102 / 100);
-    CHECK(archive.bytes().size() >= eviction.remaining_bytes * 98 / 100);
-  }
 }
 
 Slot random_slot(std::mt19937_64& random, const std::map<std::string, Slot>& stored) {

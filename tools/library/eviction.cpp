@@ -3,94 +3,124 @@
 #include <algorithm>
 #include <tuple>
 
-#include "format/session/token_index.h"
+#include "format/compact/ownership.h"
+#include "tools/library/prefix_supply.h"
 
 namespace kvtrie {
 namespace {
 
-constexpr double kSecondsPerDay = 86400;
+// Worth falls in inverse proportion to idle time, which has no scale of its own: twice the age
+// halves it, for minutes as for days. Below the time between two turns of a chat it levels off.
+constexpr double kTurnSeconds = 60;
+// A conversation is in use for as long as a person may take to read a reply and write the next.
+constexpr double kInUseSeconds = 300;
 // A file with no tokens is taken for a cache of a middling model.
 constexpr double kGuessedBytesPerToken = 100e3;
 
-double worth_of(const SessionInfo& info, Use use, int64_t now_s) {
-  const double tokens =
-      info.tokens ? *info.tokens : static_cast<double>(info.source_bytes) / kGuessedBytesPerToken;
-  const double idle_s =
-      static_cast<double>(now_s) - static_cast<double>(std::max(info.stored_s, use.last_s));
-  return tokens * (1 + static_cast<double>(use.count)) /
-         (1 + std::max(idle_s, 0.0) / kSecondsPerDay);
-}
+enum class Tier : uint8_t { kSuperseded, kIdle, kInUse };
 
-struct Candidate {
-  bool superseded = false;
-  double worth = 0;
-  uint64_t own_bytes = 0;
-  int64_t modified_ns = 0;
-  size_t session = 0;
-
-  auto rank() const {
-    return std::tuple(!superseded, worth / static_cast<double>(own_bytes), modified_ns, session);
+class Ranking {
+ public:
+  Ranking(Archive& archive, Runtime& runtime, const Footprint& footprint,
+          const std::set<std::string>& pinned, int64_t now_s)
+      : footprint_(footprint),
+        ownership_(footprint),
+        supply_(archive, runtime, footprint),
+        now_s_(now_s) {
+    for (const Footprint::Holder& holder : footprint.sessions) {
+      Use use = archive.read_use(holder.info.name);
+      use.last_s = std::max(use.last_s, holder.info.stored_s);
+      candidates_.push_back({.use = use, .own_bytes = holder.record_bytes});
+    }
+    for (uint32_t s = 0; s < footprint.shares.size(); ++s) {
+      if (ownership_.owner(s) < candidates_.size())
+        candidates_[ownership_.owner(s)].own_bytes += footprint.shares[s].size_bytes;
+    }
+    for (uint32_t s = 0; s < candidates_.size(); ++s) {
+      if (pinned.contains(footprint.sessions[s].info.name)) continue;
+      candidates_[s].loss = supply_.loss_without(s);
+      queue_.insert(rank_of(s));
+    }
   }
-  bool operator<(const Candidate& other) const { return rank() < other.rank(); }
-};
 
-// With one holder left, the exclusive or of their numbers names it.
-struct Holders {
-  size_t count = 0;
-  size_t mixed = 0;
+  std::vector<Eviction> run() {
+    std::vector<Eviction> order;
+    for (uint64_t remaining = footprint_.size_bytes(); !queue_.empty();) {
+      const uint32_t session = std::get<uint32_t>(*queue_.begin());
+      Candidate& victim = candidates_[session];
+      // A loss grows as other sessions go, so it is enough to look again at the first in line.
+      const PrefixSupply::Loss loss = supply_.loss_without(session);
+      if (loss.tokens > victim.loss.tokens) {
+        change(session, [&] { victim.loss = loss; });
+        continue;
+      }
+      queue_.erase(queue_.begin());
+      remaining -= victim.own_bytes;
+      order.push_back({.name = footprint_.sessions[session].info.name,
+                       .superseded = loss.successor.has_value(),
+                       .freed_bytes = victim.own_bytes,
+                       .remaining_bytes = remaining});
+      // The requests that a superseded session served will go to its successor.
+      if (loss.successor) {
+        Use& use = candidates_[*loss.successor].use;
+        change(*loss.successor, [&] {
+          use = {.count = std::max(use.count, victim.use.count),
+                 .last_s = std::max(use.last_s, victim.use.last_s)};
+        });
+      }
+      supply_.remove(session);
+      ownership_.give_up(session, [&](uint32_t heir, uint32_t share) {
+        if (const uint64_t size_bytes = footprint_.shares[share].size_bytes; size_bytes != 0)
+          change(heir, [&] { candidates_[heir].own_bytes += size_bytes; });
+      });
+    }
+    return order;
+  }
+
+ private:
+  struct Candidate {
+    Use use;
+    uint64_t own_bytes = 0;
+    PrefixSupply::Loss loss;
+  };
+  using Rank = std::tuple<Tier, double, int64_t, uint32_t>;
+
+  Rank rank_of(uint32_t session) const {
+    const SessionInfo& info = footprint_.sessions[session].info;
+    const Candidate& candidate = candidates_[session];
+    const double idle_s =
+        std::max(static_cast<double>(now_s_) - static_cast<double>(candidate.use.last_s), 0.0);
+    Tier tier = candidate.use.count != 0 && idle_s < kInUseSeconds ? Tier::kInUse : Tier::kIdle;
+    double tokens = info.tokens ? candidate.loss.tokens
+                                : static_cast<double>(info.source_bytes) / kGuessedBytesPerToken;
+    // Superseded sessions lose nothing, so among them those that free the most go first.
+    if (candidate.loss.successor) std::tie(tier, tokens) = std::pair(Tier::kSuperseded, 1);
+    const double worth =
+        tokens * (1 + static_cast<double>(candidate.use.count)) / (1 + idle_s / kTurnSeconds);
+    return {tier, worth / static_cast<double>(candidate.own_bytes), info.modified_ns, session};
+  }
+
+  // Runs `edit`, which changes the session's rank. A pinned session stays out of the queue.
+  template <class Edit>
+  void change(uint32_t session, const Edit& edit) {
+    const bool is_queued = queue_.erase(rank_of(session)) != 0;
+    edit();
+    if (is_queued) queue_.insert(rank_of(session));
+  }
+
+  const Footprint& footprint_;
+  Ownership ownership_;
+  PrefixSupply supply_;
+  int64_t now_s_;
+  std::vector<Candidate> candidates_;
+  std::set<Rank> queue_;
 };
 
 }  // namespace
 
 std::vector<Eviction> eviction_order(Archive& archive, Runtime& runtime, const Footprint& footprint,
                                      const std::set<std::string>& pinned, int64_t now_s) {
-  std::vector<Holders> holders(footprint.shares.size());
-  for (size_t s = 0; s < footprint.sessions.size(); ++s) {
-    for (const uint32_t share : footprint.sessions[s].shares) {
-      holders[share] = {.count = holders[share].count + 1, .mixed = holders[share].mixed ^ s};
-    }
-  }
-  SessionReader reader(archive, runtime);
-  TokenIndex tokens(archive, reader);
-  std::vector<Candidate> candidates;
-  std::set<Candidate> queue;
-  for (const Footprint::Holder& holder : footprint.sessions) {
-    const SessionInfo& info = holder.info;
-    Candidate candidate{.worth = worth_of(info, archive.read_use(info.name), now_s),
-                        .own_bytes = holder.record_bytes,
-                        .modified_ns = info.modified_ns,
-                        .session = candidates.size()};
-    survives_damage([&] {
-      const Session session = archive.read_session(archive.require_session(info.name));
-      candidate.superseded =
-          tokens.is_continued(info.identity, reader.read_indexed_tokens(session));
-    });
-    for (const uint32_t share : holder.shares) {
-      if (holders[share].count == 1) candidate.own_bytes += footprint.shares[share].size_bytes;
-    }
-    candidates.push_back(candidate);
-    if (!pinned.contains(info.name)) queue.insert(candidate);
-  }
-
-  std::vector<Eviction> order;
-  for (uint64_t remaining = footprint.size_bytes(); !queue.empty();) {
-    const Candidate victim = queue.extract(queue.begin()).value();
-    const Footprint::Holder& holder = footprint.sessions[victim.session];
-    remaining -= victim.own_bytes;
-    order.push_back({.name = holder.info.name,
-                     .superseded = victim.superseded,
-                     .freed_bytes = victim.own_bytes,
-                     .remaining_bytes = remaining});
-    for (const uint32_t share : holder.shares) {
-      holders[share].mixed ^= victim.session;
-      if (--holders[share].count != 1) continue;
-      Candidate& heir = candidates[holders[share].mixed];
-      const bool queued = queue.erase(heir) != 0;
-      heir.own_bytes += footprint.shares[share].size_bytes;
-      if (queued) queue.insert(heir);
-    }
-  }
-  return order;
+  return Ranking(archive, runtime, footprint, pinned, now_s).run();
 }
 
 }  // namespace kvtrie

@@ -1,5 +1,9 @@
 #pragma once
 
+// Eviction chooses the sessions to give up when an archive must shrink. It weighs the prefill that
+// would really be lost (prefix_supply.h) against the bytes that would really be freed
+// (format/compact/ownership.h). Both change as other sessions go.
+
 #include <set>
 #include <string>
 #include <vector>
@@ -11,17 +15,19 @@ namespace kvtrie {
 
 struct Eviction {
   std::string name;
-  bool superseded = false;       // a later turn of the same conversation is stored
-  uint64_t freed_bytes = 0;      // what only it held when its turn came
-  uint64_t remaining_bytes = 0;  // the archive's size without it and those before it
+  bool superseded = false;       // Another session could supply all its tokens when its turn came.
+  uint64_t freed_bytes = 0;      // Only it held these by then.
+  uint64_t remaining_bytes = 0;  // This is the archive's size without it and those before it.
 };
 
-// Every session that is not pinned, in the order in which they should go. Superseded turns come
-// first. Then comes the session worth least for each byte that only it holds, where
+// Returns every session that is not pinned, in the order in which they should go. Superseded ones
+// come first, and conversations in use come last: those that have been resumed, and were stored or
+// resumed in the last five minutes. Within each of the three groups, the session goes first that is
+// worth least for each byte that only it holds, where
 //
-//   worth = tokens * (1 + times resumed) / (1 + days since it was stored or resumed).
+//   worth = tokens that no other session supplies * (1 + times resumed) / (1 + minutes idle).
 //
-// A shared prefix is counted against no session while two hold it, so it stays to the last.
+// A shared prefix counts for no session while two hold it, so it stays to the last.
 std::vector<Eviction> eviction_order(Archive& archive, Runtime& runtime, const Footprint& footprint,
                                      const std::set<std::string>& pinned, int64_t now_s);
 

@@ -2,11 +2,21 @@
 
 #include <algorithm>
 
+#include "format/trie/section_path.h"
+
 namespace kvtrie {
 namespace {
 
 // Fewer ordinary rows between two exact ones do not repay two more segments.
 constexpr uint32_t kLeastLossyRun = 4;
+
+Digest hash_at(uint32_t position, std::span<const Digest> sums) {
+  return digest_of(bytes_of(sums), position);
+}
+
+uint64_t key_at(uint32_t position, Digest sum) {
+  return checksum_of(bytes_of(std::array{sum.low, sum.high}), ~uint64_t{position}) | 1;
+}
 
 }  // namespace
 
@@ -41,12 +51,44 @@ uint32_t LossyRows::end_of_run(uint32_t row) const {
 }
 
 Digest LossyRows::source_hash(uint32_t row, uint32_t count) const {
-  return digest_of(bytes_of(sums().subspan(row, count)), source_.position_of(row));
+  return hash_at(source_.position_of(row), sums().subspan(row, count));
 }
 
 uint64_t LossyRows::key_of(uint32_t row, Digest sum) const {
-  return checksum_of(bytes_of(std::array{sum.low, sum.high}), ~uint64_t{source_.position_of(row)}) |
-         1;
+  return key_at(source_.position_of(row), sum);
+}
+
+bool goes_on_with_decoded_rows(Archive& archive, Runtime& runtime, const SectionSource& source,
+                               TriePlace place, uint32_t row) {
+  const uint32_t rows = source.section().rows;
+  if (row == rows || place.rows == 0 || !std::ranges::all_of(source.shapes(), takes_floats))
+    return false;
+  const auto sums_of = [&](uint32_t count) {
+    RowSums sums(count);
+    runtime.workers.run(1, [&](size_t, Workspace& space) {
+      for (uint32_t p = 0; p < source.shapes().size(); ++p) {
+        const BlockShape shape{.planes = source.shapes().subspan(p, 1), .rows = count};
+        add_digests(source.gather(shape, p, row, space), p, sums);
+      }
+    });
+    return sums;
+  };
+  const uint32_t position = source.position_of(row);
+  const std::optional<TriePlace> child =
+      find_place(archive, IndexTable::kEdges, edge_key(place, key_at(position, sums_of(1)[0])));
+  bool is_decoded = false;
+  survives_damage([&] {
+    if (!child) return;
+    std::shared_ptr<const Segment> segment = archive.read_segment(child->segment);
+    if (segment->coding.refines()) segment = archive.read_segment(segment->coding.base.segment);
+    // With fine steps a row may decode to its original, which the hash of the source tells.
+    const LossySource& made_from = segment->source;
+    const uint32_t count = std::min(kSourceStride - position % kSourceStride, made_from.rows);
+    is_decoded = segment->coding.lossy &&
+                 (segment->coding.origin.position != position || count == 0 || count > rows - row ||
+                  hash_at(position, sums_of(count)) != made_from.hashes.front());
+  });
+  return is_decoded;
 }
 
 }  // namespace kvtrie

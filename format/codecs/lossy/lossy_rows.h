@@ -11,20 +11,20 @@ class LossyRows {
 
   const SectionSource& source() const { return source_; }
   uint32_t grid() const { return grid_; }
-  // Over all the planes.
+  // Returns each row's sum over all the planes.
   std::span<const Digest> sums() const { return sums_; }
 
   // Sinks are stored exactly, and so are rows that the basis was not made for.
   bool is_exact(uint32_t row) const { return exact_[row]; }
-  // The first later row that is stored the other way, or the end.
+  // Returns the first later row that is stored the other way, or the end.
   uint32_t end_of_run(uint32_t row) const;
 
-  // Up to the next position that ends a hashed run of the source.
+  // Returns the number of rows up to the next position that ends a hashed run of the source.
   uint32_t rows_to_stride(uint32_t row) const {
     return kSourceStride - source_.position_of(row) % kSourceStride;
   }
   Digest source_hash(uint32_t row, uint32_t count) const;
-  // A lead or a probe, for a decoded row with this sum that stands for `row`.
+  // Returns a lead or a probe for a decoded row with this sum that stands for `row`.
   uint64_t key_of(uint32_t row, Digest sum) const;
 
  private:
@@ -33,5 +33,10 @@ class LossyRows {
   RowSums sums_;
   std::vector<bool> exact_;
 };
+
+// Whether the section's row `row`, which follows `place`, is what a lossy segment that hangs there
+// decodes to, and not what that segment was made from. No block is read.
+bool goes_on_with_decoded_rows(Archive& archive, Runtime& runtime, const SectionSource& source,
+                               TriePlace place, uint32_t row);
 
 }  // namespace kvtrie

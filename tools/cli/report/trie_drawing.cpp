@@ -1,16 +1,17 @@
 #include "tools/cli/report/trie_drawing.h"
 
 #include <algorithm>
-#include <map>
+#include <ranges>
 #include <set>
 
+#include "format/compact/ownership.h"
 #include "tools/cli/names.h"
 #include "tools/cli/terminal/text.h"
 
 namespace kvtrie {
 namespace {
 
-// Each edge takes it from the first session below that has it.
+// Each edge takes its bits from the first session below it whose surprisals were measured.
 void add_prefix_bits(Archive& archive, const Footprint& footprint, std::vector<TrieEdge>& edges) {
   std::set<std::string_view> measured;
   for (const Footprint::Holder& holder : footprint.sessions) {
@@ -42,30 +43,29 @@ std::string describe(const TrieEdge& edge) {
 }  // namespace
 
 std::vector<TrieEdge> trie_edges(Archive& archive, const Footprint& footprint) {
-  // First a node for each share, then the chains between branchings are joined.
+  // First each run on a session's path gets a node, and then the chains between branchings are
+  // joined.
+  const Ownership ownership(footprint);
   std::vector<TrieEdge> nodes(1);
-  std::map<std::pair<size_t, uint32_t>, size_t> child_by_share;
-  std::vector<uint32_t> holders(footprint.shares.size());
+  std::vector<size_t> node_of(footprint.shares.size());
+  std::vector<size_t> last_nodes;
   for (const Footprint::Holder& holder : footprint.sessions) {
-    for (const uint32_t share : holder.shares) ++holders[share];
-  }
-  for (const Footprint::Holder& holder : footprint.sessions) {
-    size_t at = 0;
-    for (const uint32_t share : holder.path) {
-      const auto [place, is_new] = child_by_share.try_emplace({at, share}, nodes.size());
-      if (is_new) {
-        // A window or a recurrent state is drawn along its tokens, too.
-        Content content = footprint.shares[share].content;
-        if (content == Content::kTokens && !holder.info.is_tokens_only()) content = Content::kRows;
-        nodes[at].children.push_back(nodes.size());
-        nodes.push_back({.parent = at,
-                         .tokens = footprint.shares[share].rows,
-                         .size_bytes = footprint.shares[share].size_bytes,
-                         .sessions = {},
-                         .children = {},
-                         .content = content});
-      }
-      at = place->second;
+    std::vector<Forest::Node> undrawn;
+    Forest::Node run = holder.last_rows;
+    for (; ownership.owner(run) != Ownership::kNobody && node_of[run] == 0;
+         run = footprint.runs.parent(run))
+      undrawn.push_back(run);
+    size_t at = node_of[run];
+    for (const Forest::Node next : std::views::reverse(undrawn)) {
+      const Footprint::Share& share = footprint.shares[next];
+      // A window or a recurrent state is drawn along its tokens, too.
+      const bool has_rows = share.content == Content::kTokens && !holder.info.is_tokens_only();
+      nodes[at].children.push_back(nodes.size());
+      nodes.push_back({.parent = at,
+                       .tokens = share.rows,
+                       .size_bytes = share.size_bytes,
+                       .content = has_rows ? Content::kRows : share.content});
+      at = node_of[next] = nodes.size() - 1;
     }
     if (at == 0) {
       nodes[0].children.push_back(nodes.size());
@@ -78,11 +78,15 @@ std::vector<TrieEdge> trie_edges(Archive& archive, const Footprint& footprint) {
                    .content = Content::kTokens};
     }
     nodes[at].sessions.push_back(holder.info.name);
-    // Its windows, states and chunks are drawn with its last edge, unless others have them too.
-    for (const uint32_t share : holder.shares)
-      nodes[at].size_bytes += holders[share] == 1 ? footprint.shares[share].size_bytes : 0;
-    for (const uint32_t share : holder.path)
-      nodes[at].size_bytes -= holders[share] == 1 ? footprint.shares[share].size_bytes : 0;
+    last_nodes.push_back(at);
+  }
+  // A session's windows, states and chunks are drawn with its last edge, unless others have them
+  // too. A profile serves a whole model, and belongs to no run of tokens.
+  for (uint32_t s = 0; s < footprint.shares.size(); ++s) {
+    const Footprint::Share& share = footprint.shares[s];
+    if (node_of[s] == 0 && ownership.owner(s) < last_nodes.size() &&
+        share.content != Content::kProfiles)
+      nodes[last_nodes[ownership.owner(s)]].size_bytes += share.size_bytes;
   }
   std::vector<TrieEdge> edges(1);
   std::vector<size_t> edge_of(nodes.size());
