@@ -11,6 +11,7 @@ from pathlib import Path
 import agent
 import curve
 import documents
+import growth
 import hot_loops
 import lmcache_part
 import lossy
@@ -51,6 +52,7 @@ PARTS: dict[str, Callable[[Setting], None]] = {
     "appends": scale.many_appends,
     "refusals": scale.refusals,
     "train-wide": training.run_wide,
+    "growth": lambda setting: growth.run(setting.report, None),
 }
 QUICK_PARTS = ["train", "documents", "restore", "agent", "near-copies", "loops"]
 
