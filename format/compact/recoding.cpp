@@ -17,7 +17,8 @@ std::vector<Piece> modelled_pieces(Archive& archive, const Session& session) {
   return pieces;
 }
 
-// The archive's own choice for the session, which the new archive may not have yet.
+// Returns the archive's own choice of profile for the session, which the new archive may not have
+// yet.
 Digest stored_profile(Archive& archive, const Repacking& one) {
   const ModelIdentity& identity = one.session.info.identity;
   for (const Section& section : one.session.layout.sections) {
@@ -103,7 +104,7 @@ std::vector<Repacking> plan_repacking(Archive& archive, Runtime& runtime,
   return plan;
 }
 
-// Through a file with no name, as if it were unpacked and packed again.
+// Each session goes through a file with no name, as if it were unpacked and packed again.
 void repack(Archive& from, std::span<const Repacking> plan, ArchiveWriter& to, Runtime& runtime) {
   SessionReader reader(from, runtime);
   std::optional<ProfileFile> stored;
@@ -111,7 +112,7 @@ void repack(Archive& from, std::span<const Repacking> plan, ArchiveWriter& to, R
     Session session = one.session;
     CodingOptions options = one.options;
     if (options.codec && !traits(*options.codec).keeps_rows) {
-      session.surprisals.clear();  // they would be a third of its size, and are not shared
+      session.surprisals.clear();  // They would be a third of its size, and are not shared.
       reduce_to_tokens(to, runtime, *options.codec, reader.read_tokens(session), session);
       SessionWriter(to, runtime).put(session);
     } else {

@@ -13,7 +13,7 @@ namespace kvtrie {
 namespace {
 
 constexpr size_t kBatchBlocks = 4096;
-constexpr size_t kMostVerifiedRows = size_t{2} << 20;  // 32 MiB of sums
+constexpr size_t kMostVerifiedRows = size_t{2} << 20;  // Their sums take 32 MiB.
 
 class ComparingSink final : public Sink {
  public:
@@ -120,7 +120,7 @@ RowSums SessionReader::verified_sums(const BandShape& band,
     verified_.clear();
     verified_rows_ = 0;
   }
-  verified_rows_ += sums.size() + 8;  // an entry itself takes about as much as 8 sums
+  verified_rows_ += sums.size() + 8;  // An entry itself takes about as much as 8 sums.
   return verified_[key] = std::move(sums);
 }
 
@@ -218,12 +218,17 @@ void SessionReader::decode_array(const Session& session, size_t array, uint64_t 
 }
 
 Digest SessionReader::decode_skeleton(const Session& session, Sink* file) {
-  const Section list = token_section(0, session.info.tokens.value_or(0));
+  NullSink nowhere;
+  if (!session.info.tokens) return write_skeleton(session, {}, file != nullptr ? *file : nowhere);
+  const Section list = token_section(0, *session.info.tokens);
+  if (file == nullptr) {
+    Digest digest = decode_rows(session, 0, 0, list, nullptr);
+    return digest += write_skeleton(session, token_cache_.read(session), nowhere);
+  }
   std::vector<Token> tokens(list.rows);
   MemorySink sink(writable_bytes_of(tokens));
-  Digest digest = session.info.tokens ? decode_rows(session, 0, 0, list, &sink) : Digest();
-  NullSink nowhere;
-  return digest += write_skeleton(session, tokens, file != nullptr ? *file : nowhere);
+  Digest digest = decode_rows(session, 0, 0, list, &sink);
+  return digest += write_skeleton(session, tokens, *file);
 }
 
 void SessionReader::decode(const Session& session, Sink* file) {

@@ -28,7 +28,7 @@ uint64_t SectionSource::hash_of_keys(uint32_t row) {
   return hash;
 }
 
-// From the deepest K, which depends most on what came before.
+// Probes are taken from the deepest K, which depends most on what came before.
 std::vector<uint64_t> SectionSource::probes_of(uint32_t first_row, uint32_t count) {
   const auto last_key =
       std::find_if(section_.planes.rbegin(), std::prev(section_.planes.rend()),

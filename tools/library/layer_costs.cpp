@@ -17,7 +17,7 @@ struct Tally {
   double bits() const { return values == 0 ? 0 : 8 * bytes / values; }
 };
 
-// The size of each plane's first rows, coded alone.
+// Returns the size of each plane's first rows, when they are coded alone.
 std::vector<double> sample_sizes(SessionReader& reader, const Session& session, size_t index) {
   const Section& section = session.layout.sections[index];
   Section sample{.rows = std::min(section.rows, segment_grid(section.plane_shapes()))};

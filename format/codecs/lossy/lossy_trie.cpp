@@ -13,7 +13,7 @@ struct Match {
   uint32_t decoded_end = 0;  // the row after the last that it gives back as it is
 };
 
-// The pieces, with those of `over` in place of the rows that they cover.
+// Returns the pieces, with those of `over` in place of the rows that they cover.
 std::vector<Piece> overlaid(std::span<const Piece> pieces, std::span<const Piece> over) {
   std::vector<Piece> result;
   uint32_t row = 0;
@@ -76,7 +76,7 @@ class LossyInsertion {
     runtime_.progress.advance(piece.count * source_.section().row_bytes());
   }
 
-  // The next rows that are all stored in one way.
+  // Stores the next rows, as far as they are all stored in one way.
   void store_run(uint32_t end_row) {
     end_row = std::min(end_row, rows_.end_of_run(path_.rows));
     if (rows_.is_exact(path_.rows)) {
@@ -93,7 +93,7 @@ class LossyInsertion {
     }
   }
 
-  // The keys under which a segment may be listed that has this row first, or as an anchor.
+  // Returns the keys under which a segment may be listed that has this row first, or as an anchor.
   std::vector<uint64_t> keys_at(uint32_t row) const {
     std::vector<uint64_t> keys{rows_.key_of(row, rows_.sums()[row])};
     for (uint32_t count = std::min(rows_.rows_to_stride(row), end_row_ - row); count > 0; --count)
@@ -132,7 +132,8 @@ class LossyInsertion {
     return {};
   }
 
-  // How many rows from `row` on are a hashed run of the segment's source from its row `at` on.
+  // Returns how many rows from `row` on are a hashed run of the segment's source from its row `at`
+  // on.
   uint32_t source_run(const Segment& segment, uint32_t at, uint32_t row) const {
     const uint32_t start = segment.coding.origin.position % kSourceStride;
     if (at >= segment.source.rows || segment.source.kl > choice_.kl ||
@@ -145,7 +146,8 @@ class LossyInsertion {
                : 0;
   }
 
-  // Its id tells without decoding whether the rows from `row` on are all that it decodes to.
+  // Returns the sums of the segment's decoded rows. Its block's id tells without decoding whether
+  // the rows from `row` on are all that it decodes to.
   const RowSums& decoded_sums(Digest id, const OpenSegment& open, uint32_t row) {
     if (id == decoded_id_) return decoded_sums_;
     decoded_id_ = {};
