@@ -1,30 +1,33 @@
 #include "format/session/token_index.h"
 
 #include <algorithm>
+#include <cstring>
 #include <map>
-#include <ranges>
+
+#include "format/session/token_keys.h"
+#include "format/trie/span_tree.h"
 
 namespace kvtrie {
 namespace {
 
-// A node's entries share the high half of their keys. Sessions that end there come first, then
-// edges.
-constexpr uint64_t kFirstEdge = uint64_t{1} << 63;
-// One search reads at most this many sessions along the prompt, and as many off it.
-constexpr int kMostCandidates = 64;
-// Present unless the index was rebuilt and this table not yet filled again.
+// A node is sought from the root alone for this many edges, which is as far as most paths go. After
+// that, each edge is followed by a few tries from the end, as a turn has many tokens.
+constexpr int kEdgesBeforeTries = 16;
+constexpr int kTriesForEachEdge = 4;
+// This entry is present unless the index was rebuilt and this table not yet filled again.
 const IndexKey kCompleteMark(IndexTable::kTokens, {});  // NOLINT(*-throwing-static-initialization)
-
-IndexKey key_of(uint64_t node, uint64_t entry) {
-  return {IndexTable::kTokens, {.low = entry, .high = node}};
-}
-uint64_t edge_entry(Token token) { return kFirstEdge | static_cast<uint32_t>(token); }
-uint64_t session_entry(const SessionInfo& info) { return session_key(info.name).low >> 1; }
 
 }  // namespace
 
 uint32_t common_length(std::span<const Token> a, std::span<const Token> b) {
-  return static_cast<uint32_t>(std::ranges::mismatch(a, b).in1 - a.begin());
+  // Whole blocks go through memcmp, which is several times quicker than a loop.
+  constexpr size_t kBlock = 1024;
+  size_t same = 0;
+  while (same + kBlock <= std::min(a.size(), b.size()) &&
+         std::memcmp(&a[same], &b[same], kBlock * sizeof(Token)) == 0)
+    same += kBlock;
+  return static_cast<uint32_t>(std::ranges::mismatch(a.subspan(same), b.subspan(same)).in1 -
+                               a.begin());
 }
 
 TokenIndex::TokenIndex(Archive& archive, SessionReader& reader)
@@ -34,19 +37,8 @@ TokenIndex::TokenIndex(Archive& archive, SessionReader& reader)
 
 void TokenIndex::refill() {
   if (archive_.look_up(IndexTable::kTokens, kCompleteMark.digest())) return;
-  for (const SessionEntry& entry : archive_.sessions()) {
-    survives_damage([&] {
-      const Session session = archive_.read_session(entry);
-      add(session.info, reader_.read_indexed_tokens(session));
-    });
-  }
+  add_all(archive_.sessions());
   archive_.index().put(kCompleteMark, {});
-}
-
-TokenIndex::Node TokenIndex::advance(Node node, std::span<const Token> tokens, size_t depth) {
-  for (; node.depth < depth; ++node.depth)
-    node.hash = checksum_of(bytes_of(tokens.subspan(node.depth, 1)), node.hash);
-  return node;
 }
 
 TokenIndex::Node TokenIndex::read_edge(uint32_t from_depth, std::string_view value) {
@@ -77,7 +69,7 @@ void TokenIndex::check(Archive& archive) {
 
 std::optional<TokenIndex::Node> TokenIndex::edge(Node from, Token token) {
   const std::optional<std::string> value =
-      archive_.index().find(key_of(from.hash, edge_entry(token)));
+      archive_.index().find(token_key(from.hash, edge_entry(token)));
   if (!value) return std::nullopt;
   return read_edge(from.depth, *value);
 }
@@ -87,168 +79,121 @@ void TokenIndex::put_edge(Node from, Token token, Node to) {
   ByteWriter out(value);
   out.varint(to.depth);
   out.u64(to.hash);
-  archive_.index().put(key_of(from.hash, edge_entry(token)), std::string(text_of(value)));
+  archive_.index().put(token_key(from.hash, edge_entry(token)), std::string(text_of(value)));
 }
 
 std::optional<IndexEntry> TokenIndex::entry_of(Node node, uint64_t from) {
-  std::optional<IndexEntry> entry = archive_.index().first_from(key_of(node.hash, from));
-  if (entry && entry->key <= key_of(node.hash, edge_entry(-1))) return entry;
+  std::optional<IndexEntry> entry = archive_.index().first_from(token_key(node.hash, from));
+  if (entry && entry->key <= token_key(node.hash, edge_entry(-1))) return entry;
   return std::nullopt;
 }
 
-std::vector<TokenIndex::Node> TokenIndex::path_of(const ModelIdentity& identity,
-                                                  std::span<const Token> tokens) {
-  std::vector<Node> path{{.depth = 0, .hash = identity.key()}};
-  while (path.back().depth < tokens.size()) {
-    const std::optional<Node> next = edge(path.back(), tokens[path.back().depth]);
-    if (!next || next->depth > tokens.size() || advance(path.back(), tokens, next->depth) != *next)
-      break;
-    path.push_back(*next);
-  }
-  return path;
+bool TokenIndex::has_edges(Node node) { return entry_of(node, kFirstEdge).has_value(); }
+
+TokenIndex::Node TokenIndex::follow(const ModelIdentity& identity, std::span<const Token> tokens) {
+  const uint64_t root = identity.key();
+  if (hashes_.empty() || hashes_.front() != root) hashes_.assign(1, root);
+  const uint32_t same = common_length(list_, tokens);
+  hashes_.resize(std::min(hashes_.size(), size_t{same} + 1));
+  list_.resize(same);
+  list_.insert(list_.end(), tokens.begin() + same, tokens.end());
+  return deepest_node(list_.size());
 }
 
-bool TokenIndex::visit_sessions_at(Node node, int& budget, const Visit& visit) {
-  for (auto entry = entry_of(node, 0); entry && entry->key.digest().low < kFirstEdge;
-       entry = entry_of(node, entry->key.digest().low + 1)) {
-    if (budget-- <= 0) return false;
-    std::optional<Stored> stored;
-    survives_damage([&] {
-      ByteReader in(bytes_of(entry->value), "the index");
-      if (const std::optional<SessionEntry> found = archive_.find_session(read_digest(in))) {
-        Session session = archive_.read_session(*found);
-        std::vector<Token> tokens = reader_.read_indexed_tokens(session);
-        stored = {.session = std::move(session), .tokens = std::move(tokens)};
-      }
-    });
-    if (stored && !visit(*stored)) return false;
-  }
-  return true;
+// Returns the node that the list would have at this depth, whether or not the table has it.
+TokenIndex::Node TokenIndex::place_at(size_t depth) {
+  while (hashes_.size() <= depth)
+    hashes_.push_back(hash_after(hashes_.back(), list_[hashes_.size() - 1]));
+  return {.depth = static_cast<uint32_t>(depth), .hash = hashes_[depth]};
 }
 
-void TokenIndex::visit_sessions_below(Node node, int& budget, const Visit& visit) {
-  struct Step {
-    Node node;
-    uint64_t next_entry;
-  };
-  if (!visit_sessions_at(node, budget, visit)) return;
-  std::vector<Step> stack{{.node = node, .next_entry = kFirstEdge}};
-  while (!stack.empty()) {
-    const std::optional<IndexEntry> entry = entry_of(stack.back().node, stack.back().next_entry);
-    if (!entry) {
-      stack.pop_back();
-      if (budget-- <= 0) return;
-      continue;
+TokenIndex::Node TokenIndex::deepest_node(size_t most_depth) {
+  Node node = place_at(0);
+  for (int edges = 0; node.depth < most_depth; ++edges) {
+    const std::optional<Node> next = edge(node, list_[node.depth]);
+    if (!next || next->depth > most_depth || place_at(next->depth) != *next) break;
+    node = *next;
+    if (edges < kEdgesBeforeTries) continue;
+    for (int i = 0; i < kTriesForEachEdge && most_depth > node.depth; ++i, --most_depth) {
+      if (entry_of(place_at(most_depth), 0)) return place_at(most_depth);
     }
-    stack.back().next_entry = entry->key.digest().low + 1;
-    const std::optional<Node> child =
-        edge(stack.back().node, static_cast<Token>(entry->key.digest().low));
-    if (!child) continue;
-    if (!visit_sessions_at(*child, budget, visit)) return;
-    stack.push_back({.node = *child, .next_entry = kFirstEdge});
   }
+  return node;
 }
 
-// `tokens` leave the edge between the two nodes, or end on it. Edges hold no tokens, so a session
-// below says where. If all of those are damaged the edge is given up, and `from` is returned.
-TokenIndex::Node TokenIndex::split(Node from, Node to, std::span<const Token> tokens) {
-  Node middle = from;
-  int budget = kMostCandidates;
-  visit_sessions_below(to, budget, [&](const Stored& other) {
-    if (other.tokens.size() < to.depth || advance(from, other.tokens, to.depth) != to) return true;
-    const size_t common = common_length(tokens, other.tokens);
-    if (common <= from.depth || common >= to.depth) return true;
-    middle = advance(from, tokens, common);
-    put_edge(from, tokens[from.depth], middle);
-    put_edge(middle, other.tokens[common], to);
-    return false;
+// Returns the far end of the edge on which the list leaves its deepest node, if there is one.
+std::optional<TokenIndex::Node> TokenIndex::edge_onwards(Node node) {
+  return node.depth < list_.size() ? edge(node, list_[node.depth]) : std::nullopt;
+}
+
+void TokenIndex::add_all(std::span<const SessionEntry> sessions) {
+  SpanTree tree(archive_);
+  std::vector<std::tuple<uint64_t, SpanTree::PlacedSpan, const SessionEntry*>> order;
+  for (const SessionEntry& entry : sessions) {
+    survives_damage([&] {
+      const Session session = archive_.read_session(entry);
+      if (session.info.is_tokens_only() || session.info.tokens.value_or(0) == 0) return;
+      order.emplace_back(session.info.identity.key(), tree.add(session, 0).back(), &entry);
+    });
+  }
+  tree.cut();
+  // In the trie's order, each list has the most in common with the one before it.
+  std::ranges::stable_sort(order, {}, [&](const auto& one) {
+    return std::pair(std::get<0>(one), tree.runs().rank(tree.last_run(std::get<1>(one))));
   });
-  return middle;
+  for (const auto& one : order) {
+    survives_damage([&] {
+      const Session session = archive_.read_session(*std::get<2>(one));
+      add(session.info, reader_.token_cache().read(session));
+    });
+  }
 }
 
 void TokenIndex::add(const SessionInfo& info, std::span<const Token> tokens) {
   if (tokens.empty()) return;
-  Node node = path_of(info.identity, tokens).back();
-  if (node.depth < tokens.size()) {
-    if (const std::optional<Node> next = edge(node, tokens[node.depth]))
-      node = split(node, *next, tokens);
+  Node node = follow(info.identity, tokens);
+  // The list leaves this edge, or ends on it. Edges hold no tokens, so a session below says where.
+  // If all of those are damaged, the edge is given up.
+  if (const std::optional<Node> next = edge_onwards(node)) {
+    const std::optional<Neighbour> other = neighbour_below(*next, node.depth);
+    if (other && other->common > node.depth && other->common < next->depth) {
+      const Node middle = place_at(other->common);
+      put_edge(node, list_[node.depth], middle);
+      put_edge(middle, other->rest.front(), *next);
+      node = middle;
+    }
   }
-  const Node end = advance(node, tokens, tokens.size());
-  if (end != node) put_edge(node, tokens[node.depth], end);
+  const Node end = place_at(list_.size());
+  if (end != node) put_edge(node, list_[node.depth], end);
   Bytes value;
   ByteWriter out(value);
   write_digest(session_key(info.name), out);
-  archive_.index().put(key_of(end.hash, session_entry(info)), std::string(text_of(value)));
+  archive_.index().put(token_key(end.hash, session_entry(info)), std::string(text_of(value)));
 }
 
 void TokenIndex::remove(const SessionInfo& info, std::span<const Token> tokens) {
-  std::vector<Node> path = path_of(info.identity, tokens);
-  if (path.back().depth != tokens.size()) return;
+  Node node = follow(info.identity, tokens);
+  if (node.depth != tokens.size()) return;
   Index& index = archive_.index();
-  index.erase(key_of(path.back().hash, session_entry(info)));
+  index.erase(token_key(node.hash, session_entry(info)));
   // A node with nothing left goes, and one with a single edge left is bridged.
-  while (path.size() > 1) {
-    const Node node = path.back();
-    path.pop_back();
-    const Token token = tokens[path.back().depth];
+  while (node.depth != 0) {
+    const Node parent = deepest_node(node.depth - 1);
+    if (edge_onwards(parent) != node) return;
+    const IndexKey link = token_key(parent.hash, edge_entry(tokens[parent.depth]));
     const std::optional<IndexEntry> first = entry_of(node, 0);
     if (!first) {
-      index.erase(key_of(path.back().hash, edge_entry(token)));
+      index.erase(link);
+      node = parent;
       continue;
     }
     const uint64_t only = first->key.digest().low;
     if (only >= kFirstEdge && !entry_of(node, only + 1)) {
-      index.put(key_of(path.back().hash, edge_entry(token)), first->value);
+      index.put(link, first->value);
       index.erase(first->key);
     }
     return;
   }
-}
-
-bool TokenIndex::is_continued(const ModelIdentity& identity, std::span<const Token> tokens) {
-  const Node node = path_of(identity, tokens).back();
-  return !tokens.empty() && node.depth == tokens.size() && entry_of(node, kFirstEdge).has_value();
-}
-
-std::optional<PrefixMatch> TokenIndex::search(const ModelIdentity& identity,
-                                              std::span<const Token> prompt, const Usable& usable) {
-  std::optional<PrefixMatch> best;
-  const auto supplied = [&] { return best ? best->tokens : 0; };
-  // Each walk is over sessions that share equally many tokens, so it ends at one that supplies all.
-  const Visit consider = [&](const Stored& stored) {
-    if (!stored.session.info.identity.is_same_model(identity)) return true;
-    const uint32_t common = common_length(prompt, stored.tokens);
-    const uint32_t tokens = usable(stored.session, common);
-    if (tokens > supplied()) best = {.session = stored.session, .tokens = tokens};
-    return tokens < common;
-  };
-  const std::vector<Node> path = path_of(identity, prompt);
-  // Sessions that end on the prompt's path are usable whatever the model, so they have a budget of
-  // their own. A session that leaves the path may not be, if its state cannot be rewound.
-  int on_path = kMostCandidates;
-  int off_path = kMostCandidates;
-  if (const Node last = path.back(); last.depth < prompt.size()) {
-    if (const std::optional<Node> next = edge(last, prompt[last.depth]))
-      visit_sessions_below(*next, off_path, consider);
-  }
-  for (const Node node : std::views::reverse(path)) {
-    if (node.depth > supplied()) visit_sessions_at(node, on_path, consider);
-    if (node.depth > supplied()) visit_sessions_below(node, off_path, consider);
-  }
-  return best;
-}
-
-std::optional<PrefixMatch> TokenIndex::longest_prefix(const ModelIdentity& identity,
-                                                      std::span<const Token> prompt,
-                                                      const Usable& usable) {
-  std::optional<PrefixMatch> best;
-  const bool was_rebuilt = archive_.health().index_rebuilt;
-  if (!survives_damage([&] { best = search(identity, prompt, usable); }))
-    archive_.rebuild_index();
-  else if (archive_.health().index_rebuilt == was_rebuilt)
-    return best;
-  refill();
-  return search(identity, prompt, usable);
 }
 
 }  // namespace kvtrie
