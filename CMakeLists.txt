@@ -43,10 +43,11 @@ find_package(hwy REQUIRED)
 find_package(zstd REQUIRED)
 find_package(Threads REQUIRED)
 
-# Nearly every file includes these, and they take most of a small one's time.
+# Nearly every file includes these, and they take most of a small one's time. Any further arguments
+# are headers that most of the target's files include.
 function(precompile_common_headers target)
   target_precompile_headers(${target} PRIVATE <fmt/format.h> <algorithm> <array> <filesystem>
-    <functional> <map> <memory> <mutex> <optional> <span> <unordered_map> <vector>)
+    <functional> <map> <memory> <mutex> <optional> <span> <unordered_map> <vector> ${ARGN})
 endfunction()
 
 # The .cpp files in this folder and below, less those that match the pattern which may follow. So a

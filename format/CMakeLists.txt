@@ -1,8 +1,8 @@
-sources_below(sources "^records/xxh3\\.cpp$")
+sources_below(sources "^hash/xxh3\\.cpp$")
 add_library(kvtrie_format ${sources})
 find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 foreach(variant baseline avx2)
-  add_library(kvtrie_xxh3_${variant} OBJECT records/xxh3.cpp)
+  add_library(kvtrie_xxh3_${variant} OBJECT hash/xxh3.cpp)
   target_include_directories(kvtrie_xxh3_${variant} PRIVATE ${PROJECT_SOURCE_DIR})
   target_include_directories(kvtrie_xxh3_${variant} SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
   target_compile_definitions(kvtrie_xxh3_${variant} PRIVATE

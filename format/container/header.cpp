@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "format/records/digest.h"
+#include "format/hash/digest.h"
 
 namespace kvtrie {
 namespace {

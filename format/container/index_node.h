@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "format/hash/digest.h"
 #include "format/os/file.h"
-#include "format/records/digest.h"
 
 namespace kvtrie {
 

@@ -6,7 +6,7 @@
 #include <mutex>
 
 #include "codec/lossy/basis.h"
-#include "format/records/digest.h"
+#include "format/hash/digest.h"
 
 namespace kvtrie {
 

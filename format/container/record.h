@@ -3,8 +3,8 @@
 #include <functional>
 #include <optional>
 
+#include "format/hash/digest.h"
 #include "format/os/file.h"
-#include "format/records/digest.h"
 
 namespace kvtrie {
 

@@ -20,9 +20,9 @@
 #include <thread>
 
 #include "codec/error.h"
+#include "format/hash/digest.h"
 #include "format/os/file_lock.h"
 #include "format/os/temporary_file.h"
-#include "format/records/digest.h"
 
 namespace kvtrie {
 namespace {

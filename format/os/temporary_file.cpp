@@ -9,8 +9,8 @@
 #include <set>
 
 #include "codec/error.h"
+#include "format/hash/digest.h"
 #include "format/os/file_lock.h"
-#include "format/records/digest.h"
 
 namespace kvtrie {
 namespace {

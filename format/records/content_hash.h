@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "codec/block_shape.h"
+#include "format/hash/digest.h"
 #include "format/os/file.h"
-#include "format/records/digest.h"
 
 namespace kvtrie {
 

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "format/records/digest.h"
+#include "format/hash/digest.h"
 
 namespace kvtrie {
 

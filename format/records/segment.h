@@ -5,7 +5,7 @@
 #include "codec/block_aids.h"
 #include "codec/block_shape.h"
 #include "codec/model/weights.h"
-#include "format/records/digest.h"
+#include "format/hash/digest.h"
 
 namespace kvtrie {
 

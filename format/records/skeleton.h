@@ -2,9 +2,9 @@
 
 #include <span>
 
+#include "format/hash/digest.h"
 #include "format/os/file.h"
 #include "format/records/cache_layout.h"
-#include "format/records/digest.h"
 
 namespace kvtrie {
 

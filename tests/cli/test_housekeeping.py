@@ -36,7 +36,7 @@ def test_copy_takes_those_sessions_and_nothing_else(archive):
     assert ask("list", "y.kvt")["sessions"] == ask("list", archive, "early")["sessions"]
     assert unpacked("y.kvt", "early") == FILES["early"]
     assert os.path.getsize("y.kvt") < len(FILES["early"])
-    assert "--force" in refused("copy", archive, "late", "-o", "y.kvt", status=2)
+    assert "--into" in refused("copy", archive, "late", "-o", "y.kvt", status=2)
     assert "itself" in refused("copy", archive, "late", "-o", archive, "--force", status=2)
     run("copy", archive, "late", "-o", "y.kvt", "--force")
     assert names("y.kvt") == ["late"]

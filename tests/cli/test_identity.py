@@ -1,8 +1,11 @@
 """What a session records of the model that made it: LongRoPE's factors, and an unusual shape."""
 
+import numpy as np
 import pytest
 from harness import ask, cache, llama_server, prose, run, write
 from serving import ARCHIVE, Relay, proxy_for, served
+
+import kvtrie
 
 TEXT = prose(0, 200)
 # The model's short factors serve contexts of up to 512 tokens.
@@ -20,12 +23,22 @@ def capture(model, *flags):
 
 
 def resume(archive, model, *words, count=12):
-    return ask("resume", archive, *words, "-m", model, "-n", count, "--ignore-eos", "--temp", 0)
+    """Adds the keys that the first layer has for the text, which depend only on the factors."""
+    flags = ["-m", model, "-n", count, "--ignore-eos", "--save", "later", "--replace"]
+    got = ask("resume", archive, *words, *flags)
+    with kvtrie.open(archive) as opened:
+        got["keys"] = opened.read("later", layers=0, tokens=range(200)).layers[0].keys
+        opened.remove("later")
+    return got
 
 
 def fresh(model, *flags):
     run("pack", "empty.kvt", write("junk", b"no cache"))
-    return resume("empty.kvt", model, "--prompt", TEXT + " And", *flags)["generated"]
+    return resume("empty.kvt", model, "--prompt", TEXT + " And", *flags)["keys"]
+
+
+def is_close(keys, others):
+    return np.allclose(keys, others, atol=0.02)
 
 
 @pytest.mark.parametrize(
@@ -33,21 +46,21 @@ def fresh(model, *flags):
 )
 def test_a_prefix_is_restored_only_under_its_own_factors(model, made, other, factors):
     assert capture(model, *made)["meta"] == {"rope-factors": factors}
-    assert fresh(model, *made) != fresh(model, *other)
+    assert not is_close(fresh(model, *made), fresh(model, *other))
     for flags, restores in [(made, True), (other, False)]:
         got = resume("a.kvt", model, "--prompt", TEXT + " And", *flags)
         assert (got["restored_tokens"] > 0) == restores
-        assert got["generated"] == fresh(model, *flags)
+        assert is_close(got["keys"], fresh(model, *flags))
 
 
 def test_a_named_session_keeps_its_factors_until_it_outgrows_them(model):
     capture(model, *SHORT)
     got = resume("a.kvt", model, "s", "--prompt", " And")
     assert got["restored_tokens"] > 0
-    assert got["generated"] == fresh(model, *SHORT)
-    got = resume("a.kvt", model, "s", "--prompt", " And", "--save", "later", count=400)
+    assert is_close(got["keys"], fresh(model, *SHORT))
+    got = resume("a.kvt", model, "s", "--prompt", " And", count=400)
     assert got["restored_tokens"] == 0
-    assert got["generated"][:12] == fresh(model, *LONG)
+    assert is_close(got["keys"], fresh(model, *LONG))
     assert got["saved"]["meta"] == {"rope-factors": "long"}
 
 

@@ -7,6 +7,7 @@ from harness import ROOT
 # A folder may include only itself and those of earlier entries. Folders in one entry are peers.
 LAYERS = [
     ["codec"],
+    ["format/hash"],
     ["format/os"],
     ["format/records"],
     ["format/container", "format/runtime"],

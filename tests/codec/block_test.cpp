@@ -3,7 +3,7 @@
 #include <random>
 
 #include "codec/entropy/frequency_table.h"
-#include "format/records/digest.h"
+#include "format/hash/digest.h"
 #include "tests/codec/round_trip.h"
 #include "tests/support/echoes.h"
 #include "tests/support/slots.h"

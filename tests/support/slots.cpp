@@ -4,7 +4,7 @@
 #include <numeric>
 
 #include "codec/precision.h"
-#include "format/records/digest.h"
+#include "format/hash/digest.h"
 #include "format/records/row_io.h"
 #include "tests/support/bases.h"
 #include "tests/support/echoes.h"

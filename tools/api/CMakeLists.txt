@@ -1,6 +1,7 @@
 sources_below(sources)
 add_library(kvtrie_api OBJECT ${sources})
-precompile_common_headers(kvtrie_api)
+target_compile_options(kvtrie_api PRIVATE -O1)
+precompile_common_headers(kvtrie_api ${PROJECT_SOURCE_DIR}/tools/library/repository.h)
 target_link_libraries(kvtrie_api PUBLIC kvtrie_repository)
 
 # It exports nothing of the libraries inside it. libstdc++ is among them, since a program that links

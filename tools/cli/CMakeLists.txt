@@ -8,7 +8,7 @@ target_link_libraries(kvtrie_cli
   PRIVATE Boost::program_options)
 # Commands spend their time in the libraries, and these files take the longest to compile.
 target_compile_options(kvtrie_cli PRIVATE -O1)
-target_precompile_headers(kvtrie_cli PRIVATE <fmt/format.h> <nlohmann/json.hpp> <filesystem> <chrono> <mutex>)
+precompile_common_headers(kvtrie_cli <nlohmann/json.hpp> ${PROJECT_SOURCE_DIR}/tools/library/repository.h)
 
 add_executable(kvtrie main.cpp)
 target_link_libraries(kvtrie PRIVATE kvtrie_cli)

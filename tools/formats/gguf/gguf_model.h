@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
+#include "format/hash/digest.h"
 #include "format/os/file.h"
-#include "format/records/digest.h"
 #include "tools/formats/gguf/cache_bounds.h"
 
 namespace kvtrie {

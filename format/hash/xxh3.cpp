@@ -1,4 +1,4 @@
-#include "format/records/xxh3.h"
+#include "format/hash/xxh3.h"
 
 #define XXH_INLINE_ALL
 #include <xxhash.h>

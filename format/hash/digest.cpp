@@ -1,9 +1,9 @@
-#include "format/records/digest.h"
+#include "format/hash/digest.h"
 
 #include <algorithm>
 #include <array>
 
-#include "format/records/xxh3.h"
+#include "format/hash/xxh3.h"
 
 namespace kvtrie {
 namespace {
