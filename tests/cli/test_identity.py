@@ -1,11 +1,10 @@
 """What a session records of the model that made it: LongRoPE's factors, and an unusual shape."""
 
+import kvtrie
 import numpy as np
 import pytest
 from harness import ask, cache, llama_server, prose, run, write
 from serving import ARCHIVE, Relay, proxy_for, served
-
-import kvtrie
 
 TEXT = prose(0, 200)
 # The model's short factors serve contexts of up to 512 tokens.
@@ -89,7 +88,7 @@ def test_serve_restores_only_what_has_the_factors_of_its_context(model):
 
 @pytest.mark.parametrize("flags", [[], ["--any-shape"]])
 def test_serve_takes_any_shape_when_it_is_told_to(tiny, flags):
-    """The server's file cannot be read, and the model that is given has another number of layers."""
+    """The server's file cannot be read, and the given model has another number of layers."""
     model, other = tiny("llama", "--layers", "2"), tiny("llama", "--layers", "3")
     with llama_server(model, "slots") as server, Relay(server.port) as relay:
         relay.tamper = lambda target, request, reply: reply.replace(bytes(model), b"/not/here.gguf")

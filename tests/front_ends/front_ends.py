@@ -3,9 +3,8 @@
 import json
 import subprocess
 
-from harness import PROGRAM
-
 import kvtrie
+from harness import PROGRAM
 
 ERRORS = [
     kvtrie.ArchiveIOError,

@@ -4,11 +4,10 @@ import os
 import time
 from pathlib import Path
 
+import kvtrie
 import numpy as np
 import pytest
 from harness import cache, kv, run, run_example, slot, write
-
-import kvtrie
 
 
 @pytest.fixture

@@ -30,14 +30,16 @@ def all_encoded(names: str | Iterable[str] | None, keyword: str = "names") -> li
     """
     if names is None:
         return []
-    found = [encoded(name) for name in (names if is_collection(names) else [names])]
+    found = each_encoded(names)
     if not found:
         raise InvalidArgumentError(f"{keyword} is empty; give some, or None for all sessions")
     return found
 
 
-def is_collection(value: object) -> bool:
-    return isinstance(value, Iterable) and not isinstance(value, str | bytes)
+def each_encoded(names: Any) -> list[bytes]:
+    """Takes one name, or any collection of them."""
+    is_one = isinstance(names, str | bytes) or not isinstance(names, Iterable)
+    return [encoded(name) for name in ([names] if is_one else names)]
 
 
 def whole(value: Any, keyword: str, bits: int = 31) -> int | None:
@@ -132,12 +134,11 @@ class Upkeep:
 
         `codec`, `level` and `profile` recode the rows: those of `names`, or else all.
         """
-        pinned = [encoded(name) for name in (pins if is_collection(pins) else [pins])]
         with self._warning() as store:
             fields = store.compact(
                 all_encoded(names),
                 whole(max_bytes, "max_bytes", 64),
-                pinned,
+                each_encoded(pins),
                 dry_run,
                 codec,
                 quality,
