@@ -155,7 +155,15 @@ auto Archive::with_index(const Work& work) {
 }
 
 void Archive::check_index() {
-  with_index([&] { index_.for_each([](const IndexKey&, const std::string&) {}); });
+  // Unlike for_each, first_from keeps the nodes, which the work that follows a check will look up.
+  with_index([&] {
+    for (std::optional<IndexEntry> entry = index_.first_from({}); entry;) {
+      IndexKey next = entry->key;
+      auto byte = next.bytes.rbegin();
+      while (byte != next.bytes.rend() && ++*byte == 0) ++byte;
+      entry = byte != next.bytes.rend() ? index_.first_from(next) : std::nullopt;
+    }
+  });
 }
 
 std::optional<std::string> Archive::look_up(IndexTable table, Digest key) {

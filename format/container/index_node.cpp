@@ -11,7 +11,9 @@ namespace {
 
 constexpr size_t kMaxValueBytes = kMaxNameBytes + 16;
 constexpr size_t kMaxNodeBytes = 16 * (kMaxValueBytes + 32);
-constexpr size_t kUsualNodeBytes = 768;  // one read nearly always gets the whole node
+// Most nodes have two or three leaves, and fit in this. A longer first read would make a walk over
+// the index read it several times over.
+constexpr size_t kUsualNodeBytes = 64;
 
 size_t prefix_bytes(size_t depth) { return (depth + 1) / 2; }
 
@@ -80,8 +82,9 @@ IndexNode read_index_node(const Source& file, uint64_t offset, uint64_t end) {
   const size_t checked_bytes = bytes.size() - start.remaining() + body_bytes;
   if (checked_bytes + 4 > end - offset) start.corrupt("a node runs past the end");
   if (checked_bytes + 4 > bytes.size()) {
+    const size_t read_bytes = bytes.size();
     bytes.resize(checked_bytes + 4);
-    file.read(offset, bytes);
+    file.read(offset + read_bytes, ByteSpan(bytes).subspan(read_bytes));
   }
   const ByteView checked = ByteView(bytes).first(checked_bytes);
   if (!checksum_matches(checked, offset, load<uint32_t>(&bytes[checked_bytes]), 0xffffffff)) {

@@ -60,7 +60,7 @@ class Witnesses {
   }
 
   bool finds_continued() const { return contains_doubtful_ || (has_doubtful_ && !has_other_); }
-  bool has_any() const { return has_doubtful_ || has_other_; }
+  bool has_other() const { return has_other_; }
 
  private:
   Archive& archive_;
@@ -118,7 +118,7 @@ bool has_continued_rows(Archive& archive, Runtime& runtime, TokenIndex& index,
                               is_indexed = true;
                               return witnesses.hear(other);
                             });
-  if (!is_indexed && !witnesses.has_any() && rows > kSinkRows) scan_sessions(archive, witnesses);
+  if (!is_indexed && !witnesses.has_other() && rows > kSinkRows) scan_sessions(archive, witnesses);
   return witnesses.finds_continued();
 }
 

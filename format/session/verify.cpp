@@ -9,7 +9,23 @@
 namespace kvtrie {
 namespace {
 
-// Checks sessions to one depth. Their records are read twice, as keeping them would take memory.
+// Sessions' records are kept between the two passes up to this size, and the rest are read again.
+constexpr size_t kMostKeptBytes = size_t{32} << 20;
+
+size_t memory_bytes(const Session& session) {
+  size_t size_bytes = sizeof(Session) + session.skeleton.size() + session.surprisals.size() +
+                      session.token_code.size() + session.layout.tables.size() * sizeof(Table) +
+                      session.layout.arrays.size() * sizeof(Array);
+  for (const auto& [key, value] : session.info.labels) size_bytes += key.size() + value.size();
+  for (const Section& section : session.layout.sections)
+    size_bytes += section.planes.size() * sizeof(Plane) + section.order.size() * sizeof(CellRun);
+  for (const std::vector<Chunk>& chunks : session.chunks)
+    size_bytes += chunks.size() * sizeof(Chunk);
+  return size_bytes;
+}
+
+// Checks sessions to one depth. A first pass collects what they need, which is then checked once,
+// and a second pass draws the conclusion for each.
 class Verification {
  public:
   Verification(Archive& archive, Runtime& runtime, VerifyDepth depth)
@@ -22,7 +38,7 @@ class Verification {
         tokens_(archive, runtime) {}
 
   // `cause` is where the session's damage will be noted. This throws if it finds some already.
-  void add(const SessionEntry& entry, const Session& session, std::string& cause) {
+  void add(const SessionEntry& entry, Session session, std::string& cause) {
     Pending pending{.entry = &entry, .cause = &cause, .is_alone = is_checked_alone(session)};
     for (size_t s = 0; s < session.spans.size(); ++s)
       pending.spans.push_back(tree_.add(session, s));
@@ -33,6 +49,8 @@ class Verification {
           scan_.add_chunk(session.layout.arrays[a].type, chunk);
       }
     }
+    kept_bytes_ += memory_bytes(session);
+    if (kept_bytes_ <= kMostKeptBytes) pending.kept = std::make_unique<Session>(std::move(session));
     pending_.push_back(std::move(pending));
   }
 
@@ -60,6 +78,7 @@ class Verification {
     const SessionEntry* entry;
     std::string* cause;
     bool is_alone;
+    std::unique_ptr<Session> kept;
     std::vector<std::vector<SpanTree::PlacedSpan>> spans;  // There are some for each section.
   };
 
@@ -73,7 +92,8 @@ class Verification {
   }
 
   void check(const Pending& pending, const TrieCheck& rows) {
-    const Session session = archive_.read_session(*pending.entry);
+    const Session session =
+        pending.kept ? std::move(*pending.kept) : archive_.read_session(*pending.entry);
     if (pending.is_alone) return reader_.verify(session);
     for (const TrieCheck::Spans spans : pending.spans) rows.require_sound(spans);
     for (size_t a = 0; a < session.chunks.size(); ++a) {
@@ -106,6 +126,7 @@ class Verification {
       tokens_;  // Only `skeletons_` is served by this, so the two agree on what is unchanged.
   SkeletonHasher skeletons_;
   std::vector<Pending> pending_;
+  size_t kept_bytes_ = 0;
   uint64_t progress_bytes_ = 0;
 };
 
@@ -127,9 +148,9 @@ std::vector<DamagedSession> find_damaged(Archive& archive, Runtime& runtime,
   std::vector<std::string> causes(sessions.size());
   for (size_t s = 0; s < sessions.size(); ++s) {
     causes[s] = damage_in([&] {
-      const Session session = archive.read_session(sessions[s]);
+      Session session = archive.read_session(sessions[s]);
       const bool decodes = depth == VerifyDepth::kContent && !lacks_model(runtime, session.info);
-      (decodes ? decoding : checksums).add(sessions[s], session, causes[s]);
+      (decodes ? decoding : checksums).add(sessions[s], std::move(session), causes[s]);
     });
     runtime.progress.check_cancelled();
   }

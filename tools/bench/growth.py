@@ -186,7 +186,11 @@ class Growth:
             titles = ("CPU ms", "CPU ms beyond reading and hashing", "kB read, with the input")
             for title, a, b in zip(titles, early, late, strict=True):
                 rows.append([title, build, f"{a:,.1f}", f"{b:,.1f}", f"{b / a:.2f}"])
-        self.report.table(f"An append of {TURN_TOKENS} tokens, median of {appends}.", rows)
+        self.report.table(
+            f"An append of {TURN_TOKENS} tokens, median of {appends}. Reading and hashing is taken "
+            "to cost what packing the file again does, into an archive that has only it.",
+            rows,
+        )
 
     def measure_packing(self) -> None:
         file, output = self.folder / "document", self.folder / "output"
