@@ -23,12 +23,12 @@ enum class Conversion : uint8_t {
   kNoModel,
 };
 
-// What becomes of the session's codec.
+// Returns what becomes of the session's codec.
 Conversion conversion_of(Archive& archive, Runtime& runtime, const Recoding& recoding,
                          const Session& session);
 
-// Those that end in, or branch from, a modelled segment whose last rows none of the sessions uses.
-// Only their model can cut such rows away.
+// Returns the sessions that end in, or branch from, a modelled segment whose last rows none of the
+// sessions uses. Only their model can cut such rows away.
 std::vector<Session> sessions_with_unused_rows(Archive& archive,
                                                std::span<const SessionEntry> sessions);
 
@@ -41,7 +41,7 @@ struct Repacking {
 std::vector<Repacking> plan_repacking(Archive& archive, Runtime& runtime,
                                       std::span<const SessionEntry> sessions,
                                       const Recoding* recoding);
-// Inside a transaction.
+// Carries out the plan. It must be called inside a transaction of `to`.
 void repack(Archive& from, std::span<const Repacking> plan, ArchiveWriter& to, Runtime& runtime);
 
 }  // namespace kvtrie

@@ -61,9 +61,9 @@ class RewritePlan {
 
   // Merged segments follow the paths of the sessions that are marked first.
   void mark(const Session& session);
-  // After the last mark.
+  // Returns the new segments. It must come after the last `mark`.
   std::vector<Group>& make_groups();
-  // The root, if the row before that place is not kept.
+  // Returns where an old place goes, or the root if the row before it is not kept.
   NewPlace new_place(TriePlace place) const;
 
  private:

@@ -6,12 +6,13 @@
 
 namespace kvtrie {
 
-// Blocks into and out of an archive, by content. Any worker thread may call these.
+// These functions move blocks into and out of an archive, by content. Any worker thread may call
+// them.
 
 // Whether the block is there with a good checksum.
 bool has_good_block(Archive& archive, Digest id, Workspace& space);
 
-// The same for many at once, from the main thread. It remembers the good ones.
+// Asks the same of many blocks at once, from the main thread. It remembers the good ones.
 class GoodBlocks {
  public:
   GoodBlocks(Archive& archive, Runtime& runtime) : archive_(archive), runtime_(runtime) {}

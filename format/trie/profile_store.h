@@ -24,11 +24,11 @@ struct CodingOptions {
 // Stores the profile, or heals it, and makes it the archive's choice for its model.
 void store_profile(ArchiveWriter& archive, Runtime& runtime, const ProfileFile& file);
 
-// Of a segment at position 0.
+// Returns the origin of the rows of a segment at position 0.
 RowOrigin first_origin(const ModelIdentity& identity);
 
-// For a new segment of this section that begins at position 0. It has no profile if the archive
-// has none for it, or a damaged one.
+// Returns the coding for a new segment of this section that begins at position 0. It has no profile
+// if the archive has none for it, or a damaged one.
 Coding choose_coding(Archive& archive, const CodingOptions& options, const ModelIdentity& identity,
                      const Section& section);
 
@@ -41,12 +41,12 @@ struct LossyChoice {
 };
 
 bool can_be_lossy(const Section& section);
-bool can_be_lossy(const CacheLayout& layout);  // in some section
-// Empty if the section cannot be lossy, or no profile has a basis for it.
+bool can_be_lossy(const CacheLayout& layout);  // One section is enough.
+// Returns nothing if the section cannot be lossy, or no profile has a basis for it.
 std::optional<LossyChoice> choose_lossy(Archive& archive, const CodingOptions& options,
                                         const ModelIdentity& identity, const Section& section);
 
-// For some section.
+// Whether choose_lossy has a choice for any section of the layout.
 bool has_lossy_choice(Archive& archive, const CodingOptions& options, const ModelIdentity& identity,
                       const CacheLayout& layout);
 [[noreturn]] void refuse_without_basis(std::string_view name);

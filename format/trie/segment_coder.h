@@ -34,7 +34,8 @@ struct OpenSegment {
 std::shared_ptr<const OpenSegment> open_segment(Archive& archive, const Segment& segment,
                                                 std::span<const PlaneShape> planes);
 
-// The blocks that decoding it needs beside its own: its predictor's, its base's, and so on.
+// Returns the blocks that decoding the segment needs beside its own: its predictor's, its base's,
+// and so on.
 std::vector<Digest> blocks_beneath(Archive& archive, const OpenSegment& segment);
 
 // Decodes a segment's blocks, or planes, never going back. It has the workspace to itself.
@@ -45,11 +46,11 @@ class SegmentDecoder {
   SegmentDecoder(Archive& archive, const OpenSegment& segment, Workspace& space,
                  SegmentDecoder* base = nullptr, ModelForecaster* model = nullptr);
 
-  // Both are valid until the next call.
+  // The results of both are valid until the next call.
   const LoadedBlock& band(size_t index);
   ByteView plane(size_t index);
 
-  // The rows from `first_row` on, in the shape of another segment's band.
+  // Returns the rows from `first_row` on, in the shape of another segment's band.
   ByteView rows_for(const BandShape& other, uint32_t first_row);
 
  private:

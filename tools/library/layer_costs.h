@@ -9,12 +9,14 @@ namespace kvtrie {
 struct LayerCosts {
   SessionInfo info;
   double bits = 0;
-  // Of K and V, by layer. Empty if blocks cannot be split, as lossy ones mix all layers.
+  // These are the bits of K and V, by layer. There are none if blocks cannot be split, as lossy
+  // ones mix all layers.
   std::map<uint32_t, std::array<double, 2>> layers;
 };
 
-// For the longest session of each model, codec and format, up to so many. A block has several
-// planes, so its bytes are split among them as those of a sample are when each is coded alone.
+// Measures the longest session of each model, codec and format, up to `most` of them. A block has
+// several planes, so its bytes are split among them as those of a sample are when each is coded
+// alone.
 std::vector<LayerCosts> measure_layer_costs(Archive& archive, Runtime& runtime,
                                             const Footprint& footprint, size_t most);
 

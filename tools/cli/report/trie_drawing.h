@@ -21,7 +21,7 @@ struct TrieEdge {
 // Parents come before their children.
 std::vector<TrieEdge> trie_edges(Archive& archive, const Footprint& footprint);
 
-// At most `most_lines` lines, and one more that says what was left out.
+// Returns at most `most_lines` lines, and one more that says what was left out.
 std::string draw_trie(const std::vector<TrieEdge>& edges, size_t most_lines);
 
 }  // namespace kvtrie
