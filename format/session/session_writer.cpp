@@ -192,8 +192,12 @@ PackResult SessionWriter::pack(const Source& file, CacheLayout layout, SessionIn
   if (old) {
     result.was_present = is_packed_again(*old, session, file);
     if (!result.was_present && !replace) refuse_other_bytes(archive_, session.info.name);
-    // A lossy session's own decoded rows do not make it a continuation.
-    if (result.was_present && old->info.is_lossy()) session.info.origin = given_origin;
+    // A lossy session's own decoded file is no continuation of it, though it comes from lossy rows.
+    if (result.was_present && old->info.is_lossy()) {
+      const bool is_decoded = session.info.source != old->info.source;
+      session.info.origin =
+          is_decoded && given_origin == Origin::kContinued ? Origin::kImported : given_origin;
+    }
     if (result.was_present) session.info = merged(old->info, std::move(session.info), replace);
     if (result.was_present && old->info.identity.is_same_model(session.info.identity) &&
         old->surprisals.size() >= session.surprisals.size())

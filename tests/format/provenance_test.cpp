@@ -68,6 +68,7 @@ TEST_CASE("decoded lossy rows are known in any codec, and their originals stay t
   archive.add("lossy", slot.bytes(), origin);
   const Bytes decoded = archive.unpack("lossy");
   CHECK(archive.add("lossy", decoded) == origin);
+  CHECK(archive.add("lossy", decoded, Origin::kContinued) == origin);
   CHECK(archive.add("lossy", slot.bytes()) == origin);
   archive.options = {};
   CHECK(archive.add("exact copy", decoded) == Origin::kContinued);
