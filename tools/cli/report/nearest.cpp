@@ -9,16 +9,16 @@
 namespace kvtrie {
 namespace {
 
-struct Neighbour {
+struct NearSession {
   std::string name;
   size_t tokens = 0;
   std::optional<double> bits;
 };
 
-std::vector<Neighbour> neighbours_of(Archive& archive, const Session& session, Context& context) {
+std::vector<NearSession> neighbours_of(Archive& archive, const Session& session, Context& context) {
   SessionReader reader(archive, context.runtime());
   const std::vector<Token> tokens = reader.read_tokens(session);
-  std::vector<Neighbour> found;
+  std::vector<NearSession> found;
   for (const SessionEntry& entry : archive.sessions()) {
     const bool sound =
         entry.name == session.info.name || survives_damage([&] {
@@ -35,7 +35,7 @@ std::vector<Neighbour> neighbours_of(Archive& archive, const Session& session, C
         });
     if (!sound) context.warn(fmt::format("'{}' is damaged, and is passed over", entry.name));
   }
-  std::ranges::stable_sort(found, std::greater(), &Neighbour::tokens);
+  std::ranges::stable_sort(found, std::greater(), &NearSession::tokens);
   return found;
 }
 
@@ -45,11 +45,11 @@ void print_nearest(Archive& archive, const std::string& name, size_t most, Conte
   const Session session = archive.read_session(archive.require_session(name));
   if (!session.info.tokens || !session.info.has_tokens_in_trie())
     fail(ErrorKind::kUnsupported, "'{}' has no tokens in the trie, so nothing is near it", name);
-  std::vector<Neighbour> found = neighbours_of(archive, session, context);
+  std::vector<NearSession> found = neighbours_of(archive, session, context);
   found.resize(std::min(found.size(), most));
   Json list = Json::array();
   std::vector<std::vector<std::string>> rows;
-  for (const Neighbour& one : found) {
+  for (const NearSession& one : found) {
     list.push_back({{"name", one.name},
                     {"common_tokens", one.tokens},
                     {"prefix_bits", one.bits ? Json(*one.bits) : Json()}});
