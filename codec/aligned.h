@@ -6,7 +6,7 @@
 
 namespace kvtrie {
 
-// Memory that begins on a cache line, so that no vector that is loaded from it spans two.
+// Allocates memory that begins on a cache line, so that no vector that is loaded from it spans two.
 template <class T>
 struct AlignedAllocator {
   using value_type = T;

@@ -8,7 +8,8 @@ namespace kvtrie {
 
 class LayerHistory;
 
-// Where a segment's rows came from, as far as a predictor cares.
+// A RowOrigin tells a predictor what it needs to undo RoPE and the Hadamard transform in a
+// segment's rows.
 struct RowOrigin {
   uint32_t position = 0;  // of the first row
   bool rotated = false;   // quantised planes have had their Hadamard transform
@@ -16,15 +17,17 @@ struct RowOrigin {
   bool operator==(const RowOrigin&) const = default;
 };
 
-// What a block may be coded against, beyond its own rows. A decoder needs the aids that the encoder
-// had.
+// BlockAids are what a block may be coded against, beyond its own rows. A decoder needs the aids
+// that the encoder had.
 struct BlockAids {
-  // It has seen the segment's earlier planes, and is shown this block's.
+  // The history runs a profile's predictor. It has seen the segment's earlier planes, and is shown
+  // this block's.
   LayerHistory* history = nullptr;
-  // Nearly the same content, of the same shape.
+  // The base has nearly the same content as the block, and the same shape.
   ByteView base;
-  // For a base that depends on the content: the decoder calls this before each plane, with the one
-  // before, and it fills in that plane of the base. It is called once more after the last.
+  // This serves a base that depends on the content. The decoder calls it before each plane, with
+  // the plane before, and it fills in that plane of the base. It is called once more after the
+  // last.
   std::function<void(size_t plane, ByteView before)> extend_base;
 };
 

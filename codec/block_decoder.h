@@ -20,7 +20,7 @@ class BlockDecoder {
               const BlockAids& aids = {});
 
  private:
-  // Each fills the plane that `values_` is open on.
+  // Each of these fills the plane that `values_` is open on.
   void decode_predicted(RangeDecoder& coder, ByteSpan plane);
   void decode_profiled(RangeDecoder& coder, ByteSpan plane, LayerHistory& history);
   void decode_near_copy(RangeDecoder& coder, ByteSpan plane, const uint8_t* base);

@@ -8,11 +8,12 @@
 
 namespace kvtrie {
 
-// Rows meet the range coder in multiples of the widest vector.
+// The range coder takes rows whose width is a multiple of this, the number of floats in the widest
+// vector.
 constexpr uint32_t kChannelMultiple = 16;
 constexpr uint32_t kMaxBlockRows = 512;
 
-// One layer's K or V: a matrix with a row for each token.
+// A plane is one layer's K or V: a matrix with a row for each token.
 struct PlaneShape {
   ElementType type = ElementType::kBytes;
   uint32_t row_bytes = 0;  // a positive multiple of the type's unit
@@ -35,7 +36,7 @@ struct BlockShape {
   }
 };
 
-// The first byte of a coded block (spec, "Blocks").
+// The method is the first byte of a coded block (spec, "Blocks").
 enum class BlockMethod : uint8_t { kPlain, kPredicted, kProfiled, kNearCopy, kPaired };
 
 }  // namespace kvtrie

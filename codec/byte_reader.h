@@ -8,7 +8,7 @@
 
 namespace kvtrie {
 
-// The bounds-checked reader through which all stored bytes are parsed (spec, "Conventions").
+// All stored bytes are parsed through this bounds-checked reader (spec, "Conventions").
 class ByteReader {
  public:
   // `what` names the structure in error messages, and must outlive the reader.
@@ -41,7 +41,7 @@ class ByteReader {
     return static_cast<int64_t>((folded >> 1) ^ (0 - (folded & 1)));
   }
 
-  // A varint that may not exceed `most`, as the type of `most`.
+  // Reads a varint as the type of `most`, and throws if it exceeds `most`.
   template <class Number>
   Number bounded(Number most, std::string_view field) {
     const uint64_t value = varint();
@@ -49,7 +49,8 @@ class ByteReader {
     return static_cast<Number>(value);
   }
 
-  // The length of a list whose items take `item_bytes` or more each, so it is safe to allocate.
+  // Reads the length of a list whose items take at least `item_bytes` each. It throws unless they
+  // fit in the remaining bytes, so the length is safe to allocate.
   size_t count(size_t item_bytes, std::string_view field) {
     return bounded(rest_.size() / item_bytes, field);
   }

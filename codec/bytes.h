@@ -39,7 +39,7 @@ void store(Number value, uint8_t* bytes) {
   std::memcpy(bytes, &value, sizeof value);
 }
 
-// The bytes of a contiguous range of numbers or characters.
+// Returns the bytes of a contiguous range of numbers or characters.
 template <class Range>
 ByteView bytes_of(const Range& range) {
   return {reinterpret_cast<const uint8_t*>(std::data(range)),
@@ -56,11 +56,11 @@ inline std::string_view text_of(ByteView bytes) {
   return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
 }
 
-// Working memory that is reused from block to block and never cleared.
+// Scratch is working memory that is reused from block to block and never cleared.
 template <class T>
 class Scratch {
  public:
-  // Ends the life of whatever was taken before.
+  // Returns room for `count` values. Whatever was taken before becomes invalid.
   std::span<T> take(size_t count) {
     if (!data_ || count > data_.get_deleter().capacity) {
       data_.reset();

@@ -1,5 +1,5 @@
-// fmt's compiled part. Its shared library is not linked, since a Python process may have loaded
-// another version under the same name.
+// This is fmt's compiled part. Its shared library is not linked, since a Python process may have
+// loaded another version under the same name.
 
 #include <fmt/format-inl.h>
 

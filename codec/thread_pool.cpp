@@ -9,7 +9,8 @@
 namespace kvtrie {
 namespace {
 
-// Some tens of microseconds, which bridges the gaps between one token's rounds.
+// This many spins take some tens of microseconds, which bridges the gaps between one token's
+// rounds.
 constexpr int kSpins = 100'000;
 
 uint32_t await_change(const std::atomic<uint32_t>& number, uint32_t old) {

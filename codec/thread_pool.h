@@ -9,8 +9,8 @@
 
 namespace kvtrie {
 
-// Threads that stay alive between rounds of work. A model's token takes hundreds of rounds, each
-// shorter than the start of a thread. The threads start when a round first needs them.
+// The pool's threads stay alive between rounds of work. A model's token takes hundreds of rounds,
+// each shorter than the start of a thread. The threads start when a round first needs them.
 class ThreadPool {
  public:
   using Job = std::function<void(size_t index, size_t thread)>;

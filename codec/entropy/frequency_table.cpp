@@ -6,9 +6,11 @@ namespace {
 constexpr int kSymbolCount = 1 << kSymbolBits;
 using Frequencies = std::array<int32_t, kSymbolCount>;
 
-// Student's t with 15 degrees of freedom, which fits real residuals and needs no root or logarithm.
+// Returns the symbol's weight under Student's t with 15 degrees of freedom, which fits real
+// residuals and needs no root or logarithm.
 constexpr int64_t weight(int table, int symbol) {
-  // 4096 * 15 * scale^2, where 86889 is 61440 times the square root of 2.
+  // The spread is 4096 * 15 * scale^2. 61440 is 4096 * 15, and 86889 is that times the square root
+  // of 2.
   const int64_t base = (table & 1) != 0 ? 86889 : 61440;
   const int64_t spread = (base << ((table - kNarrowestTable) >> 1)) >> (-kNarrowestTable / 2);
   int64_t power = (spread << 24) / (spread + int64_t{4096} * symbol * symbol);
@@ -24,7 +26,8 @@ constexpr Frequencies frequencies(int table) {
   int32_t used = result[0];
   for (int i = 1; i < kSymbolCount; ++i) {
     const int symbol = i + kEscape;
-    // In sixteenths of a slot. A slot is worth giving to a symbol that deserves an eighth of one.
+    // The share is in sixteenths of a slot. A slot is worth giving to a symbol that deserves an
+    // eighth of one.
     const int64_t share = weight(table, symbol) * 16 * (kSlotCount - 8) / total;
     const bool kept = share >= 2 || (symbol >= -2 && symbol <= 2);
     const auto rounded = static_cast<int32_t>((share + 8) / 16);

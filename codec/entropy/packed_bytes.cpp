@@ -36,7 +36,7 @@ size_t compress(ByteView bytes, ByteSpan frame, Packing packing) {
   return ZSTD_compress2(context, frame.data(), frame.size(), bytes.data(), bytes.size());
 }
 
-// A frame, which is valid until the next call, or else the bytes themselves.
+// Returns a zstd frame, which is valid until the next call, or else the bytes themselves.
 ByteView stored_form(ByteView bytes, Packing packing) {
   if (bytes.size() <= kSmallestFrameBytes || kFuzzing) return bytes;
   thread_local Scratch<uint8_t> scratch;

@@ -11,13 +11,14 @@ enum class Packing : uint8_t {
   kQuick,    // the same, where that saves enough to be worth decoding
 };
 
-// Spec, "Conventions": bytes stored as a zstd frame, or as they are where that is no smaller.
+// Writes `bytes` as a zstd frame, or as they are where that is no smaller (`packed` in the spec's
+// "Conventions").
 void write_packed(ByteView bytes, ByteWriter& out, Packing packing = Packing::kMatches);
 
 // Passes over what read_packed would read, and returns that.
 ByteView skip_packed(ByteReader& in);
 
-// The result lies in the reader's input or in `scratch`.
+// Returns the unpacked bytes, which lie in the reader's input or in `scratch`.
 ByteView read_packed(ByteReader& in, size_t most_bytes, Scratch<uint8_t>& scratch);
 
 }  // namespace kvtrie

@@ -102,7 +102,7 @@ void StreamReader::unspread(ByteSpan rows, Spread spread) {
     return;
   }
   if (spread.stride == 2 && spread.taken == 2) {
-    // Both bytes at once, since stores of every other byte cannot be vectorised.
+    // Both bytes are stored at once, since stores of every other byte cannot be vectorised.
     const uint8_t* const lows = streams_[0].bytes(units).data();
     const uint8_t* const highs = streams_[1].bytes(units).data();
     uint8_t* const to = rows.data();

@@ -1,7 +1,8 @@
-// The text of those kernels in forward.h that compilers vectorise well. It is included inside a
-// namespace, once for each target.
+// This is the source of those kernels in forward.h that compilers vectorise well. It is included
+// inside a namespace, once for each target.
 
-// Good to 4e-6, by a Taylor series. The bounds keep subnormals away, and a NaN takes the lower.
+// Returns exp(x) to within 4e-6, by a Taylor series. The bounds keep subnormals away, and a NaN
+// takes the lower.
 inline float portable_exp(float x) {
   const float wanted = x * 0x1.715476p0F;
   const float raised = wanted > -80 ? wanted : -80;

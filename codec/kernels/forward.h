@@ -5,8 +5,8 @@
 
 namespace kvtrie {
 
-// The hot loops of the portable forward pass (spec/model.md). Lanes go across outputs, so each sum
-// is taken in the order of its inputs, whatever the vector width or the number of rows.
+// These are the hot loops of the portable forward pass (spec/model.md). Lanes go across outputs, so
+// each sum is taken in the order of its inputs, whatever the vector width or the number of rows.
 
 // A **panel** is this many columns of a matrix, as finite f16 patterns, input by input.
 constexpr size_t kPanel = 32;
@@ -23,7 +23,7 @@ struct PanelProduct {
   size_t sum_stride;
 };
 
-// A softmax, before it is divided by its sum.
+// These describe a softmax before it is divided by its sum.
 struct Exponentials {
   float top;
   float sum;
@@ -31,9 +31,10 @@ struct Exponentials {
 
 struct ForwardKernels {
   void (*multiply)(const PanelProduct&) noexcept;
-  // Makes each of `count` scores exp(it - the top one), and zeros the rest of their last panel.
+  // Replaces each of `count` scores by exp(score - the top score), and zeros the rest of their last
+  // panel.
   Exponentials (*exponentiate)(float* scores, size_t count) noexcept;
-  // Makes each gate SiLU(it) times its value.
+  // Replaces each gate by SiLU(gate) times its value.
   void (*gate)(float* gates, const float* values, size_t count) noexcept;
 };
 

@@ -1,4 +1,5 @@
-// The text of the kernels in loops.h. It is included inside a namespace, once for each target.
+// This is the source of the kernels in loops.h. It is included inside a namespace, once for each
+// target.
 
 using PartialSums = std::array<float, kChannelMultiple>;
 
@@ -92,7 +93,7 @@ inline void take_residual(const FitRow& fit_row, size_t width, const float* prev
 
 inline size_t nearest_sketch(const Sketch* candidates, size_t count,
                              const Sketch& sketch) noexcept {
-  // The distance above the complement of the index, so that one minimum finds both.
+  // Each key has the distance above the complement of the index, so that one minimum finds both.
   uint32_t best = UINT32_MAX;
   for (size_t i = 0; i < count; ++i) {
     uint32_t distance = 0;

@@ -11,11 +11,11 @@
 
 namespace kvtrie {
 
-// Kernels that compilers vectorise well. loops-inl.h holds their one text, which is compiled for
-// each SIMD target and once as the scalar twin. Every sum has a fixed order, so all agree.
-// Widths are multiples of kChannelMultiple.
+// Compilers vectorise these kernels well. loops-inl.h holds their source, which is compiled for
+// each SIMD target and once as the scalar twin. Every sum has a fixed order, so all agree. Widths
+// are multiples of kChannelMultiple.
 
-// A row and the two that predict it, centred and scaled by channel.
+// A FitRow is a row and the two that predict it, centred and scaled by channel.
 struct FitRow {
   const float* row;
   const float* previous;
@@ -24,12 +24,12 @@ struct FitRow {
   float reference_weight;
 };
 
-// Sums of products among a row (x), the previous row (p) and the reference row (r).
+// These are sums of products among a row (x), the previous row (p) and the reference row (r).
 struct RowProducts {
   float xx, xp, xr, pr;
 };
 
-// The same by channel, with p and r weighted.
+// These index the same sums for each channel, with p and r weighted.
 enum ChannelProduct : uint8_t { kXx, kXp, kXr, kPp, kPr, kRr, kChannelProducts };
 
 constexpr size_t product_index(size_t channel, ChannelProduct product) {
@@ -37,12 +37,14 @@ constexpr size_t product_index(size_t channel, ChannelProduct product) {
   return (channel - lane) * kChannelProducts + size_t{product} * kChannelMultiple + lane;
 }
 
-// About 4 log2(size), from the bits of a float that is not negative.
+// Returns the scale level of `size`, which must not be negative. That is about 4 log2(size); the
+// spec's "Quantised planes" fixes the constants.
 constexpr int32_t level_of(float size) {
   return static_cast<int32_t>((std::bit_cast<uint32_t>(size) + 0x170000) >> 21) - 4 * 127;
 }
 
-// A quantised value's code, and the f16 pattern that stands for it in the range coder.
+// These convert between a quantised value's code and the f16 pattern that stands for it in the
+// range coder.
 constexpr uint16_t pattern_of(int32_t code) {
   return static_cast<uint16_t>(code ^ (code >> 31 & 0x7fff));
 }
@@ -51,10 +53,10 @@ constexpr int32_t code_of(uint16_t pattern) {
   return extended ^ (extended >> 31 & 0x7fff);
 }
 
-// One sign bit from each of 512 channels.
+// A sketch summarises a row by one sign bit from each of 512 channels.
 using Sketch = std::array<uint64_t, 8>;
 
-// A group of quantised values: value = scale * code + offset.
+// In a group of quantised values, value = scale * code + offset.
 struct GroupScale {
   float scale;
   float offset;
@@ -98,7 +100,8 @@ struct LoopKernels {
   void (*take_residual)(const FitRow&, size_t width, const float* previous_gains,
                         const float* reference_gains, float* residual, float* sums) noexcept;
   float (*dot)(const float* a, const float* b, size_t width) noexcept;
-  // The last of the candidates that differ from `sketch` in the fewest bits.
+  // Returns the index of the candidate that differs from `sketch` in the fewest bits, or the last
+  // of several.
   size_t (*nearest_sketch)(const Sketch* candidates, size_t count, const Sketch& sketch) noexcept;
 
   // Spec, "Quantised planes". Restates a row's forecast in units of each group's scale.
@@ -108,7 +111,7 @@ struct LoopKernels {
   // then, so such levels are raised.
   void (*allow_for_rounding)(Precision, size_t width, const float* predictions,
                              int32_t* levels) noexcept;
-  // Code patterns to bf16 values.
+  // Converts the patterns of quantised codes to their values as bf16.
   void (*dequantise)(const GroupScale* groups, size_t width, const uint16_t* patterns,
                      uint16_t* values) noexcept;
 
@@ -123,7 +126,8 @@ struct LoopKernels {
   // down, while the engine rounded to the nearest, and an FP8's step is too wide to neglect that.
   void (*add_half_step)(Precision, size_t count, float* predictions) noexcept;
 
-  // Spec, "Paired blocks". A plane of so many pairs, to its three streams and back.
+  // These split a plane of 2 * `pairs` values into its three streams, and join them again (spec,
+  // "Paired blocks").
   void (*split_pairs)(const uint8_t* plane, size_t pairs, uint8_t* lows, uint8_t* middles,
                       uint8_t* tops) noexcept;
   void (*join_pairs)(const uint8_t* lows, const uint8_t* middles, const uint8_t* tops, size_t pairs,

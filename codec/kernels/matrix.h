@@ -12,12 +12,12 @@ constexpr size_t kTile = 16;
 constexpr size_t kTileFeatures = kBatchRows * kTile;
 constexpr size_t kTileWeights = kTile * kTile;
 
-// Where a tile keeps the weight of one of its inputs for one of its outputs.
+// Returns where a tile keeps the weight of one of its inputs for one of its outputs.
 constexpr size_t weight_index(size_t input, size_t output) {
   return input / 2 * 2 * kTile + 2 * output + input % 2;
 }
 
-// With so many tiles of outputs, each feature that is loaded keeps AVX-512 busy.
+// With this many tiles of outputs at once, each feature that is loaded keeps AVX-512 busy.
 constexpr size_t kOutputsAtOnce = 4;
 
 struct TileProduct {
@@ -26,13 +26,15 @@ struct TileProduct {
   size_t batches;
   const int16_t* weights;  // by tile and weight_index
   size_t tiles;
-  // For several tiles of outputs at once: how far apart their weights lie, and their sums.
+  // To compute several tiles of outputs at once, give their number and how far apart their weights
+  // and their sums lie.
   size_t outputs = 1;
   size_t weight_stride = 0;
   size_t sum_stride = 0;
 };
 
-// Whole batches of rows of one head, and the upper triangular matrix that they are multiplied by.
+// A HeadProduct names whole batches of rows of one head, and the upper triangular matrix that they
+// are multiplied by.
 struct HeadProduct {
   const float* rows;
   size_t stride;
@@ -44,7 +46,7 @@ struct HeadProduct {
 };
 
 struct MatrixKernels {
-  // `sums` go by batch, row and output.
+  // Adds the product to `sums`, which are ordered by batch, row and output.
   void (*multiply_add)(const TileProduct&, int32_t* sums) noexcept;
   // Each sum is taken from the first input on (spec, "Synthesis").
   void (*multiply_head)(const HeadProduct&) noexcept;

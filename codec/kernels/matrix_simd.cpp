@@ -38,7 +38,8 @@ HWY_INLINE Sums add_products(Sums sums, Pairs a, Pairs b) {
   return sums;
 }
 
-// For four rows, and so many vectors of outputs, whose weights and sums lie those strides apart.
+// Multiplies four rows for `kVectors` vectors of outputs, whose weights and sums lie those strides
+// apart.
 template <size_t kVectors, bool kVnni>
 HWY_INLINE void multiply_batch(const int16_t* features, const int16_t* weights, size_t tiles,
                                size_t weight_stride, int32_t* sums, size_t sum_stride) {

@@ -8,7 +8,8 @@
 
 namespace kvtrie {
 
-// One row's prediction from two earlier rows of 16-bit floats (spec, "Prediction").
+// These are the inputs for predicting one row from two earlier rows of 16-bit floats (spec,
+// "Prediction").
 struct RowPredictor {
   Half half;
   size_t width;  // a multiple of kChannelMultiple
@@ -23,7 +24,7 @@ struct RowPredictor {
 
 constexpr float kLargestFitted = 0x1p30F;
 
-// What is predicted from takes a value that is huge, or not finite, as 0.
+// Returns the value, or 0 if it is huge or not finite, so that it is safe to predict from.
 inline float tamed(float value) { return std::fabs(value) < kLargestFitted ? value : 0; }
 
 struct PredictorKernels {

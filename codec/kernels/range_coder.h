@@ -8,23 +8,23 @@
 
 namespace kvtrie {
 
-// Interleaved rANS over rows of floats of up to 16 bits (spec, "The range coder"). Channel c uses
-// lane c modulo kLanes, on every CPU.
+// The range coder is interleaved rANS over rows of floats of up to 16 bits (spec, "The range
+// coder"). Channel c uses lane c modulo kLanes, on every CPU.
 constexpr size_t kLanes = 64;
 constexpr uint32_t kLowestState = 1U << 16;
 
-// Bounds that keep every intermediate result of the coder inside 32 bits.
+// These bounds keep every intermediate result of the coder inside 32 bits.
 constexpr float kLargestPrediction = 0x1p40F;
 constexpr int kLowestRowLevel = -64;
 constexpr int kHighestRowLevel = 32;
-// The exponent field, less one, of a value that fills all 16 bits below a grid of 1.
+// Returns the exponent field, less one, of a value that fills all 16 bits below a grid of 1.
 constexpr int field_at_unit_grid(Precision precision) {
   return mantissa_bits(precision) + exponent_bias(precision) - 17;
 }
 constexpr int kMagnitudeBits = 28;
 
-// What is known of a row before it is coded. The scale of channel c is
-// 2^((levels[c] + row_level) / 4), and that sum lies between -500 and 127 + kHighestRowLevel.
+// A forecast is what is known of a row before it is coded. The scale of channel c is 2^((levels[c]
+// + row_level) / 4), and that sum lies between -500 and 127 + kHighestRowLevel.
 struct RowForecast {
   Precision precision;
   size_t width;  // a multiple of kChannelMultiple

@@ -1,4 +1,4 @@
-// The range coder one value at a time, in the words of the spec.
+// This is the range coder, one value at a time, in the words of the spec.
 
 #include <algorithm>
 #include <bit>

@@ -1,5 +1,5 @@
-// The twin of range_coder_scalar.cpp. Each step runs over all lanes before the next begins: the
-// loops are then short enough for the CPU to overlap their long chains of latency.
+// This is the SIMD twin of range_coder_scalar.cpp. Each step runs over all lanes before the next
+// begins: the loops are then short enough for the CPU to overlap their long chains of latency.
 
 #include <algorithm>
 #include <bit>
@@ -48,7 +48,8 @@ HWY_INLINE void store_words(Ints v, uint8_t* bytes) {
 }
 
 #if HWY_TARGET == HWY_AVX2
-// AVX2 has no expanding load. For each set of lanes, the byte shuffle that deals them words.
+// AVX2 has no expanding load. For each set of lanes, this has the byte shuffle that deals them
+// words.
 alignas(32) constexpr auto kDealWords = [] {
   std::array<uint32_t, size_t{256} * 8> shuffles{};
   for (uint32_t lanes = 0; lanes < 256; ++lanes) {
@@ -60,7 +61,7 @@ alignas(32) constexpr auto kDealWords = [] {
   return shuffles;
 }();
 
-// The reverse: the shuffle that packs those lanes' words together.
+// This has the reverse: the shuffle that packs those lanes' words together.
 alignas(16) constexpr auto kCollectWords = [] {
   std::array<uint8_t, size_t{256} * 16> shuffles{};
   for (uint32_t lanes = 0; lanes < 256; ++lanes) {
@@ -264,7 +265,8 @@ HWY_INLINE void for_each_vector_down(Lanes lanes, const Step& step) {
   for (size_t i = lanes; i > 0; i -= kStep) step(i - kStep);
 }
 
-// The value whose bucket is known, from the low 16 bits of the state, which gives up those it used.
+// Returns the value whose bucket is known, from the low 16 bits of the state, which gives up those
+// it used.
 template <Precision kPrecision>
 HWY_INLINE Ints take_tail(Ints symbol, Ints predicted_bucket, Ints field, Ints& state) {
   constexpr int kBits = mantissa_bits(kPrecision);

@@ -1,4 +1,5 @@
-// The text of the kernels in strip.h. It is included inside a namespace, once for each target.
+// This is the source of the kernels in strip.h. It is included inside a namespace, once for each
+// target.
 
 // Compilers find no good shuffles for short strides by themselves.
 using Eight [[gnu::vector_size(32), gnu::aligned(4), gnu::may_alias]] = float;

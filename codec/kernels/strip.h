@@ -7,16 +7,16 @@
 
 namespace kvtrie {
 
-// What lies between a profile's matrix product and the range coder (spec, "Profiled blocks").
-// strip-inl.h holds their one text, as loops-inl.h does for its own.
+// These kernels are the steps between a profile's matrix product and the range coder (spec,
+// "Profiled blocks"). strip-inl.h holds their source, which is compiled for each target.
 
-// So many rows, each of whole tiles, that lie one after another.
+// A strip's values are `slots` rows, one after another. Each has `width` values, in whole tiles.
 struct StripShape {
   size_t slots;
   size_t width;
 };
 
-// A mean and a scale for each place of a tile.
+// These point to a mean and a scale for each place of a tile.
 struct TileScales {
   const float* means;
   const float* scales;
@@ -24,7 +24,8 @@ struct TileScales {
 
 constexpr float kUnitSurpriseWeight = 16;
 
-// The arrays are a whole strip's, by slot.
+// These are the inputs for adding the references' surprises to the first predictions. The arrays
+// cover a whole strip, by slot.
 struct StripMix {
   const float* first;
   const float* surprises;
@@ -34,15 +35,16 @@ struct StripMix {
 };
 
 struct StripKernels {
-  // Both take the first tile of each row.
+  // These two kernels work on the first tile of each row.
   void (*guess)(const int32_t* sums, TileScales, StripShape, float* guesses) noexcept;
   void (*make_features)(const float* values, TileScales, StripShape, int16_t* features,
                         size_t batch_stride) noexcept;
   void (*mix)(const StripMix&, size_t first_slot, StripShape, float* predictions) noexcept;
-  // The sines are negated in the first place of each pair.
+  // Rotates each pair of values as RoPE does, or back if `direction` is -1. The sines are negated
+  // in the first place of each pair.
   void (*turn)(const float* cosines, const float* sines, float direction, size_t count,
                float* values) noexcept;
-  // On each run of `size` values, which is a power of two.
+  // Applies the Hadamard transform to each run of `size` values, which is a power of two.
   void (*hadamard)(float* values, size_t count, size_t size) noexcept;
   // Gives each value its place's level plus its row's, and adds `nudge` to its prediction's bits.
   void (*forecast)(const int32_t* levels, const int8_t* row_levels, uint32_t nudge, StripShape,

@@ -1,5 +1,21 @@
 #pragma once
 
+// kernels/ holds the codecs' hot loops. A **target** is an instruction set, and a Kernels is a
+// table of pointers to every loop as compiled for one target. Callers see plain functions, and only
+// this folder includes Highway.
+//
+//   range_coder.h  codes rows with interleaved rANS;
+//   predictor.h    predicts a row from two earlier ones;
+//   loops.h        has small loops for fitting, and for converting element types;
+//   matrix.h       has the matrix products of predictors and bases;
+//   strip.h        has the other steps of profiled blocks, such as RoPE and the Hadamard transform;
+//   transform.h    has the other steps of the lossy codec's transform;
+//   forward.h      has the loops of the portable forward pass.
+//
+// Each has a *_simd.cpp, which is compiled for every SIMD target, and a **scalar twin** in
+// *_scalar.cpp. All targets must give the same bytes, since one machine decodes what another
+// encoded. So no result may depend on the vector width. Kernels never throw.
+
 #include <string>
 #include <vector>
 
@@ -13,7 +29,7 @@
 
 namespace kvtrie {
 
-// Every kernel, for one instruction set. All targets give the same bytes.
+// This table has every kernel for one instruction set.
 struct Kernels {
   std::string target;
   RangeKernels range;
@@ -25,10 +41,10 @@ struct Kernels {
   ForwardKernels forward;
 };
 
-// The targets that this CPU runs, best first; the last is "scalar".
+// Returns the targets that this CPU runs, best first; the last is "scalar".
 const std::vector<Kernels>& all_kernels();
 
-// The best target, or the one that the environment variable KVTRIE_SIMD names.
+// Returns the best target, or the one that the environment variable KVTRIE_SIMD names.
 const Kernels& default_kernels();
 
 }  // namespace kvtrie

@@ -1,4 +1,5 @@
-// The text of the kernels in transform.h. It is included inside a namespace, once for each target.
+// This is the source of the kernels in transform.h. It is included inside a namespace, once for
+// each target.
 
 inline void to_features(const float* __restrict row, size_t tiles, float scale,
                         const uint32_t* slots, int16_t* __restrict features) noexcept {

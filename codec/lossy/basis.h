@@ -8,7 +8,7 @@
 
 namespace kvtrie {
 
-// Spec, "Limits".
+// These come from the spec's "Limits" and "Bases".
 constexpr uint32_t kMaxHead = 256;
 constexpr uint32_t kMaxGroupTiles = 256;
 constexpr uint32_t kMaxBasisWidth = 1U << 19;
@@ -17,7 +17,7 @@ constexpr uint32_t kMaxAges = 4096;
 // The first rows of a text draw attention that has nowhere else to go, and are stored exactly.
 constexpr uint32_t kSinkRows = 4;
 
-// Steps and spreads are given as levels, which are eighths of an octave.
+// Returns the size of a step or a spread from its level, which counts eighths of an octave.
 float size_of_level(int level);
 
 struct BasisPlane {
@@ -26,14 +26,14 @@ struct BasisPlane {
   uint32_t head = 0;
   float limit = 0;  // a row with a larger value is like none that the basis was fitted on
   std::vector<float> means;
-  // For each head, an upper triangular matrix that leads from units of effect on the model to
+  // Each head has an upper triangular matrix that leads from units of effect on the model to
   // natural values.
   AlignedVector<float> shapes;
 
   size_t width() const { return means.size(); }
 };
 
-// An orthogonal matrix, by output tile, input tile and weight_index.
+// This orthogonal matrix is stored by output tile, input tile and weight_index.
 struct TileMatrix {
   uint32_t tiles = 0;
   AlignedVector<int16_t> weights;
@@ -44,27 +44,30 @@ struct TileMatrix {
   }
 };
 
-// Consecutive places that are turned to their principal components, the strongest first.
+// A group is consecutive places that are rotated to their principal components, the strongest
+// first.
 struct BasisGroup {
   TileMatrix matrix;
   uint32_t joined = 0;  // tiles of components that go on into the joint matrix
 };
 
-// The transform between a token's rows and its coefficients, in which an error of one size does
-// the same harm everywhere (spec, "Bases").
+// A basis is the transform between a token's rows and its coefficients, in which an error of one
+// size does the same harm everywhere (spec, "Bases").
 struct Basis {
   std::vector<BasisPlane> planes;  // in the order of the places
   std::vector<BasisGroup> groups;
   TileMatrix joint;
-  // For each tile of coefficients, where it goes: 0 to the joint matrix, else to that group.
+  // Each tile of coefficients goes to the joint matrix if its entry is 0, and else to that group,
+  // counted from 1.
   std::vector<uint16_t> chains;
   std::vector<int8_t> spreads;  // the level of each coefficient
   std::vector<SymbolTable> tables;
 
-  // The rest guides the encoder. What to add to a row's level: a constant, and then a factor for
-  // each of its first coefficients.
+  // The remaining fields only guide the encoder. The importance is added to a row's step level: a
+  // constant, and then a factor for each of the row's first coefficients.
   std::vector<float> importance;
-  // Only a basis for refinements has these: what to add by the row's age, from `first_age` on.
+  // Only a basis for refinements has these. They are added to a row's step level by its age, from
+  // `first_age` on.
   uint32_t first_age = 0;
   std::vector<int8_t> age_levels;
 
@@ -73,10 +76,10 @@ struct Basis {
 };
 
 Bytes encode_basis(const Basis& basis);
-// `bytes` are untrusted.
+// Parses a basis for planes of these `widths`. `bytes` are untrusted: malformed ones throw.
 Basis read_basis(ByteView bytes, std::span<const uint32_t> widths, const RunJobs& run = in_turn);
 
-// The matrices for the way from rows to coefficients.
+// These matrices lead the encoder's way, from rows to coefficients.
 struct InverseBasis {
   std::vector<AlignedVector<float>> shapes;  // by plane
   std::vector<TileMatrix> groups;
@@ -94,7 +97,7 @@ class LoadedBasis : public Basis {
   mutable InverseBasis inverse_;
 };
 
-// Of upper triangular matrices that lie one after another.
+// Returns the inverses of upper triangular matrices of size `head`, which lie one after another.
 AlignedVector<float> invert_shapes(std::span<const float> shapes, size_t head);
 
 }  // namespace kvtrie

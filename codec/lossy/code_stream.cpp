@@ -10,14 +10,14 @@ namespace {
 constexpr size_t kCodeLanes = 4;
 constexpr size_t kMostHeaderBytes = size_t{1} << 16;
 
-// rANS, as in the exact codec, but with a table lookup for each symbol.
+// This is rANS, as in the exact codec, but with a table lookup for each symbol.
 struct Lanes {
   std::array<uint32_t, kCodeLanes> states{};
   const uint16_t* end = nullptr;  // of the words that are left
 
   void pop(uint32_t& state, uint32_t offset, uint32_t frequency, int bits) {
     state = (state >> bits) * frequency + offset;
-    // Without a branch, which would be mispredicted at each word.
+    // A word is taken without a branch, which would often be mispredicted.
     const uint32_t needed = state < kLowestState ? 1 : 0;
     state ^= (state ^ (state << 16 | end[-1])) & (0 - needed);
     end -= needed;

@@ -6,21 +6,22 @@
 
 namespace kvtrie {
 
-// The symbol for a code whose low bits are stored raw.
+// Returns the symbol for a code whose low `shift` bits are stored raw, or the escape if the table
+// lacks it.
 inline int symbol_of(int code, int shift, const SymbolTable& table) {
   const int symbol = (code + (1 << shift >> 1)) >> shift;
   const bool listed = std::abs(symbol) <= kLargestSymbol && table.entry(symbol).frequency != 0;
   return listed ? symbol : kEscapeSymbol;
 }
 
-// Quantised rows to a lossy block's bytes and back, with no loss (spec, "Lossy blocks").
+// Converts quantised rows to a lossy block's bytes and back, with no loss (spec, "Lossy blocks").
 class CodeStream {
  public:
-  // Valid until the next call.
+  // Returns the block's bytes, which are valid until the next call.
   ByteView write(const Basis& basis, const QuantisedRows& rows);
-  // `coded` is untrusted. The block has so many rows beside its mean.
+  // Reads a block that has `count` rows beside its mean. `coded` is untrusted.
   void read(const Basis& basis, ByteView coded, size_t count, QuantisedRows& rows);
-  // Adds the symbols that `write` would code, by table.
+  // Adds to each table's `counts` the symbols that `write` would code with it.
   void count(const Basis& basis, const QuantisedRows& rows, std::span<SizeCounts> counts);
 
  private:

@@ -5,7 +5,7 @@
 namespace kvtrie {
 namespace {
 
-// The rows to transform at once: about equally many each time, in whole batches.
+// Returns how many rows to transform at once: about equally many each time, in whole batches.
 size_t part_of(size_t rows) {
   const size_t parts = (rows + Transform::kMostRows - 1) / Transform::kMostRows;
   return (rows + parts * kBatchRows - 1) / (parts * kBatchRows) * kBatchRows;

@@ -6,14 +6,14 @@
 
 namespace kvtrie {
 
-// What a lossy block is coded with. Its decoder needs the same.
+// LossyAids are what a lossy block is coded with. Its decoder needs the same.
 struct LossyAids {
   const LoadedBasis* basis = nullptr;
   RowOrigin origin;
   ByteView base;  // the content that it refines, if it is a refinement
 };
 
-// Some rows of one plane of a block, as floats.
+// A RowRange is some rows of one plane of a block, as floats.
 struct RowRange {
   size_t first = 0;
   size_t count = 0;
@@ -21,8 +21,8 @@ struct RowRange {
   size_t stride = 0;
 };
 
-// Between a block's content and its natural rows, from which any base is taken away, and the
-// planes' means (spec, "Synthesis").
+// Converts between a block's content and its natural rows, from which the planes' means and any
+// base are subtracted (spec, "Synthesis").
 class NaturalRows {
  public:
   explicit NaturalRows(const Kernels& kernels) : kernels_(kernels), floats_(kernels) {}
@@ -30,9 +30,10 @@ class NaturalRows {
   // The arguments must outlive the calls below.
   void begin_block(const BlockShape& shape, std::span<const BasisPlane> planes, RowOrigin origin,
                    ByteView base);
-  // `index` counts planes in the basis's order.
+  // Fills `rows` with natural values of the plane `index`, which counts in the basis's order.
   void read(ByteView content, size_t index, RowRange rows);
-  // Adds `means`, which stand for the plane's own, and overwrites the rows.
+  // Stores `rows` in the content, after adding `means` in place of the plane's own. It overwrites
+  // `rows`.
   void write(size_t index, RowRange rows, const float* means, ByteSpan content);
 
  private:
@@ -47,13 +48,13 @@ class NaturalRows {
   RowOrigin origin_;
   ByteView base_;
   std::vector<size_t> offsets_;  // of the planes in the content
-  // Of the current plane.
+  // These describe the current plane.
   const BasisPlane* plane_ = nullptr;
   PlaneShape stored_;
   bool turned_ = false;
   bool in_order_ = false;
   bool transformed_ = false;
-  // What the next two were made for.
+  // The cosines and sines below were computed for these turns, rows and direction.
   std::vector<uint32_t> angle_turns_;
   std::tuple<size_t, size_t, float> angle_rows_;
   std::vector<float> cosines_;  // by row of the range and place in the period

@@ -11,7 +11,7 @@ constexpr size_t kReferences = 2;
 struct QuantisedRow {
   int8_t level = 0;    // of its step
   uint32_t tiles = 0;  // that have codes; all later coefficients are 0
-  // In sixteenths. A reference of weight 0 has no distance.
+  // The references' weights are in sixteenths. A reference of weight 0 has no distance.
   std::array<int8_t, kReferences> weights{};
   std::array<uint16_t, kReferences> distances{};
 
@@ -19,14 +19,14 @@ struct QuantisedRow {
   bool operator==(const QuantisedRow&) const = default;
 };
 
-// All that a lossy block holds (spec, "Lossy blocks"). Its first row is the mean of the others,
-// and is added to each.
+// This is all that a lossy block holds (spec, "Lossy blocks"). Its first row is the mean of the
+// others, and is added to each.
 struct QuantisedRows {
   std::vector<QuantisedRow> rows;
   std::vector<uint8_t> gains;    // of the references, in sixteenths, for the first bands
   AlignedVector<int16_t> codes;  // row after row
 
-  // Forgets all but the mean and so many rows.
+  // Drops all but the mean and the first `count` rows.
   void keep_first(size_t count);
   bool operator==(const QuantisedRows&) const = default;
 };
@@ -36,10 +36,10 @@ inline uint32_t tile_unit(const Basis& basis) {
   return static_cast<uint32_t>((basis.tiles() + 254) / 255);
 }
 
-// The coefficients of a block's rows, which are added in order.
+// This holds the dequantised coefficients of a block's rows, which are added in order.
 class Coefficients {
  public:
-  // Makes room for so many values.
+  // Drops all rows, and makes room for `most_values` coefficients.
   void clear(size_t most_values);
   // Sets `prediction` to the start of what the next row's references predict for it.
   void predict(const QuantisedRow& row, std::span<const uint8_t> gains,

@@ -8,20 +8,22 @@
 namespace kvtrie {
 namespace {
 
-// Where a row ends: what a bit is worth, and the time to decode a tile, in squared steps of error.
-// Codes themselves are the nearest. Trading error for bits shrinks rows towards their mean, which
-// the model minds far more than noise.
+// These prices decide where a row ends. They are what a bit is worth, and the time to decode a
+// tile, in squared steps of error. Codes themselves are the nearest. Trading error for bits shrinks
+// rows towards their mean, which the model minds far more than noise.
 constexpr float kBitPrice = 0.015F;
 constexpr float kTilePrice = 0.04F;
-// The bounds on what a row's importance does to its level. A row that seems not to matter may yet
-// be asked for.
+// These bound what a row's importance does to its step level. A row that seems not to matter may
+// yet be asked for.
 constexpr float kFinestImportance = -32;
 constexpr float kCoarsestImportance = 4;
-// Levels for a block that has twice the training text's error. That is more than would undo it,
-// since the model also reads such text in ways that the basis does not expect.
+// A block whose error is twice the training text's gets steps that are finer by this many levels,
+// up to the bound below. That is more than would undo it, since the model also reads such text in
+// ways that the basis does not expect.
 constexpr float kOverflowLevels = 28;
 constexpr float kMostOverflowLevels = 20;
-// The mean's level, before it is lowered by the root of the number of rows.
+// The mean's step level differs from the block's by this, before it is lowered by the root of the
+// number of rows.
 constexpr int kMeanLevel = -12;
 // Fewer rows do not repay a mean.
 constexpr size_t kLeastRowsForMean = 24;

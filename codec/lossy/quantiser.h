@@ -5,7 +5,7 @@
 
 namespace kvtrie {
 
-// How finely a block is to be coded.
+// A Fineness says how finely a block is to be coded. Its level is that of the step.
 struct Fineness {
   int level = 0;
   uint32_t last_age = 0;  // of a refinement: how many rows of its session follow it
@@ -16,7 +16,7 @@ class Quantiser {
  public:
   explicit Quantiser(const Kernels& kernels) : kernels_(kernels), references_(kernels) {}
 
-  // `rows` are whole rows of coefficients, and are overwritten.
+  // Quantises `rows`, which are whole rows of coefficients, into `result`. It overwrites them.
   void quantise(const Basis& basis, std::span<float> rows, Fineness fineness,
                 QuantisedRows& result);
 

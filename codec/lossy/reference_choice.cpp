@@ -11,7 +11,7 @@ constexpr size_t kMostSketchWidth = 768;
 constexpr float kLeastSaving = 12;
 constexpr size_t kLeastRows = 8;
 
-// Sums of products among a row (x) and its references (a and b).
+// These are sums of products among a row (x) and its references (a and b).
 struct Products {
   float xa, xb, aa, ab, bb;
 };

@@ -6,10 +6,10 @@
 
 namespace kvtrie {
 
-// How each code of a tile is to be coded.
+// A TileForecast says how each code of a tile is to be coded.
 struct TileForecast {
   std::array<int16_t, kTile> tables;
-  std::array<int16_t, kTile> shifts;  // so many low bits are stored raw
+  std::array<int16_t, kTile> shifts;  // the number of low bits that are stored raw
   bool any_shift;
 };
 
@@ -48,13 +48,14 @@ class SpreadModel {
     row_spread_ += scaled(sum, rate(tile, kSlowestRow));
   }
 
-  // Learns from so many tiles. An encoder may have tried more.
+  // Learns from the row's first `tiles` tiles. An encoder may have tried more.
   void end_row(size_t tiles);
 
  private:
   static constexpr size_t kSlowestRow = 10;
 
-  // In 2^-14 of a tile's nudges: an average of all that was seen, until there are so many.
+  // Returns the learning rate, in 2^-14 of a tile's nudges. It averages all that was seen until
+  // `seen` reaches `most`. The spec's "Codes" fixes the constants.
   static int32_t rate(size_t seen, size_t most) {
     return 1280 / static_cast<int32_t>(std::min(seen, most) + 2);
   }

@@ -13,7 +13,8 @@ int slots_taken(std::span<const uint16_t> frequencies) {
   return 2 * std::accumulate(frequencies.begin(), frequencies.end(), 0) - frequencies.back();
 }
 
-// To within 0.01, and with no libm, so that an encoder chooses alike on every machine.
+// Returns log2(count) to within 0.01. It uses no libm, so that an encoder chooses alike on every
+// machine.
 float log2_of(int count) {
   const int whole = std::bit_width(static_cast<uint32_t>(count)) - 1;
   const float part = static_cast<float>(count) / static_cast<float>(1 << whole) - 1;
@@ -49,7 +50,7 @@ SymbolTable SymbolTable::fitted(const SizeCounts& counts) {
   const uint64_t total = std::accumulate(counts.begin(), counts.end(), uint64_t{1});
   Frequencies frequencies{};
   for (size_t size = 1; size < counts.size(); ++size) {
-    // Each sign has half, in sixteenths of a slot.
+    // Each sign has half of the count. The share is in sixteenths of a slot.
     const uint64_t share = counts[size] * 8 * (kSlots - 2 * counts.size()) / total;
     const bool needed = share >= 1 || size <= 2 || size + 1 == counts.size();
     frequencies[size - 1] = static_cast<uint16_t>(std::max<uint64_t>((share + 8) / 16, needed));

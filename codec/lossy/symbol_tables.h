@@ -8,15 +8,15 @@
 
 namespace kvtrie {
 
-// The distributions of a lossy block's symbols (spec, "Codes"). Table t is for a spread of
-// 2^((t - 14) / 4) steps.
+// The tables are the distributions of a lossy block's symbols (spec, "Codes"). Table t is for a
+// spread of 2^((t - 14) / 4) steps.
 constexpr size_t kSymbolTables = 25;
 constexpr int kTableOfOneStep = 14;
 constexpr int kLargestSymbol = 31;
 constexpr int kEscapeSymbol = -32;
 constexpr int kSymbolBits = 12;
 
-// By size of symbol, and then the escape.
+// These count the symbols of each absolute value, and then the escapes.
 using SizeCounts = std::array<uint64_t, kLargestSymbol + 2>;
 
 class SymbolTable {
@@ -33,11 +33,12 @@ class SymbolTable {
 
   const Entry& entry(int symbol) const { return entries_[symbol - kEscapeSymbol]; }
   int symbol_at(uint32_t slot) const { return symbols_[slot]; }
-  // For the encoder's choices.
+  // Returns what the symbol costs in bits, for the encoder's choices.
   float bits(int symbol) const { return bits_[symbol - kEscapeSymbol]; }
 
  private:
-  // By size from 1, and then the escape. They must leave some slots for 0.
+  // These are the frequencies of each absolute value from 1 on, and then of the escape. They must
+  // leave some slots for 0.
   using Frequencies = std::array<uint16_t, kLargestSymbol + 1>;
   explicit SymbolTable(const Frequencies& frequencies);
 

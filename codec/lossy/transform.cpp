@@ -6,12 +6,13 @@
 namespace kvtrie {
 namespace {
 
-// So many tiles of weights stay in the first cache while all the batches pass.
+// This many tiles of weights stay in the first cache while all the batches pass.
 constexpr uint32_t kTilesAtOnce = 16;
 
 size_t batches_of(size_t rows) { return (rows + kBatchRows - 1) / kBatchRows; }
 
-// Brings a row's length to between 2^14 and 2^15, less a little. Orthogonal matrices keep it there.
+// Returns the exponent that brings a row's length to between 2^14 and 2^15, less a little.
+// Orthogonal matrices keep it there.
 int feature_exponent(float squared_length) {
   const auto field = static_cast<int>(std::bit_cast<uint32_t>(squared_length * 1.0625F) >> 23);
   return 14 - ((std::max(field, 64) - 127) >> 1);
@@ -41,7 +42,8 @@ void Transform::set_basis(const LoadedBasis& basis) {
   }
   coefficient_slots_.clear();
   for (const uint16_t chain : basis.chains) coefficient_slots_.push_back(next_slots[chain]++);
-  // Odd numbers of cache lines, so that the rows of a tile do not evict one another.
+  // The strides are odd numbers of cache lines, so that the rows of a tile do not evict one
+  // another.
   stride_ = (basis.tiles() | 1) * kTile;
   batch_stride_ = (slot | 1) * kTileFeatures;
   plane_starts_.assign(1, 0);

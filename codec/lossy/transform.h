@@ -5,38 +5,43 @@
 
 namespace kvtrie {
 
-// Between coefficients and natural rows, some rows at a time (spec, "Synthesis"). Between
+// Converts between coefficients and natural rows, some rows at a time (spec, "Synthesis"). Between
 // the two lie **weighted** rows, which have been through the groups but not the shapes.
 class Transform {
  public:
-  // Enough that reading the weights costs little, and few enough to stay in the cache.
+  // This many rows are enough that reading the weights costs little, and few enough to stay in the
+  // cache.
   static constexpr size_t kMostRows = 132;
 
   explicit Transform(const Kernels& kernels) : kernels_(kernels) {}
   void set_basis(const LoadedBasis& basis);
 
-  // The natural rows of one plane, with room for kMostRows.
+  // Returns the natural rows of one plane, with room for kMostRows.
   float* natural() { return natural_.data(); }
 
-  // Coefficients that are left out at a row's end are 0.
+  // Decoding calls this, and then `to_natural` for each plane. Coefficients that are left out at a
+  // row's end are 0.
   void to_weighted(std::span<const std::span<const float>> coefficients);
   void to_natural(size_t plane, size_t rows);
 
-  // The other way: first each plane, and then all to rows of the basis's width.
+  // Encoding calls this for each plane, and then `to_coefficients`, which gives rows of the basis's
+  // width.
   void from_natural(size_t plane, size_t rows);
   void to_coefficients(size_t rows, float* coefficients);
 
  private:
-  // A chain's tiles have consecutive slots among the features.
+  // A chain is the joint matrix or one group. Its input tiles have consecutive slots among the
+  // features.
   struct Chain {
     uint32_t first_slot = 0;
     uint32_t first_place = 0;  // of a group
   };
 
-  // The longest row comes first.
+  // Rounds `rows` to features. The longest row must come first.
   void load_features(std::span<const std::span<const float>> rows, const uint32_t* slots);
   void multiply_heads(const BasisPlane& plane, HeadProduct product) const;
-  // Calls take(output tile, its sums) for each. Batch b has depths[b] input tiles that are not 0.
+  // Calls take(output tile, its sums) for each tile of outputs. Batch b has depths[b] input tiles
+  // that are not 0.
   template <class Take>
   void multiply(const TileMatrix& matrix, size_t first_slot, std::span<const uint32_t> depths,
                 const Take& take);
@@ -54,7 +59,7 @@ class Transform {
   std::span<int16_t> features_;
   Scratch<float> row_store_;
   Scratch<int16_t> feature_store_;
-  // By row of the features: what its sums are multiplied by, and where they go.
+  // These say, for each row of the features, what its sums are multiplied by and where they go.
   std::array<float, kMostRows> sum_scales_{};
   std::array<size_t, kMostRows> offsets_{};
   alignas(64) std::array<int32_t, kOutputsAtOnce * kMostRows * kTile> sums_{};

@@ -6,7 +6,7 @@
 namespace kvtrie {
 namespace {
 
-// Rows of queries that share one reading of K and V.
+// About this many rows of queries share one reading of K and V.
 constexpr size_t kUsualRows = 18;
 constexpr size_t kLineFloats = 16;
 

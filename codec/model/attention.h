@@ -4,16 +4,17 @@
 
 namespace kvtrie {
 
-// The K and V that a pass attends to, in panels, and the attention over them (spec/model.md).
+// Holds the K and V that a pass attends to, in panels, and the attention over them (spec/model.md).
 class Attention {
  public:
   explicit Attention(PortableModel& model);
 
-  // Whole rows, from that position on. They are overwritten.
+  // These store whole rows from `position` on, and overwrite `rows`.
   void put_keys(uint32_t layer, uint32_t position, std::span<float> rows);
   void put_values(uint32_t layer, uint32_t position, std::span<float> rows);
 
-  // Makes each row of queries, from that position on, what it finds up to its own.
+  // Replaces each row of queries, the first of which is at `position`, by the result of attending
+  // to the positions up to its own.
   void attend(uint32_t layer, uint32_t position, std::span<float> queries);
 
  private:

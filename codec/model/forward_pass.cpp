@@ -5,7 +5,7 @@
 namespace kvtrie {
 namespace {
 
-// base^(-1 / pairs), by bisection, since a libm's pow would give other last bits elsewhere.
+// Returns base^(-1 / pairs), by bisection, since a libm's pow would give other last bits elsewhere.
 float rope_step(const ModelShape& shape) {
   double low = 0;
   double high = 1;

@@ -1,5 +1,20 @@
 #pragma once
 
+// model/ runs a transformer of the Llama family without llama.cpp. An engine's results differ in
+// their last bits between machines, so a decoder could not repeat a prediction that was made from
+// them. This **portable** pass gives the same bits on every CPU, thread count and batch size;
+// spec/model.md fixes its arithmetic.
+//
+//   weights.h           describes a model, and is the interface through which its weights are read;
+//   portable_model.h    holds them as **panels** of 32 columns in f16, and multiplies by them;
+//   attention.h         holds the K and V that a pass attends to;
+//   forward_pass.h      takes a batch of tokens through the layers;
+//   model_forecaster.h  predicts a cache's rows from its tokens, for the model codec;
+//   token_coder.h       range-codes tokens under the model's probabilities.
+//
+// The pass need not equal the engine's. Its rows are only a prediction, against which the true rows
+// are coded exactly, so a difference costs bytes and loses nothing.
+
 #include <optional>
 
 #include "codec/model/attention.h"
@@ -7,9 +22,8 @@
 
 namespace kvtrie {
 
-// One sequence on its way through a model, in arithmetic that gives the same bits on every CPU,
-// thread count and batch size (spec/model.md). It goes layer by layer, and attends to whatever K
-// and V its caller puts in, which need not be those that it computed.
+// Takes one sequence through a model. It goes layer by layer, and attends to whatever K and V its
+// caller puts in, which need not be those that it computed.
 class ForwardPass {
  public:
   struct LayerRows {
@@ -22,14 +36,17 @@ class ForwardPass {
   PortableModel& model() { return model_; }
   Attention& attention() { return attention_; }
 
-  // A batch. Its tokens are in the vocabulary, and `attention` has the positions before it.
+  // Begins a batch at `position`. Its tokens must be in the vocabulary, and `attention` must have
+  // the positions before it.
   void begin(std::span<const Token> tokens, uint32_t position);
-  // Valid until the next call. `attention` must have this layer's rows by then.
+  // Returns the next layer's K and V, which are valid until the next call. `attention` must have
+  // that layer's rows by then.
   LayerRows next_layer();
 
-  // A whole batch, which attends to its own rows.
+  // Runs a batch through all layers, attending to the rows that it computes itself.
   void run(std::span<const Token> tokens, uint32_t position);
-  // After `run`, for some of the batch. Each row has whole panels. Valid until the next call.
+  // Returns the logits of `count` tokens of the batch from `first` on, after `run`. Each row has
+  // whole panels, and is valid until the next call.
   std::span<float> logits(size_t first, size_t count);
 
  private:

@@ -32,7 +32,8 @@ void ModelForecaster::forget_from(uint32_t position) {
   for (uint32_t& rows : known_) rows = std::min(rows, position);
 }
 
-// It is its own inverse. The sizes are llama.cpp's.
+// Applies the Hadamard transform of a rotated cache, which is its own inverse. The sizes are
+// llama.cpp's.
 void ModelForecaster::transform(size_t plane, std::span<float> values) {
   const uint32_t head = shape().head;
   if (origin_.rotated && is_quantised(planes_[plane].type) && head % kLeastHadamard == 0)

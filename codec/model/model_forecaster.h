@@ -6,7 +6,7 @@
 
 namespace kvtrie {
 
-// Whether these planes are a K and a V for each of the model's layers, of types that it can
+// Returns whether these planes are a K and a V for each of the model's layers, of types that it can
 // predict.
 bool fits_model(const ModelShape& model, std::span<const PlaneShape> planes);
 
@@ -22,11 +22,12 @@ class ModelForecaster {
   ModelForecaster(PortableModel& model, std::span<const PlaneShape> planes, EarlierRows earlier);
 
   const ModelShape& shape() { return pass_.model().shape(); }
-  // The earlier rows have changed from there on.
+  // Notes that the earlier rows have changed from `position` on.
   void forget_from(uint32_t position);
 
   void begin_segment(std::span<const Token> tokens, RowOrigin origin, uint32_t layers);
-  // These take turns, for each plane of those layers in order.
+  // For each plane of those layers in order, `predict` fills in the base, and then `accept` takes
+  // the true rows.
   void predict(size_t plane, ByteSpan base);
   void accept(size_t plane, ByteView rows) { put(plane, origin_.position, rows); }
 

@@ -6,7 +6,7 @@
 namespace kvtrie {
 namespace {
 
-// So many rows stay in the second cache while all of a matrix's panels pass.
+// This many rows stay in the second cache while all of a matrix's panels pass.
 constexpr size_t kRowsAtOnce = 60;
 
 }  // namespace

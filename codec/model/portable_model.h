@@ -9,14 +9,15 @@
 
 namespace kvtrie {
 
-// To the finite f16 patterns that panels hold. `values` are overwritten.
+// Rounds `values` to the finite f16 patterns that panels hold, and overwrites them.
 void to_patterns(const Kernels& kernels, std::span<float> values, uint16_t* patterns);
 
-// A model's weights in the form that the kernels take. It runs on the threads of a pool, which must
-// outlive it. Several passes may take turns with it, on one thread.
+// Holds a model's weights in the form that the kernels take. It runs on the threads of a pool,
+// which must outlive it. Several passes may take turns with it, on one thread.
 class PortableModel {
  public:
-  // A 3B model fits. Of a larger one, the rest is read again for each batch of tokens.
+  // This many bytes of weights are kept in memory, which fits a 3B model. Of a larger one, the rest
+  // is read again for each batch of tokens.
   static constexpr size_t kUsualKeptBytes = size_t{8} << 30;
 
   PortableModel(std::unique_ptr<const ModelWeights> weights, ThreadPool& pool,
@@ -27,9 +28,9 @@ class PortableModel {
   ThreadPool& pool() { return pool_; }
 
   void embed(Token token, std::span<float> row) const;
-  // Each of the rows, which are as long as the norm.
+  // Normalises each of `rows`, which are as long as the norm's weights.
   void normalise(Part norm, uint32_t layer, std::span<const float> rows, float* results);
-  // A row of results has whole panels.
+  // Multiplies `rows` by the matrix. Each row of `results` has whole panels.
   void multiply(Part matrix, uint32_t layer, std::span<const float> rows, float* results);
 
  private:

@@ -24,7 +24,7 @@ struct Range {
   uint64_t frequency = 0;
 };
 
-// The ranges of one position's tokens.
+// This holds each token's range of slots at one position.
 class Distribution {
  public:
   // It overwrites the logits, which must outlive it.
@@ -36,7 +36,7 @@ class Distribution {
     factor_ = ((kSlots - weights_.size()) << 30) / total;
   }
 
-  // The first that `is_wanted`, or else one with no slots.
+  // Returns the first range that `is_wanted`, or else one with no slots.
   template <class Test>
   Range find(const Test& is_wanted) const {
     Range range;

@@ -4,14 +4,15 @@
 
 namespace kvtrie {
 
-// Tokens, range-coded under the model's own probabilities (spec/model.md). Both functions tell
-// `on_tokens` of each batch, and it may throw.
+// Tokens are range-coded here under the model's own probabilities (spec/model.md). Both functions
+// tell `on_tokens` of each batch, and it may throw.
 using TokenObserver = std::function<void(size_t)>;
 
-// There is at least one token, and each is in the vocabulary.
+// Returns the code of `tokens`. There must be at least one, and each must be in the vocabulary.
 Bytes encode_tokens(PortableModel& model, std::span<const Token> tokens,
                     const TokenObserver& on_tokens);
-// `coded` is untrusted. It has to go token by token, so it takes as long as generating them.
+// Returns the `count` tokens in `coded`, which is untrusted. Decoding goes token by token, so it
+// takes as long as generating them.
 std::vector<Token> decode_tokens(PortableModel& model, ByteView coded, size_t count,
                                  const TokenObserver& on_tokens);
 

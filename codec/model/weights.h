@@ -8,8 +8,8 @@ namespace kvtrie {
 
 using Token = int32_t;
 
-// The settings of a model of the Llama family (spec/model.md). `width`, `hidden` and `head` are
-// multiples of 32, and `heads` is one of `kv_heads`.
+// These are the settings of a model of the Llama family (spec/model.md). `width`, `hidden` and
+// `head` are multiples of 32, and `heads` is a multiple of `kv_heads`.
 struct ModelShape {
   uint32_t layers = 0;
   uint32_t width = 0;
@@ -20,8 +20,10 @@ struct ModelShape {
   uint32_t vocabulary = 0;
   float epsilon = 0;
   bool normalises_heads = false;
-  bool pairs_halves = false;   // RoPE turns channel j with head / 2 + j, and not 2j with 2j + 1
-  uint32_t unturned_each = 0;  // if not 0, each so manieth layer has no RoPE
+  // If this is set, RoPE pairs channel j with head / 2 + j, and else 2j with 2j + 1.
+  bool pairs_halves = false;
+  // If this is n and not 0, layers n, 2n and so on, counted from 1, have no RoPE.
+  uint32_t unturned_each = 0;
   float rope_base = 0;
   float rope_scale = 1;
   std::vector<float> rope_factors;  // one for each pair
@@ -29,7 +31,8 @@ struct ModelShape {
   uint32_t kv_width() const { return kv_heads * head; }
 };
 
-// The first three belong to no layer, and count as layer 0's.
+// A part is one of a model's weight tensors. The first three belong to no layer, and count as layer
+// 0's.
 enum class Part : uint8_t {
   kEmbedding,
   kOutputNorm,
@@ -56,16 +59,16 @@ struct PartShape {
 
 PartShape shape_of(const ModelShape& model, Part part);
 
-// Where a model's numbers come from. Any thread may read.
+// Supplies a model's weights as floats. Any thread may read.
 class ModelWeights {
  public:
   virtual ~ModelWeights() = default;
 
   virtual const ModelShape& shape() const = 0;
-  // Whole rows.
+  // Fills `values` with whole rows of the part, from `first_row` on.
   virtual void read_rows(Part part, uint32_t layer, uint32_t first_row,
                          std::span<float> values) const = 0;
-  // One for each output, or none.
+  // Returns a bias for each output, or nothing if the part has none.
   virtual std::vector<float> read_bias(Part part, uint32_t layer) const = 0;
 };
 

@@ -16,7 +16,7 @@ class Forecaster {
   void reset(const PlaneValues& plane, const PlaneModel& model, const Distances& distances,
              const Kernels& kernels);
 
-  // Valid until the next call.
+  // Returns the row's forecast, which is valid until the next call.
   RowForecast forecast(size_t row);
 
  private:

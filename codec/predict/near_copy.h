@@ -5,7 +5,7 @@
 
 namespace kvtrie {
 
-// The scales of a plane's differences from its base (spec, "Near-copies").
+// This holds the scale levels of a plane's differences from its base (spec, "Near-copies").
 struct NearCopyModel {
   std::vector<int8_t> levels;
   std::vector<int8_t> row_levels;  // kCopyRow for a row that equals the base's
@@ -20,7 +20,7 @@ class NearCopyForecaster {
   // The arguments must outlive the calls of forecast.
   void reset(const PlaneValues& plane, const PlaneValues& base, const NearCopyModel& model,
              const Kernels& kernels);
-  // Valid until the next call.
+  // Returns the row's forecast, which is valid until the next call.
   RowForecast forecast(size_t row);
 
  private:

@@ -11,7 +11,7 @@ namespace {
 
 // With fewer rows than this, a mean and a level for each channel cost more than they save.
 constexpr size_t kRowsForChannels = 8;
-// What a channel's two gains take in the streams, as measured on real caches.
+// This is what a channel's two gains take in the streams, as measured on real caches.
 constexpr float kGainCostBits = 10;
 
 }  // namespace
@@ -102,7 +102,8 @@ void PlaneFitter::fit_gains() {
     const float before = error(1, 1);
     const float after = error(static_cast<float>(model_->previous_gains[c]) / kUnitGain,
                               static_cast<float>(model_->reference_gains[c]) / kUnitGain);
-    // log2(before / after), without a libm whose last bit may differ between machines.
+    // This approximates log2(before / after), without a libm whose last bit may differ between
+    // machines. 2.885 is 2 / ln 2.
     if (before > 0 && after > 0) octaves_saved += 2.885F * (before - after) / (before + after);
   }
   if (octaves_saved / 2 * static_cast<float>(coded_rows_) <
@@ -119,7 +120,7 @@ void PlaneFitter::fit_levels() {
     previous_gains[c] = static_cast<float>(model_->previous_gains[c]) / kUnitGain;
     reference_gains[c] = static_cast<float>(model_->reference_gains[c]) / kUnitGain;
   }
-  // Last row first, since a residual replaces the row that later ones were predicted from.
+  // The last row goes first, since a residual replaces the row that later ones were predicted from.
   std::vector<float> sums(width_);
   for (size_t r = rows_; r-- > 0;) {
     if (is_copy(r)) continue;

@@ -5,7 +5,7 @@
 namespace kvtrie {
 namespace {
 
-// The layout of ggml's groups: the scales, for 5 bits a word of fifth bits, then bytes whose low
+// One of ggml's groups has the scales, for 5 bits a word of fifth bits, then bytes whose low
 // nibbles are the first 16 values and whose high nibbles are the rest.
 constexpr size_t kNibbleBytes = kGroupValues / 2;
 

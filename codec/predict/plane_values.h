@@ -20,11 +20,11 @@ class PlaneValues {
  public:
   void reset(PlaneShape shape, size_t rows, const Kernels& kernels);
 
-  // For the encoder: takes in a whole plane, which must outlive this object's use.
+  // The encoder calls this to take in a whole plane, which must outlive this object's use.
   void load_plane(const uint8_t* plane);
 
-  // For the decoder, whose rows go to `plane`. Before a row is decoded its leftover bytes are in
-  // place and begin_row is called; end_row then completes it from its patterns.
+  // The decoder calls this to send its rows to `plane`. Before a row is decoded its leftover bytes
+  // are in place and begin_row is called; end_row then completes it from its patterns.
   void open_output(uint8_t* plane);
   void begin_row(size_t row);
   uint8_t* output_patterns(size_t row);
@@ -64,10 +64,10 @@ class PlaneValues {
   Scratch<GroupScale> group_scratch_;
 };
 
-// The bytes of a predicted row that go to the streams; `taken` is 0 if there are none.
+// Returns which bytes of a predicted row go to the streams; `taken` is 0 if none do.
 Spread leftover_spread(ElementType type);
 
-// How a plane that is not predicted goes to the streams.
+// Returns how a plane that is not predicted goes to the streams.
 Spread plain_spread(ElementType type);
 
 }  // namespace kvtrie

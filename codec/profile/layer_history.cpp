@@ -5,7 +5,8 @@
 namespace kvtrie {
 namespace {
 
-// So many tiles' weights take half of a 32 KiB cache, where they stay while all batches pass.
+// The weights of this many tiles take half of a 32 KiB cache, where they stay while all batches
+// pass.
 constexpr size_t kTilesAtOnce = 32;
 
 }  // namespace

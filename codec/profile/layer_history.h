@@ -13,15 +13,16 @@ class LayerHistory {
   void begin_segment(const Predictor& predictor, size_t rows, RowOrigin origin,
                      const Kernels& kernels);
 
-  // Moves on, and sets the frame. Throws if the predictor has no such plane.
+  // Moves on to the next plane, sets the frame to it, and returns its predictor. Throws if there is
+  // none.
   const PlanePredictor& next_plane(const PlaneValues& plane);
   StripFrame& frame() { return frame_; }
 
-  // Both take a plane's strips in order, as natural values.
+  // These two take a plane's strips in order, as natural values.
   void predict(size_t strip, float* predictions);
   void remember(size_t strip, const float* values);
 
-  // For a plane that was coded in another way.
+  // Remembers a plane that was coded by another method, since later planes are predicted from it.
   void pass_over(const PlaneValues& plane);
 
  private:

@@ -11,7 +11,7 @@ class ProfiledDecoder {
   void begin_block(StreamReader& streams, size_t rows) {
     read_references(streams, rows, references_);
   }
-  // Gives `plane` its patterns. It has its leftover bytes already.
+  // Decodes the patterns of `plane`, whose leftover bytes must be in place already.
   void decode_plane(StreamReader& streams, RangeDecoder& coder, LayerHistory& history,
                     const Kernels& kernels, PlaneValues& plane);
 

@@ -11,7 +11,7 @@ namespace {
 // With sizes up to 255, the product of two rows of the widest plane fits 32 bits.
 constexpr float kStepsPerDeviation = 24;
 constexpr float kLargestSteps = 255;
-// Sketches propose one candidate from each of so many stretches of the earlier slots.
+// Sketches propose one candidate from each of this many stretches of the earlier slots.
 constexpr size_t kCandidates = 8;
 
 }  // namespace

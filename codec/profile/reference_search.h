@@ -8,9 +8,9 @@ namespace kvtrie {
 // which every place has the same spread.
 class ReferenceSearch {
  public:
-  // `widths` are those of the block's planes.
+  // Begins a block of `slots` rows, whose planes have these `widths`.
   void reset(size_t slots, std::span<const size_t> widths, const Kernels& kernels);
-  // `first_place` counts through all the planes.
+  // Adds a strip's surprises. `first_place` counts through all the planes.
   void add_strip(size_t first_place, size_t width, const float* surprises);
 
   References choose() const;

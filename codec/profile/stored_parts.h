@@ -7,7 +7,8 @@
 
 namespace kvtrie {
 
-// What predictors and bases are both stored with. The readers take untrusted bytes.
+// These functions store the parts that predictors and bases have in common. The readers take
+// untrusted bytes.
 
 template <class Number>
 void read_array(ByteReader& in, size_t count, std::vector<Number>& numbers) {
@@ -19,7 +20,8 @@ void read_array(ByteReader& in, size_t count, std::vector<Number>& numbers) {
 void write_frame(const Frame& frame, ByteWriter& out);
 Frame read_frame(ByteReader& in, uint32_t width);
 
-// With these and the values bounded, no later step can overflow or make a NaN.
+// Reads `count` floats, and checks their size. With these and the values bounded, no later step can
+// overflow or make a NaN.
 void read_factors(ByteReader& in, size_t count, std::vector<float>& factors);
 
 void write_weights(std::span<const int16_t> weights, Packing high_bytes, ByteWriter& out);

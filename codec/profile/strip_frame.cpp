@@ -4,8 +4,8 @@
 
 namespace kvtrie {
 
-// Taylor series within an eighth of a circle, where they are good to 3e-7. A libm would give other
-// last bits on other machines.
+// This uses Taylor series within an eighth of a circle, where they are good to 3e-7. A libm would
+// give other last bits on other machines.
 Angle angle_of(uint32_t phase) {
   const uint32_t quadrant = (phase + (1U << 29)) >> 30;
   const float x =

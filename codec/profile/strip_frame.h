@@ -8,15 +8,15 @@
 
 namespace kvtrie {
 
-// Some consecutive slots of a strip. Arrays that go with it are by slot, then place.
+// A patch is some consecutive slots of a strip. Arrays that go with it are by slot, then place.
 struct Patch {
   size_t strip;
   size_t first_slot;
   size_t slots;
 };
 
-// The row in each slot. A batch takes its rows from four distant parts of the block, so that a
-// row's neighbour is decoded before it, and not beside it.
+// Returns the row in each slot. A batch takes its rows from four distant parts of the block, so
+// that a row's neighbour is decoded before it, and not beside it.
 std::vector<uint16_t> slot_rows(size_t rows);
 
 struct Angle {
@@ -24,10 +24,10 @@ struct Angle {
   float sine;
 };
 
-// `phase` counts 2^-32 of a circle.
+// Returns the cosine and sine of `phase`, which counts 2^-32 of a circle.
 Angle angle_of(uint32_t phase);
 
-// The way between a plane as it is stored and as a predictor sees it: in strips of places, in the
+// Converts between a plane as it is stored and as a predictor sees it: in strips of places, in the
 // order of the slots, and **natural**, which is without RoPE and the Hadamard transform (spec,
 // "Profiled blocks").
 class StripFrame {
@@ -47,13 +47,13 @@ class StripFrame {
   void gather(size_t strip, uint16_t* patterns) const;
   void scatter(size_t strip, const uint16_t* patterns, PlaneValues& plane) const;
 
-  // The stored values of patterns; 0 for one that is huge or not finite.
+  // Converts patterns to their stored values, with 0 for one that is huge or not finite.
   void widen(Patch patch, const uint16_t* patterns, float* values) const;
   void to_natural(Patch patch, float* values);
   void to_stored(Patch patch, float* values);
 
-  // Restates stored predictions for the range coder. `levels` are the strip's, and `row_levels`
-  // the plane's. Valid until the next call.
+  // Restates stored predictions for the range coder. `levels` are the strip's, and `row_levels` the
+  // plane's. The result is valid until the next call.
   RowForecast forecast(Patch patch, float* predictions, const int32_t* levels,
                        const int8_t* row_levels);
 

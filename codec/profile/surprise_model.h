@@ -11,21 +11,21 @@ namespace kvtrie {
 // much the same way, so each slot after the first batch has two references in earlier batches.
 using References = std::vector<std::array<uint16_t, 2>>;
 
-// What a profiled block adds to the predictor, for one plane (spec, "Profiled blocks").
+// This is what a profiled block adds to the predictor, for one plane (spec, "Profiled blocks").
 struct SurpriseModel {
-  // By place.
+  // These have an entry for each place.
   std::vector<int8_t> means;
   std::vector<int8_t> level_changes;
-  // By slot.
+  // These have an entry for each slot.
   std::vector<int8_t> row_levels;
   std::array<std::vector<int8_t>, 2> weights;
 
-  // The level of each place.
+  // Fills `levels` with the scale level of each place.
   void levels(const PlanePredictor& plane, const StripFrame& frame,
               std::vector<int32_t>& levels) const;
   void add_means(const PlanePredictor& plane, const StripFrame& frame, size_t strip,
                  float* predictions) const;
-  // From a whole strip's first predictions and surprises.
+  // Returns the inputs of the kernel `mix`, given a whole strip's first predictions and surprises.
   StripMix mix_of(const References& references, const float* first, const float* surprises) const;
 
   void write(StreamWriter& out) const;

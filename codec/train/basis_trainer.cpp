@@ -16,11 +16,12 @@ constexpr uint32_t kUsualGroupTiles = 72;
 constexpr uint32_t kMostLayerTiles = 96;
 constexpr uint32_t kJoinedTiles = 128;
 constexpr size_t kMostGroupWeights = 100'000'000;
-// Level 0 is about `medium`.
+// Step level 0 is where an ideal coder would spend this many bits a value, which is about the
+// quality `medium`.
 constexpr double kMiddlingBits = 0.25;
 constexpr std::array kTableLevels{-10, 0, 10};
 constexpr size_t kMostKeptValues = 48'000'000;
-// Beside the largest value of the training text.
+// A plane's limit is this many times its largest value in the training text.
 constexpr float kLimitFactor = 4;
 
 uint32_t head_for(uint32_t width, uint32_t head) {
@@ -30,7 +31,7 @@ uint32_t head_for(uint32_t width, uint32_t head) {
   return size;
 }
 
-// Whole layers where they fit, and else equal parts of one.
+// Returns the groups' sizes in tiles: whole layers where they fit, and else equal parts of one.
 std::vector<uint32_t> plan_groups(std::span<const uint32_t> layers) {
   const size_t affordable =
       kMostGroupWeights / kTileWeights / std::reduce(layers.begin(), layers.end());
@@ -47,7 +48,8 @@ std::vector<uint32_t> plan_groups(std::span<const uint32_t> layers) {
   return groups;
 }
 
-// What a Laplace distribution of each table's spread would give, in ten thousand symbols.
+// Returns the counts that a Laplace distribution of each table's spread would give, in ten thousand
+// symbols.
 std::vector<SizeCounts> expected_counts() {
   std::vector<SizeCounts> counts(kSymbolTables);
   for (size_t t = 0; t < kSymbolTables; ++t) {
@@ -255,7 +257,7 @@ Bytes BasisTrainer::fit_base(const BlockPass& pass, std::optional<double>& unit,
   return encode_basis(basis);
 }
 
-// What the base leaves has little in common between heads, so each is a group.
+// What the basis for all rows leaves has little in common between heads, so each is a group.
 Bytes BasisTrainer::fit_refinement(const Sensitivity& sensitivity, double unit) {
   LoadedBasis basis({.planes = planes_, .first_age = sensitivity.ages().first});
   sensitivity.shape(basis.planes, unit, algebra_);

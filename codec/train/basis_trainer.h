@@ -10,13 +10,13 @@
 
 namespace kvtrie {
 
-// Rows of a passage, with all their planes, and none of them a sink.
+// A training block is rows of a passage with all their planes. None of them is an attention sink.
 struct TrainingBlock {
   BlockShape shape;
   ByteView content;
   RowOrigin origin;
   ByteView base;
-  std::span<const size_t> probes;  // the numbers of the passage's
+  std::span<const size_t> probes;  // the numbers that add_probe gave the passage's probes
 };
 
 using BlockPass = std::function<void(const std::function<void(const TrainingBlock&)>&)>;
@@ -27,17 +27,18 @@ class BasisTrainer {
  public:
   // A probe shows nothing of old rows unless its context is longer than this.
   static constexpr uint32_t kFirstOldAge = 256;
-  // How often `fit` calls `on_step`.
+  // `fit` calls `on_step` this many times.
   static constexpr size_t kSteps = 5;
 
   BasisTrainer(std::span<const TrainedPlane> planes, std::span<const Frame> frames,
                std::span<const uint32_t> heads, const LinearAlgebra& algebra);
 
-  // One for each plane, which is overwritten. Returns the probe's number.
+  // Adds a probe, and returns its number. It has a gradient for each plane, which is overwritten.
   size_t add_probe(std::span<PlaneGradient* const> gradients, const std::vector<bool>& transformed);
   bool can_fit() const { return sensitivities_.front().is_measured(); }
 
-  // The first fit sets `unit`, which scales all errors so that level 0 is a middling one.
+  // Returns the encoded bases. The first fit sets `unit`, which scales all errors so that step
+  // level 0 is a middling one.
   std::vector<Bytes> fit(const BlockPass& pass, std::optional<double>& unit,
                          const std::function<void()>& on_step);
 

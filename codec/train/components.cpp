@@ -26,7 +26,7 @@ TileMatrix tile_matrix(std::span<const float> vectors, size_t width) {
   return matrix;
 }
 
-// Which of the lists, each of which falls, begins with the strongest tile.
+// Returns which of the lists, each of which is in falling order, begins with the strongest tile.
 size_t strongest(std::span<const std::span<const float>> lists) {
   const auto strength = [](std::span<const float> list) {
     return list.empty() ? -1 : list[kTile / 2];

@@ -16,17 +16,17 @@ struct ComponentPlan {
   uint32_t most_joined = 0;  // tiles
 };
 
-// The principal components of weighted rows: within each group, and then among the strongest of
-// all the groups.
+// Finds the principal components of weighted rows: within each group, and then among the strongest
+// of all the groups.
 class Components {
  public:
-  // The planes have their shapes. Their means are made those of the rows.
+  // The planes must have their shapes. This sets their means to those of the rows.
   Components(std::vector<BasisPlane>& planes, const ComponentPlan& plan, const RowPass& pass,
              const LinearAlgebra& algebra);
 
-  // The step at which an ideal coder would spend so many bits a value.
+  // Returns the step at which an ideal coder would spend `bits` on each value.
   double step_for(double bits) const;
-  // Each head's share of the error at that step.
+  // Returns each head's share of the error at that step.
   std::vector<double> error_shares(double step) const;
   // Fills in the matrices, the chains, and the spreads in units of that step.
   void fill(Basis& basis, double step) const;
@@ -45,7 +45,7 @@ class Components {
   void diagonalise(Group& group, std::span<const double> means) const;
   void fit_groups(const RowPass& pass);
   void fit_joint(const RowPass& pass, size_t most_tiles);
-  // Of each chain's coefficients.
+  // Returns the variances of each chain's coefficients.
   std::vector<std::span<const float>> chain_variances() const;
 
   std::vector<BasisPlane>& planes_;

@@ -13,7 +13,7 @@ namespace {
 // llama.cpp transforms quantised heads whose size is a multiple of this: V in pieces of this size,
 // and K in the largest that are a power of two.
 constexpr uint32_t kLeastTransform = 64;
-// Enough to tell ropes apart, and few enough to try a hundred of them.
+// These are enough to tell RoPEs apart, and few enough to try a hundred of them.
 constexpr size_t kMostRowsCompared = 128;
 constexpr uint32_t kMostChannelsCompared = 256;
 

@@ -7,20 +7,21 @@
 
 namespace kvtrie {
 
-// A way in which a model may have turned a head of K.
+// This describes one way in which a model may have applied RoPE to a head of K.
 struct Rope {
   uint32_t head = 0;
-  uint32_t first = 0;           // the first channel of a head that is turned
+  uint32_t first = 0;           // the first channel of a head that RoPE rotates
   std::vector<double> radians;  // by pair, for each position
 };
 
-// Radians of base^(-2 * pair / channels).
+// Returns each pair's angle for one position, which is base^(-2 * pair / channels) radians.
 std::vector<double> rope_radians(double base, uint32_t channels);
 
-// Those of well-known models that fit, for when there is no model to ask. `heads` may be 0.
+// Returns the RoPEs of well-known models that fit this width, for when there is no model to ask.
+// `heads` may be 0.
 std::vector<Rope> common_ropes(uint32_t width, uint32_t heads);
 
-// Rows of one plane, as they are stored.
+// A sample is rows of one plane, as they are stored.
 struct PlaneSample {
   float* values;
   size_t stride;
@@ -31,11 +32,12 @@ struct PlaneSample {
 
 Frame value_frame(uint32_t width, uint32_t head);
 
-// Of the ropes in either pairing, and of none, the one that leaves the rows the least spread about
-// their mean. No table of architectures is needed, and a layer without RoPE is noticed.
+// Tries each of `ropes` in either pairing, and no RoPE, and returns the frame that leaves the rows
+// the least spread about their mean. No table of architectures is needed, and a layer without RoPE
+// is noticed.
 Frame choose_key_frame(const PlaneSample& sample, std::span<const Rope> ropes);
 
-// In place, and into the order of places.
+// Makes the sample's values natural, in place, and puts them into the order of places.
 void make_natural(const Frame& frame, const PlaneSample& sample);
 
 }  // namespace kvtrie

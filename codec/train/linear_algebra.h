@@ -5,7 +5,7 @@
 
 namespace kvtrie {
 
-// Part of a matrix that is stored by rows.
+// This points to part of a matrix that is stored by rows.
 template <class Number>
 struct MatrixPart {
   Number* first;
@@ -19,17 +19,18 @@ struct ProductSize {
   size_t columns;
 };
 
-// The rest of what training needs from a BLAS. It lives in the same module as Regression.
+// This is the rest of what training needs from a BLAS. It lives in the same module as Regression.
 class LinearAlgebra {
  public:
   virtual ~LinearAlgebra() = default;
 
-  // to += a * b, or to = a * b
+  // Adds a * b to `to` if `add` is set, and else stores it there.
   virtual void multiply(ProductSize size, MatrixPart<const float> a, MatrixPart<const float> b,
                         MatrixPart<float> to, bool add) const = 0;
   // Makes the rows of a symmetric matrix its eigenvectors, and returns their values, largest first.
   virtual std::vector<float> diagonalise(std::vector<float>& matrix, size_t size) const = 0;
-  // Of a positive definite matrix: the upper triangular T for which T' * T is its inverse.
+  // Returns the upper triangular T for which T' * T is the inverse of `matrix`, which must be
+  // positive definite.
   virtual std::vector<double> inverse_root(const std::vector<double>& matrix,
                                            size_t size) const = 0;
 };

@@ -14,11 +14,11 @@
 namespace kvtrie {
 namespace {
 
-// Just above the error of the sums. On SmolLM2, 1e-3 costs 0.03 bits a value.
+// The ridge is just above the error of the sums. On SmolLM2, 1e-3 costs 0.03 bits a value.
 constexpr double kRidge = 1e-5;
 // Features then reach 16 spreads, in steps finer than an f16's.
 constexpr double kFeaturesPerSpread = 2048;
-// What rounding the weights may add to a residual's variance. It leaves them about 6 bits.
+// Rounding the weights may add this share to a residual's variance. It leaves them about 6 bits.
 constexpr double kRoundingShare = 0.01;
 // With finer weights, sums would wrap or weights of 4 not fit.
 constexpr double kFinestStep = 0x1p-13;
@@ -28,7 +28,8 @@ constexpr size_t kMostDepths = 8;
 
 int size_of(size_t count) { return static_cast<int>(count); }
 
-// to += factor * a' * b, on parts of matrices, which xt::blas::gemm would copy.
+// A Part points into a matrix. add_product computes to += factor * a' * b on such parts, which
+// xt::blas::gemm would copy.
 struct Part {
   const double* first;
   size_t stride;
@@ -42,7 +43,7 @@ void add_product(double factor, Part a, Part b, size_t depth, size_t rows, size_
                      size_of(b.stride), 1.0, to, size_of(to_stride));
 }
 
-// The lower factor, with the least ridge that makes the matrix positive definite.
+// Returns the lower Cholesky factor, with the least ridge that makes the matrix positive definite.
 Matrix cholesky(const Matrix& symmetric, double ridge) {
   for (;; ridge *= 10) {
     Matrix factor = symmetric;
@@ -117,7 +118,7 @@ class PanelFit {
  private:
   size_t place_of(size_t index) const { return index < reach_ ? reach_ - 1 - index : index; }
 
-  // From the deepest to none, adding back what each stretch of inputs explained.
+  // Lists the depths from the deepest to none, adding back what each stretch of inputs explained.
   void list_depths() {
     const size_t stretch = (reach_ / kTile + kMostDepths - 1) / kMostDepths * kTile;
     Matrix left = xt::zeros<double>({width_, width_});
@@ -139,7 +140,7 @@ class PanelFit {
     }
   }
 
-  // The factor of the chosen inputs and then of the panel.
+  // Returns the Cholesky factor of the chosen inputs and then of the panel.
   Matrix factor_for(const Depth& depth) const {
     const size_t inputs = depth.inputs;
     Matrix factor = xt::zeros<double>({inputs + width_, inputs + width_});
@@ -152,12 +153,14 @@ class PanelFit {
     return factor;
   }
 
-  // By input and place, in units of spreads; each is a whole number of its place's steps.
+  // Returns the weights by input and place, in units of spreads; each is a whole number of its
+  // place's steps.
   Matrix round_weights(const Depth& depth, std::vector<double>& steps) const {
     steps.clear();
     const Matrix factor = factor_for(depth);
     const size_t count = factor.shape(0);
-    std::vector<double> novelty{0};  // of the first so many inputs: what a step's error meets
+    // Entry n is what a step's error meets in the first n inputs.
+    std::vector<double> novelty{0};
     for (size_t j = 0; j < count; ++j)
       novelty.push_back(novelty.back() + factor(j, j) * factor(j, j));
     Matrix weights = xt::zeros<double>({count, width_});
@@ -192,7 +195,7 @@ class PanelFit {
   Matrix factor_;
   Matrix explained_;  // the panel's rows of the factor, as columns
   std::vector<Depth> depths_;
-  // The last depth that was asked for, since several prices may choose it.
+  // This is the last depth that was asked for, since several prices may choose it.
   const Depth* rounded_ = nullptr;
   Matrix weights_;
   std::vector<double> steps_;

@@ -9,7 +9,7 @@ namespace kvtrie {
 
 using Matrix = xt::xtensor<double, 2, xt::layout_type::column_major>;
 
-// What the rows have shown of a panel's `reach` inputs and then of its own places.
+// These are the statistics of a panel's `reach` inputs, and then of its own places.
 struct PanelMoments {
   size_t reach = 0;
   size_t rows = 0;
@@ -18,7 +18,7 @@ struct PanelMoments {
   Matrix correlations;  // the upper triangle
 };
 
-// As Regression::fit.
+// Appends the panel's part to one plane for each price, as Regression::fit describes.
 void fit_panel(const PanelMoments& moments, std::span<const double> prices,
                std::span<PlanePredictor> planes);
 

@@ -35,7 +35,7 @@ class Moments final : public Regression {
     for (size_t p = 0; p < panels_.size(); ++p) {
       const Panel& panel = panels_[p];
       const auto inputs = static_cast<int>(panel.reach + panel.width);
-      // By pointer, since xt::blas::gemm would copy these strided views.
+      // BLAS is called with pointers, since xt::blas::gemm would copy these strided views.
       cxxblas::gemm<int>(cxxblas::RowMajor, cxxblas::Trans, cxxblas::NoTrans,
                          static_cast<int>(panel.width), inputs, static_cast<int>(count), 1.0F,
                          &rows[panel.first], static_cast<int>(places_),

@@ -8,21 +8,22 @@
 
 namespace kvtrie {
 
-// Consecutive places of one plane that are fitted together. Their inputs are the earlier places of
-// the panel, and at most `reach` places before it.
+// A panel is consecutive places of one plane that are fitted together. Their inputs are the earlier
+// places of the panel, and at most `reach` places before it.
 struct Panel {
   size_t first = 0;  // among all the places of a section
   size_t width = 0;
   size_t reach = 0;
 };
 
-// Least squares over natural rows. It needs a BLAS, so it lives in a module that only `train`
-// loads: other commands then start faster, and llama.cpp keeps the BLAS that it was built with.
+// Fits predictors by least squares over natural rows. It needs a BLAS, so it lives in a module that
+// only `train` loads: other commands then start faster, and llama.cpp keeps the BLAS that it was
+// built with.
 class Regression {
  public:
   virtual ~Regression() = default;
 
-  // `rows` are whole, and are overwritten.
+  // Adds whole rows to the statistics, and overwrites them.
   virtual void add(std::span<float> rows) = 0;
 
   // Appends the panel's part to one plane for each price. A price is the bits a value that one more

@@ -12,12 +12,12 @@ constexpr size_t kWidestPanel = 1024;
 // On SmolLM2, planes beyond the eighth save 0.02 bits a value together.
 constexpr size_t kMostPlanesBack = 8;
 constexpr size_t kLongestReach = 2304;
-// Just what two planes back take at Llama-3-8B's shape. It bounds the trainer's memory too.
+// This is just what two planes back take at Llama-3-8B's shape. It bounds the trainer's memory too.
 constexpr size_t kMostWeights = 168'000'000;
 constexpr size_t kMostProfileBytes = 190'000'000;
 
-// In bits a value for each multiply-add a value. On SmolLM2 they buy about two, four and
-// seven planes back.
+// The tiers' prices are in bits a value for each multiply-add a value. On SmolLM2 they buy about
+// two, four and seven planes back.
 constexpr std::array kPrices{1.6e-3, 3e-4, 2e-5};
 constexpr std::array<uint8_t, kPrices.size()> kLevels{3, 5, 8};
 // A tier is worth its room only if it is this much faster than the next.
@@ -39,7 +39,7 @@ std::vector<Panel> plan_panels(std::span<const size_t> starts) {
   return panels;
 }
 
-// The two places of a pair that turns share their surprise.
+// The two places of a pair that RoPE rotates share their surprise.
 void join_levels(PlanePredictor& plane) {
   for (size_t place = 0; place < plane.width(); place += 2) {
     if (plane.frame.turns[place % plane.frame.period() / 2] == 0) continue;
@@ -50,7 +50,7 @@ void join_levels(PlanePredictor& plane) {
   }
 }
 
-// A dropped tier's levels go to the next.
+// A dropped tier's coding levels go to the next.
 std::vector<Tier> worth_keeping(std::vector<Tier> tiers) {
   size_t size_bytes = tiers.back().predictor.size();
   for (size_t i = tiers.size() - 1; i-- > 0;) {

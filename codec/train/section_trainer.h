@@ -1,5 +1,22 @@
 #pragma once
 
+// train/ fits the parts of a profile from rows in memory, for one shape of section at a time.
+// format/train feeds it. There are two trainers:
+//
+// SectionTrainer fits the exact codec's predictors. It finds each plane's RoPE (frame_choice.h),
+// gathers the moments of the natural rows (regression.h), and solves for the weights by least
+// squares (panel_fit.h). The result is a few **tiers**, which are predictors of rising cost that
+// save more and more bits. The user's coding level chooses among them.
+//
+// BasisTrainer fits the lossy codec's bases. A **probe** is a gradient of the model's output with
+// respect to the cache. Probes tell how much each direction of each head matters (sensitivity.h),
+// and which rows deserve finer steps (row_levels.h). A basis is the principal components of the
+// rows under that weighting (components.h).
+//
+// Training need not give the same bits everywhere, since a decoder reads the stored result. So
+// unlike the codecs it uses a BLAS and libm. The BLAS is in a module that is loaded on demand,
+// behind the interfaces Regression and LinearAlgebra.
+
 #include <functional>
 #include <unordered_set>
 
@@ -9,7 +26,7 @@
 
 namespace kvtrie {
 
-// What is known of the model apart from its rows. Any of it may be missing, or wrong.
+// Hints are what is known of the model apart from its rows. Any of it may be missing, or wrong.
 struct ModelHints {
   std::vector<Rope> ropes;
   uint32_t kv_heads = 0;
@@ -20,7 +37,7 @@ struct TrainedPlane {
   bool is_key = false;
 };
 
-// A stored predictor, and the lowest `--level` that uses it.
+// A tier is an encoded predictor, and the lowest coding level that uses it.
 struct Tier {
   uint8_t level = 0;
   Bytes predictor;
@@ -36,12 +53,12 @@ class SectionTrainer {
 
   static bool can_train(std::span<const PlaneShape> planes);
 
-  // A block of all the planes, which may be of any predictable types. Rows that were added before
-  // are passed over, so that a shared prefix counts once.
+  // Adds a block of all the planes, which may be of any predictable types. Rows that were added
+  // before are passed over, so that a shared prefix counts once.
   void add(const BlockShape& shape, ByteView content, uint32_t position, bool rotated);
 
   const std::vector<TrainedPlane>& planes() const { return planes_; }
-  // Empty until some rows have been added.
+  // Returns each plane's frame, or none until some rows have been added.
   const std::vector<Frame>& frames() {
     flush();
     return frames_;
@@ -49,10 +66,10 @@ class SectionTrainer {
 
   size_t rows() const { return seen_.size(); }
   size_t least_rows() const;
-  // More than this helps little.
+  // Returns the number of rows beyond which more help little.
   size_t ample_rows() const;
 
-  // Cheapest first. `on_plane` is called as each is fitted.
+  // Returns the tiers, cheapest first. `on_plane` is called as each plane is fitted.
   std::vector<Tier> fit(const std::function<void()>& on_plane);
 
  private:
@@ -67,7 +84,7 @@ class SectionTrainer {
   std::unique_ptr<Regression> regression_;
   std::vector<Frame> frames_;
   std::unordered_set<size_t> seen_;
-  // The rows that wait to be added.
+  // These rows wait to be added to the regression.
   std::vector<float> waiting_;
   std::vector<uint32_t> positions_;
   std::vector<bool> transformed_;  // by plane

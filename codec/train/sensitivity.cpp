@@ -7,8 +7,8 @@
 namespace kvtrie {
 namespace {
 
-// What is added to how much a direction matters, as a share of its head's mean, and to a head, as a
-// share of the mean of all K or all V. Other text wakes heads that the training text left asleep.
+// These are added to how much a direction matters, as a share of its head's mean, and to a head, as
+// a share of the mean of all K or all V. Other text wakes heads that the training text left asleep.
 constexpr double kLeastDirection = 0.15;
 constexpr double kLeastHead = 0.15;
 

@@ -6,8 +6,9 @@
 
 namespace kvtrie {
 
-// How the log-likelihood of a continuation, drawn from the model's own distributions, changes with
-// each value of one plane. Over such draws, its mean square is the curvature of the KL divergence.
+// This tells how the log-likelihood of a continuation, drawn from the model's own distributions,
+// changes with each value of one plane. Over such draws, its mean square is the curvature of the KL
+// divergence.
 struct PlaneGradient {
   Bytes last_row;  // as it is stored, which tells the plane
   uint32_t width = 0;
@@ -15,7 +16,7 @@ struct PlaneGradient {
   std::vector<float> values;  // by position, for the context before the continuation
 };
 
-// The squared length of a gradient, by position and head.
+// A probe keeps the squared length of a gradient, by position and head.
 struct Probe {
   uint32_t rows = 0;
   std::vector<float> energies;
@@ -27,20 +28,22 @@ struct Ages {
   uint32_t end = 0;
 };
 
-// How much each direction of each head matters to the model's output, in rows of some ages.
+// Measures how much each direction of each head matters to the model's output, in rows of some
+// ages.
 class Sensitivity {
  public:
   Sensitivity(std::span<const BasisPlane> planes, std::span<const TrainedPlane> roles, Ages ages);
 
   Ages ages() const { return ages_; }
-  // The natural gradient of the basis's plane `plane`, for all the rows of a context.
+  // Adds the natural gradient of the basis's plane `plane`, for all the rows of a context.
   void add(size_t plane, std::span<const float> gradient, const LinearAlgebra& algebra);
   bool is_measured() const;
 
   // Sets the planes' shapes, so that the squared error of a weighted row is the harm that it does,
   // times the square of `unit`.
   void shape(std::span<BasisPlane> planes, double unit, const LinearAlgebra& algebra) const;
-  // How much a row of the probe matters, with 1 for the usual one. Each head counts by its share.
+  // Returns how much a row of the probe matters, with 1 for the usual one. Each head counts by its
+  // share.
   double relative_energy(const Probe& probe, size_t row, std::span<const double> shares) const;
 
  private:

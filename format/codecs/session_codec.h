@@ -16,7 +16,7 @@
 
 namespace kvtrie {
 
-// A cache that a codec is asked to take.
+// This describes a cache that a codec is asked to take.
 struct CodecInput {
   Archive& archive;
   Runtime& runtime;
@@ -29,7 +29,7 @@ struct CodecInput {
 
 enum class CodecFit : uint8_t { kFits, kUnfit, kNeedsProfile };
 
-// A section of a file that is to be stored.
+// This describes a section of a file that is to be stored.
 struct SectionJob {
   ArchiveWriter& archive;
   Runtime& runtime;
@@ -56,7 +56,8 @@ class SessionCodec {
   virtual ~SessionCodec() = default;
 
   virtual CodecFit fit(const CodecInput& /*input*/) const { return CodecFit::kFits; }
-  // Whether a cache of this layout would be coded with the profile in `options`, which has one.
+  // Returns whether a cache of this layout would be coded with the profile in `options`, which has
+  // one.
   virtual bool uses_profile(const CodingOptions& options, const CacheLayout& layout) const {
     return options.profile->profile().fits(layout, options.level);
   }
@@ -91,7 +92,7 @@ const SessionCodec& session_codec(Codec codec);
 
 // Returns the codec that users mean by that name and level. Throws if there is none.
 Codec codec_named(std::string_view name, std::optional<int> level);
-// Each name is listed once.
+// Returns the codecs' names, each once.
 std::vector<std::string> codec_names();
 
 }  // namespace kvtrie

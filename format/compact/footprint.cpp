@@ -11,8 +11,8 @@
 namespace kvtrie {
 namespace {
 
-// An entry of the index with its part of the nodes above, and the three or so entries that a
-// session has among the tokens.
+// These are the sizes of an entry of the index with its part of the nodes above, and the three or
+// so entries that a session has among the tokens.
 constexpr uint64_t kIndexEntryBytes = 24;
 constexpr uint64_t kLinkEntryBytes = 40;
 constexpr uint64_t kTokenEntriesBytes = 100;

@@ -6,8 +6,9 @@
 
 namespace kvtrie {
 
-// The sessions that a rewrite cannot copy, but must decode and pack again: those that change their
-// codec, and those whose modelled segments are to be cut.
+// A recoding asks a rewrite to code sessions with other options. A rewrite cannot copy the sessions
+// that change their codec, or those whose modelled segments are to be cut, and so decodes and packs
+// them again.
 
 struct Recoding {
   CodingOptions options;
@@ -23,12 +24,12 @@ enum class Conversion : uint8_t {
   kNoModel,
 };
 
-// What becomes of the session's codec.
+// Returns whether the recoding changes the session's codec, or else why not.
 Conversion conversion_of(Archive& archive, Runtime& runtime, const Recoding& recoding,
                          const Session& session);
 
-// Those that end in, or branch from, a modelled segment whose last rows none of the sessions uses.
-// Only their model can cut such rows away.
+// Returns the sessions that end in, or branch from, a modelled segment whose last rows none of the
+// sessions uses. Only their model can cut such rows away.
 std::vector<Session> sessions_with_unused_rows(Archive& archive,
                                                std::span<const SessionEntry> sessions);
 
@@ -37,11 +38,12 @@ struct Repacking {
   CodingOptions options;
 };
 
-// The longest goes first, so that the others find their rows in its long segments.
+// Returns the sessions that must be packed again. The longest goes first, so that the others find
+// their rows in its long segments.
 std::vector<Repacking> plan_repacking(Archive& archive, Runtime& runtime,
                                       std::span<const SessionEntry> sessions,
                                       const Recoding* recoding);
-// Inside a transaction.
+// Packs the plan's sessions into `to`, which must be inside a transaction.
 void repack(Archive& from, std::span<const Repacking> plan, ArchiveWriter& to, Runtime& runtime);
 
 }  // namespace kvtrie

@@ -75,7 +75,7 @@ class Rewrite {
   }
 
  private:
-  // The parts of a new segment that one thread makes.
+  // An assembly is the parts of a new segment that one thread makes.
   struct Assembly {
     Group* group;
     std::shared_ptr<const OpenSegment> open;
@@ -221,8 +221,8 @@ class Rewrite {
   RewritePlan plan_;
   std::span<Group> groups_;
   std::vector<Digest> ids_;  // of the groups' segments
-  // The blocks that wait to be copied. A bad one of a profile is left out: if a session needs it,
-  // the check at the end says so.
+  // These blocks wait to be copied. A bad one of a profile is left out: if a session needs it, the
+  // check at the end says so.
   std::unordered_set<Digest, DigestHash> copied_;
   std::unordered_set<Digest, DigestHash> spare_;
 };

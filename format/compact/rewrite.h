@@ -1,8 +1,19 @@
 #pragma once
 
 // An archive is only ever appended to, so space is freed by writing the live sessions to a new one.
-// footprint.h says beforehand what that would keep, rewrite_plan.h decides which old rows go to
-// which new segments, and recoding.h handles the sessions that must be decoded and packed again.
+// This folder has the means, and tools/library decides when to use them and what to keep.
+//
+//   footprint.h     says beforehand which sessions hold which bytes;
+//   ownership.h     follows what each session holds alone, while others are given up;
+//   rewrite_plan.h  decides which old rows go to which new segments;
+//   recoding.h      handles the sessions that must be decoded and packed again;
+//   rewrite.h       carries both plans out, into an empty archive;
+//   graft.h         adds one archive's sessions to another that has its own.
+//
+// A rewrite only reads the old archive. It makes the new one in a single commit, and then decodes
+// and checks every session there, so the caller can replace the old file once it returns. Segments
+// may be cut and merged, which changes their ids. But a session that keeps its codec keeps its
+// digest, and lossy rows are never quantised again.
 
 #include "format/compact/recoding.h"
 

@@ -16,7 +16,8 @@ RewritePlan::NewPlace find_rows(std::span<const Strand> strands, uint32_t begin,
   return {};
 }
 
-// Anchors that only marked the ends of segments go, where those ends are no more.
+// Moves a strand's anchors to its new segment. Those that only marked the ends of segments are
+// dropped where those ends are no more.
 void move_anchors(const Strand& strand, std::vector<Anchor>& anchors) {
   const auto is_inner = [&](const Anchor& anchor) {
     return anchor.row != 0 &&

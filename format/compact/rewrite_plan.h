@@ -9,16 +9,16 @@
 
 namespace kvtrie {
 
-// Whether such a segment's rows are never coded afresh, and so never merged with others.
+// Returns whether such a segment's rows are never coded afresh, and so never merged with others.
 inline bool keeps_blocks(const Coding& coding) { return coding.lossy || coding.is_modelled(); }
 
-// Which new segments the used rows of an archive's old ones go to, and what those are coded
+// Plans which new segments the used rows of an archive's old ones go to, and what those are coded
 // against. It reads records, and no rows.
 class RewritePlan {
  public:
   struct OldSegment;
 
-  // Consecutive used rows of an old segment, and where they go.
+  // A strand is consecutive used rows of an old segment, and says where they go.
   struct Strand {
     const OldSegment* old;
     uint32_t begin;
@@ -32,7 +32,7 @@ class RewritePlan {
     std::shared_ptr<const std::vector<PlaneShape>> shapes;
     std::shared_ptr<const OpenSegment> open;
     uint32_t position = 0;  // of its first row, in the first session that was seen to use it
-    Coding alone;           // for its rows, where they have no base
+    Coding alone;           // the coding of those of its rows that get no base
     std::bitset<kMaxBlockRows> used;
     uint32_t marked_above = 0;  // This many rows of the path before it are known to be marked.
     std::vector<Strand> strands;
@@ -45,8 +45,8 @@ class RewritePlan {
     uint32_t rows = 0;  // 0 for the root, or for none
   };
 
-  // The strands that become one new segment. Its parent and base are in earlier groups, and are
-  // not filled in.
+  // A group is the strands that become one new segment. Its parent and base are in earlier groups,
+  // and are not filled in.
   struct Group {
     NewPlace parent;
     NewPlace base;
@@ -56,14 +56,15 @@ class RewritePlan {
     const std::vector<PlaneShape>& shapes() const { return *strands.front().old->shapes; }
   };
 
-  // Without `recoding`, rows keep the profile and level that they have.
+  // Without `recoding`, rows keep the profile and coding level that they have.
   RewritePlan(Archive& from, const CodingOptions* recoding) : from_(from), recoding_(recoding) {}
 
-  // Merged segments follow the paths of the sessions that are marked first.
+  // Marks the session's rows as used. Merged segments follow the paths of the sessions that are
+  // marked first.
   void mark(const Session& session);
-  // After the last mark.
+  // Returns the new segments. It must come after the last `mark`.
   std::vector<Group>& make_groups();
-  // The root, if the row before that place is not kept.
+  // Returns where an old place will be, or the root if the row before it is not kept.
   NewPlace new_place(TriePlace place) const;
 
  private:
@@ -85,7 +86,8 @@ class RewritePlan {
   std::unordered_map<Digest, OldSegment, DigestHash> old_;
   std::vector<OldSegment*> order_;
   std::vector<Group> groups_;
-  // For a base that is not kept, the near-copies that take its place, counted in its rows.
+  // For each base that is not kept, this has the near-copies that take its place, counted in its
+  // rows.
   std::unordered_map<Digest, std::vector<Strand>, DigestHash> heirs_;
 };
 

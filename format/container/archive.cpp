@@ -31,7 +31,7 @@ SessionEntry entry_from(const std::string& value) {
 }  // namespace
 
 Archive::Archive(std::unique_ptr<File> file) : file_(std::move(file)), slots_(read_slots(*file_)) {
-  // A writer may have been inside each slot as it was read.
+  // A writer may have been writing a commit slot just as it was read.
   if (!slots_[0] || !slots_[1]) slots_ = read_slots(*file_);
   std::optional<Commit> newest = slots_[0];
   if (slots_[1] && (!newest || slots_[1]->sequence > newest->sequence)) newest = slots_[1];

@@ -1,5 +1,23 @@
 #pragma once
 
+// The container is an archive's file: two commit slots, and then records that are only ever
+// appended. It lets the layers above find and store records by key, and codes no rows.
+//
+//   header.h          has the **commit slots**, two copies of where the file ends and its index is;
+//   record.h          frames each record with its kind, its key and checksums;
+//   index.h           maps keys to records, in a copy-on-write radix tree that lies in the file;
+//   archive.h         reads one committed state;
+//   archive_writer.h  adds to it in transactions;
+//   profile_file.h    reads and writes a profile as a file of its own.
+//
+// A commit appends its records and the changed index nodes, syncs, and then writes and syncs each
+// slot in turn. So a crash leaves the old state or the new. Nothing before a commit's end changes
+// but the slots, which is why readers need no lock. A writer holds an exclusive one.
+//
+// Of two records with one kind and key the later counts, so a good copy **heals** a bad one. A
+// damaged index is rebuilt by scanning the records. Removing a session frees no space until
+// format/compact writes a new file.
+
 #include <atomic>
 #include <memory>
 #include <mutex>
@@ -15,22 +33,23 @@
 
 namespace kvtrie {
 
-// Where a live session's record lies.
+// An entry says where a live session's record lies.
 struct SessionEntry {
   std::string name;
   uint64_t offset = 0;
 };
 
-// What an archive has been found to suffer from, apart from damage to its sessions.
+// This lists what an archive has been found to suffer from, apart from damage to its sessions.
 struct Health {
-  bool slot_damaged = false;   // harmless: the other slot serves, and the next commit mends it
-  bool commits_lost = false;   // the file is cut short, or both slots are gone
-  bool index_rebuilt = false;  // from the records
-  bool records_lost = false;   // and some records of sessions or removals were not among them
+  // This is harmless: the other commit slot serves, and the next commit mends it.
+  bool slot_damaged = false;
+  bool commits_lost = false;   // The file is cut short, or both commit slots are damaged.
+  bool index_rebuilt = false;  // The index was made again from the records.
+  bool records_lost = false;   // Some records of sessions or removals were not found then.
 };
 
-// One committed state of an archive. A reader takes no lock, and later commits and compactions do
-// not disturb it. Blocks and profiles may be read from several threads.
+// An Archive reads one committed state of an archive. A reader takes no lock, and later commits and
+// compactions do not disturb it. Blocks and profiles may be read from several threads.
 class Archive {
  public:
   explicit Archive(std::unique_ptr<File> file);
@@ -43,26 +62,26 @@ class Archive {
   uint64_t size_bytes() const { return end_; }
   const Health& health() const { return health_; }
 
-  // By name.
+  // Returns the live sessions, sorted by name.
   std::vector<SessionEntry> sessions();
   std::optional<SessionEntry> find_session(Digest key);
   std::optional<SessionEntry> find_session(std::string_view name) {
     return find_session(session_key(name));
   }
-  // Throws if there is none.
+  // Returns the session of that name, and throws if there is none.
   SessionEntry require_session(std::string_view name);
 
   SessionInfo read_info(const SessionEntry& entry);
   Session read_session(const SessionEntry& entry);
-  // Zero if there is no record, or a damaged one.
+  // Returns the session's record of use, or zeros if that is missing or damaged.
   Use read_use(std::string_view name);
   std::shared_ptr<const Segment> read_segment(Digest id);
 
-  // Where the block lies, if it is there and its header is sound.
+  // Returns where the block lies, if it is there and its header is sound.
   std::optional<RecordHeader> find_block(Digest id);
   ByteView read_block(Digest id, Scratch<uint8_t>& scratch);
 
-  // Where its record lies, if it is there and its header is sound.
+  // Returns where the profile's record lies, if it is there and its header is sound.
   std::optional<RecordHeader> find_profile(Digest id);
   Profile read_profile(Digest id);
   std::vector<Digest> profiles();
@@ -77,18 +96,20 @@ class Archive {
   Index& index() { return index_; }
   // Reads every node; if one is damaged, rebuilds the index.
   void check_index();
-  // In memory. The table of tokens is left empty, for TokenIndex to fill.
+  // Rebuilds the index from the records, in memory. The table of tokens is left empty, for
+  // TokenIndex to fill.
   void rebuild_index();
 
   void set_session_limit(uint64_t size_bytes) { session_limit_bytes_ = size_bytes; }
   void check_session_limit(const SessionInfo& info) const;
-  // Lets sessions be read that a lost record may have replaced or removed. False if there are none.
+  // Lets sessions be read that a lost record may have replaced or removed. Returns false if there
+  // are none.
   bool accept_doubtful_sessions() { return std::exchange(doubtful_before_, 0) != 0; }
 
  protected:
   // Enters a record in the index. Only segments, sessions and profiles need their payload.
   void enter(const RecordHeader& header, ByteView payload);
-  // Back to `commit_`, with nothing cached.
+  // Goes back to the state of `commit_`, with nothing cached.
   void reset();
 
   std::unique_ptr<File> file_;
@@ -106,7 +127,7 @@ class Archive {
   template <class Work>
   auto with_index(const Work& work);
   std::optional<RecordHeader> find_record(IndexTable table, RecordKind kind, Digest key);
-  // Of a record whose key is its payload's hash.
+  // Reads the payload of a record whose key is its payload's hash, and checks that hash.
   ByteView hashed_payload(const std::optional<RecordHeader>& header, std::string_view what,
                           Scratch<uint8_t>& scratch) const;
   ByteView session_payload(const SessionEntry& entry, Scratch<uint8_t>& scratch);

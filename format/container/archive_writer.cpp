@@ -216,8 +216,8 @@ void ArchiveWriter::commit() {
   remove_if_unused_ = false;
 }
 
-// The slot that does not hold the last commit goes first, so a torn write never takes the only
-// copy.
+// The commit slot that does not hold the last commit goes first, so a torn write never takes the
+// only copy.
 void ArchiveWriter::write_slots(const Commit& commit) {
   const size_t first = slots_[1] == commit_ ? 0 : 1;
   for (const size_t slot : {first, 1 - first}) {
@@ -231,8 +231,8 @@ void ArchiveWriter::write_slots(const Commit& commit) {
 
 void ArchiveWriter::roll_back() noexcept {
   try {
-    // A slot whose write failed is mended before the other is touched. If that fails too, one may
-    // name the new records, so they stay.
+    // A commit slot whose write failed is mended before the other is touched. If that fails too,
+    // one may name the new records, so they stay.
     for (const bool failed : {true, false}) {
       for (const size_t slot : {0U, 1U}) {
         if (!slots_touched_ || slots_[slot] == commit_ || slots_[slot].has_value() == failed)

@@ -7,21 +7,22 @@
 
 namespace kvtrie {
 
-// An archive that can be changed. It holds the writer's lock for as long as it lives, and its
-// reading functions see its own uncommitted changes.
+// This is an archive that can be changed. It holds the writer's lock for as long as it lives, and
+// its reading functions see its own uncommitted changes.
 class ArchiveWriter final : public Archive {
  public:
   struct Options {
     bool create = true;
-    // Called before waiting for another writer. It may throw instead.
+    // This is called before waiting for another writer. It may throw instead.
     std::function<void()> on_wait;
   };
 
-  // An archive that this call creates is removed again if nothing is ever committed to it.
+  // Opens the archive for writing. One that this call creates is removed again if nothing is ever
+  // committed to it.
   static std::unique_ptr<ArchiveWriter> open(const std::filesystem::path& path,
                                              const Options& options,
                                              FileSystem& system = local_file_system());
-  // An empty archive that has no name until `publish`.
+  // These make an empty archive that has no name until `publish`.
   static std::unique_ptr<ArchiveWriter> draft(const std::filesystem::path& path,
                                               FileSystem& system = local_file_system());
   static std::unique_ptr<ArchiveWriter> draft(std::unique_ptr<File> empty,
@@ -35,7 +36,7 @@ class ArchiveWriter final : public Archive {
   // added, among which is the header of an archive that this writer created.
   uint64_t transact(const std::function<void()>& change);
 
-  // For a draft: gives it its name. False if that is taken and `replace` is not set.
+  // Gives a draft its name. Returns false if that is taken and `replace` is not set.
   bool publish(bool replace);
   void copy_permissions_of(const std::filesystem::path& other) {
     file_->copy_permissions_of(other);
@@ -45,15 +46,17 @@ class ArchiveWriter final : public Archive {
   void set_size_limit(uint64_t size_bytes) { limit_bytes_ = size_bytes; }
   bool was_full() const { return was_full_; }
 
-  // The rest belong inside `transact`. Those for blocks may be called from several threads.
+  // The functions below belong inside `transact`. Those for blocks may be called from several
+  // threads.
 
-  // True for the first caller that asks about this block, who must see to it that a good copy is
-  // stored.
+  // Returns true to the first caller that asks about this block, who must see to it that a good
+  // copy is stored.
   bool claim_block(Digest id);
   void append_block(Digest id, ByteView coded);
   // Stores the segment unless a good copy is there, and returns its id.
   Digest put_segment(const Segment& segment);
-  // Its chunks are left to the caller. It becomes the choice for its model.
+  // Stores the profile's record, and makes it the archive's choice for its model. Its chunks are
+  // left to the caller.
   void put_profile(const Profile& profile);
   // These leave the table of tokens to the caller.
   void put_session(const Session& session);

@@ -12,7 +12,8 @@ namespace kvtrie {
 
 constexpr uint32_t kFormatVersion = 1;
 
-// Spec, "Commit slots". Each slot has a sector to itself, so one torn write cannot harm both.
+// Each commit slot has a sector to itself, so one torn write cannot harm both (spec, "Commit
+// slots").
 constexpr uint64_t kSectorBytes = 4096;
 constexpr uint64_t kFirstRecordOffset = 2 * kSectorBytes;
 
@@ -25,7 +26,7 @@ struct Commit {
   // counts.
   uint64_t sessions = 0;
   uint64_t removals = 0;
-  // The slots hold these, and a commit record does not.
+  // The commit slots hold these, and a commit record does not.
   Features features = 0;
 
   bool operator==(const Commit&) const = default;
@@ -35,10 +36,10 @@ constexpr size_t kCommitBytes = 40;
 Commit read_commit(ByteReader& in);
 void write_commit(const Commit& commit, ByteWriter& out);
 
-// This holds what each slot says, or nothing for a slot that is damaged.
+// This holds what each commit slot says, or nothing for a slot that is damaged.
 using Slots = std::array<std::optional<Commit>, 2>;
 
-// Throws if the file is no archive, or is one of a later format.
+// Reads both commit slots. Throws if the file is no archive, or is one of a later format.
 Slots read_slots(const File& file);
 void write_slot(Sink& file, size_t slot, const Commit& commit);
 

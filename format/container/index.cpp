@@ -11,7 +11,7 @@ namespace {
 using Child = IndexNode::Child;
 constexpr int kAboveRoot = -1;
 
-// The first child whose nibble is not below the key's.
+// Returns the first child whose nibble is not below the key's.
 std::vector<Child>::iterator place_of(IndexNode& node, const IndexKey& key) {
   return std::ranges::find_if(node.children, [&](const Child& child) {
     return child.key.nibble(node.depth) >= key.nibble(node.depth);

@@ -12,17 +12,19 @@ struct IndexEntry {
   std::string value;
 };
 
-// An ordered map in a copy-on-write radix tree. A lookup reads one path, and a commit writes the
-// paths that changed, so neither cost grows with the archive beyond a logarithm. Not thread-safe.
+// The index is an ordered map in a copy-on-write radix tree. A lookup reads one path, and a commit
+// writes the paths that changed, so neither cost grows with the archive beyond a logarithm. It is
+// not thread-safe.
 class Index {
  public:
   Index() : Index(nullptr, 0, 0) {}
   Index(const Source* file, uint64_t root, uint64_t end);
 
   std::optional<std::string> find(const IndexKey& key);
-  // The entry with the least key that is not below `key`.
+  // Returns the entry with the least key that is not below `key`.
   std::optional<IndexEntry> first_from(const IndexKey& key);
-  // In order. `visit` must not change the index. Nodes read on the way are not kept.
+  // Visits the entries in order, or only those of the table `only`. `visit` must not change the
+  // index. Nodes read on the way are not kept.
   void for_each(const std::function<void(const IndexKey&, const std::string&)>& visit,
                 std::optional<IndexTable> only = std::nullopt);
 
@@ -30,7 +32,7 @@ class Index {
   void erase(const IndexKey& key);
 
   bool has_changes() const { return root_.offset == 0 && !root_.node->children.empty(); }
-  // Whether a node could not be read. The call that met it threw.
+  // Returns whether a node could not be read. The call that met it threw.
   bool is_damaged() const { return damaged_; }
 
   // Passes the changed nodes to `append`, children first, which returns where it put each.

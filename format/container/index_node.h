@@ -10,7 +10,7 @@
 
 namespace kvtrie {
 
-// Spec, "The index". The values are stored.
+// These are the tables of the spec's "The index". Their values are stored, and must not change.
 enum class IndexTable : uint8_t {
   kBlocks,
   kSegments,
@@ -39,7 +39,7 @@ struct IndexKey {
   auto operator<=>(const IndexKey&) const = default;
 };
 
-// A node of a radix tree. All keys below it agree in their first `depth` nibbles.
+// This is a node of the radix tree. All keys below it agree in their first `depth` nibbles.
 struct IndexNode {
   struct Child {
     IndexKey key;  // for a subtree, only the first depth + 1 nibbles mean anything

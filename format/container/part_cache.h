@@ -10,8 +10,8 @@
 
 namespace kvtrie {
 
-// The parts of profiles that were loaded last. Thread-safe: one thread loads a part, and the others
-// that need it wait.
+// Keeps the parts of profiles that were loaded last. It is thread-safe: one thread loads a part,
+// and the others that need it wait.
 template <class Part, size_t kMostEntries>
 class PartCache {
  public:
@@ -46,8 +46,8 @@ class PartCache {
   std::deque<std::shared_ptr<Entry>> entries_;
 };
 
-// There is room for two kinds of section, each with predictors of two levels, or a basis and its
-// three small refinements. A part may take hundreds of megabytes.
+// There is room for two kinds of section, each with predictors of two coding levels, or a basis and
+// its three small refinements. A part may take hundreds of megabytes.
 struct LoadedProfiles {
   PartCache<Predictor, 4> predictors;
   PartCache<LoadedBasis, 8> bases;

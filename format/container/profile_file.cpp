@@ -10,7 +10,7 @@ namespace kvtrie {
 namespace {
 
 constexpr std::array<uint8_t, 8> kMagic{0x89, 'K', 'V', 'P', 'R', 'O', 'F', '\n'};
-// The magic, the version, the payload's size and its digest.
+// The header has the magic, the version, the payload's size and its digest.
 constexpr size_t kHeaderBytes = 32;
 
 Bytes take(const Source& file, uint64_t& offset, uint64_t size_bytes) {

@@ -4,17 +4,17 @@
 
 namespace kvtrie {
 
-// A profile with its predictors' bytes, as `train` writes it to a .kvp file.
+// This is a profile with its predictors' bytes, as `train` writes it to a .kvp file.
 class ProfileFile {
  public:
   ProfileFile(ModelIdentity identity, uint64_t rows);
-  // Throws, naming the file, unless all of it is sound.
+  // Reads a .kvp file. Throws, naming the file, unless all of it is sound.
   static ProfileFile read(const File& file);
 
   void add(SectionKind kind, uint8_t level, Bytes predictor,
            PredictorRole role = PredictorRole::kExact);
   void set_calibration(std::vector<Calibration> points);
-  // Returns the size.
+  // Writes the .kvp file, and returns its size in bytes.
   uint64_t write(Sink& file) const;
 
   const Profile& profile() const { return profile_; }

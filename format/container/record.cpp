@@ -27,7 +27,7 @@ std::optional<RecordHeader> parse_header(ByteView bytes, uint64_t offset, uint64
   return header;
 }
 
-// The offset of the next sound header, or `end`.
+// Returns the offset of the next sound header, or `end`.
 uint64_t find_header(const Source& file, uint64_t offset, uint64_t end) {
   Bytes window(size_t{1} << 16);
   while (end - offset >= kRecordHeaderBytes) {

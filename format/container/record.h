@@ -8,7 +8,7 @@
 
 namespace kvtrie {
 
-// Spec, "Records". The values are stored.
+// These are the kinds of the spec's "Records". Their values are stored, and must not change.
 enum class RecordKind : uint8_t {
   kBlock = 1,
   kSegment,
@@ -34,10 +34,11 @@ struct RecordHeader {
 
 void write_record(Sink& file, uint64_t offset, RecordKind kind, Digest key, ByteView payload);
 
-// Empty unless a sound header lies at `offset` and its record stops at or before `end`.
+// Returns the header at `offset`, or nothing unless it is sound and its record stops at or before
+// `end`.
 std::optional<RecordHeader> read_record_header(const Source& file, uint64_t offset, uint64_t end);
 
-// Throws if the payload fails its checksum.
+// Returns the record's payload, and throws if that fails its checksum.
 ByteView read_payload(const Source& file, const RecordHeader& header, Scratch<uint8_t>& scratch);
 
 // Visits, in order, every record before `end` whose header is sound, and steps over whatever lies

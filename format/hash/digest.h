@@ -1,5 +1,17 @@
 #pragma once
 
+// These hashes name and check everything in an archive. Both are XXH3 (spec, "Conventions"):
+//
+//   a **digest** has 128 bits, and is a name: of a block's content, a segment or a session;
+//   a **checksum** has 64 bits, of which some structures store 32, and detects damaged bytes.
+//
+// Digests add and multiply modulo 2^128. So a session's digest can be a sum of terms, which come in
+// any order and do not depend on where blocks are cut (records/content_hash.h).
+//
+// The hashes guard against accidents, and not against an attacker who may write to the archive.
+// Readers compare them with checksum_matches and digest_matches, which a fuzzing build lets pass.
+// xxh3.h has the builds of XXH3 for different CPUs, all of which give the same values.
+
 #include <compare>
 #include <cstdint>
 #include <string>
@@ -9,7 +21,7 @@
 
 namespace kvtrie {
 
-// A 128-bit XXH3 hash, or a sum of them modulo 2^128. Zero stands for "none".
+// A digest is a 128-bit XXH3 hash, or a sum of them modulo 2^128. Zero stands for "none".
 struct Digest {
   uint64_t low = 0;
   uint64_t high = 0;
@@ -39,7 +51,7 @@ Digest digest_of(ByteView bytes, uint64_t seed = 0);
 void add_digests(ByteView rows, uint64_t seed, std::span<Digest> sums);
 uint64_t checksum_of(ByteView bytes, uint64_t seed = 0);
 
-// Whether `bytes` have this checksum, of which `mask` selects the stored bits.
+// Returns whether `bytes` have this checksum, of which `mask` selects the stored bits.
 bool checksum_matches(ByteView bytes, uint64_t seed, uint64_t expected,
                       uint64_t mask = ~uint64_t{0});
 bool digest_matches(Digest actual, Digest expected);

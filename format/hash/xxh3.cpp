@@ -14,7 +14,8 @@ Xxh128 KVTRIE_XXH128(const void* bytes, size_t size, uint64_t seed) noexcept {
   return {.low = hash.low64, .high = hash.high64};
 }
 
-// The same hashes, but the secret is made from the seed only once.
+// This gives the same hashes as one call for each row, but makes the secret from the seed only
+// once.
 void KVTRIE_XXH_ROWS(const void* rows, size_t count, size_t size, uint64_t seed,
                      Xxh128* hashes) noexcept {
   alignas(64) unsigned char secret[XXH3_SECRET_DEFAULT_SIZE];  // NOLINT(*-c-arrays)

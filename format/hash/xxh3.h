@@ -18,7 +18,7 @@ uint64_t xxh64_baseline(const void* bytes, size_t size, uint64_t seed) noexcept;
 uint64_t xxh64_avx2(const void* bytes, size_t size, uint64_t seed) noexcept;
 Xxh128 xxh128_baseline(const void* bytes, size_t size, uint64_t seed) noexcept;
 Xxh128 xxh128_avx2(const void* bytes, size_t size, uint64_t seed) noexcept;
-// Of each of so many rows.
+// These hash each of `count` rows of `size` bytes.
 void xxh_rows_baseline(const void* rows, size_t count, size_t size, uint64_t seed,
                        Xxh128* hashes) noexcept;
 void xxh_rows_avx2(const void* rows, size_t count, size_t size, uint64_t seed,

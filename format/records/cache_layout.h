@@ -11,8 +11,8 @@
 
 namespace kvtrie {
 
-// What an importer returns: which bytes of a file are what (spec, "Layouts"). It is a description
-// only. A wrong one that is still valid costs bytes, never exactness.
+// A layout is what an importer returns. It says which bytes of a file are what (spec, "Layouts").
+// It is a description only. A wrong one that is still valid costs bytes, never exactness.
 
 enum class PlaneRole : uint8_t { kOther, kKey, kValue };
 
@@ -29,7 +29,8 @@ struct Plane {
   bool operator==(const Plane&) const = default;
 };
 
-// Consecutive rows of a section, in position order, that lie in consecutive cells of the file.
+// A run is consecutive rows of a section, in position order, that lie in consecutive cells of the
+// file.
 struct CellRun {
   uint32_t first_row = 0;
   uint32_t first_cell = 0;
@@ -38,7 +39,7 @@ struct CellRun {
   bool operator==(const CellRun&) const = default;
 };
 
-// Planes that have a row for each of the same positions.
+// A section is planes that have a row for each of the same positions.
 struct Section {
   uint32_t rows = 0;
   uint32_t first_position = 0;
@@ -51,7 +52,7 @@ struct Section {
   bool operator==(const Section&) const = default;
 };
 
-// Records of 32-bit words that mostly change by constant steps, such as a list of cells.
+// A table is records of 32-bit words that mostly change by constant steps, such as a list of cells.
 struct Table {
   uint64_t offset = 0;
   uint32_t records = 0;
@@ -61,7 +62,7 @@ struct Table {
   bool operator==(const Table&) const = default;
 };
 
-// Values that are not rows, such as a recurrent state.
+// An array is values that are not rows, such as a recurrent state.
 struct Array {
   uint64_t offset = 0;
   uint64_t size_bytes = 0;
@@ -82,7 +83,7 @@ struct CacheLayout {
   std::vector<Table> tables;
   std::vector<Array> arrays;
 
-  // Such a list came with the file, and is no part of it.
+  // Returns whether the token list was given beside the file, and is no part of it.
   bool has_detached_tokens() const {
     return has_tokens && sections.front().planes.front().offset == size_bytes;
   }
@@ -93,8 +94,8 @@ Section token_section(uint64_t offset, uint32_t count);
 std::vector<CellRun> cells_in_order(uint32_t count);
 CacheLayout opaque_layout(uint64_t size_bytes);
 
-// The bytes that nothing in the layout describes, in order. Throws if the layout is invalid or
-// past a limit.
+// Returns the bytes that nothing in the layout describes, in order. Throws if the layout is invalid
+// or past a limit.
 std::vector<Extent> gaps_of(const CacheLayout& layout);
 
 CacheLayout read_layout(ByteReader& in, uint64_t size_bytes, bool has_tokens);

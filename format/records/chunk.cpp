@@ -6,7 +6,8 @@
 namespace kvtrie {
 namespace {
 
-// The usual head size of recurrent states, whose columns then become the predictor's channels.
+// This is the usual head size of recurrent states, whose columns then become the predictor's
+// channels.
 constexpr uint32_t kArrayRowValues = 128;
 
 // Cuts by content fall every 160 KiB or so. The mask takes a gear hash's top bits, which depend on

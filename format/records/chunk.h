@@ -8,7 +8,7 @@
 
 namespace kvtrie {
 
-// A piece of an array, stored as one block and shared by content (spec, "Sessions").
+// A chunk is a piece of an array, stored as one block and shared by content (spec, "Sessions").
 struct Chunk {
   uint32_t size_bytes = 0;
   Digest block;
@@ -16,7 +16,7 @@ struct Chunk {
   bool operator==(const Chunk&) const = default;
 };
 
-// The block shape that follows from a chunk's type and size.
+// This gives the block shape that follows from a chunk's type and size.
 class ChunkShape {
  public:
   ChunkShape(ElementType type, uint32_t size_bytes);

@@ -7,8 +7,8 @@
 
 namespace kvtrie {
 
-// The ids of the codecs, as sessions store them (spec, "Sessions"). Their order means nothing:
-// what a codec does is told by its traits.
+// These are the ids of the codecs, as sessions store them (spec, "Sessions"). Their order means
+// nothing: what a codec does is told by its traits.
 enum class Codec : uint8_t {
   kExact,
   kLossy,
@@ -17,7 +17,8 @@ enum class Codec : uint8_t {
   kCodedTokens,  // The tokens are coded under the model's probabilities.
 };
 
-// What all code may know of a codec. Each codec defines its own, in its folder of format/codecs.
+// The traits are what all code may know of a codec. Each codec defines its own, in its folder of
+// format/codecs.
 struct CodecTraits {
   Codec id = Codec::kExact;
   // Users choose a codec by its name. Of two that have one name, the one with `only_level` is

@@ -12,25 +12,27 @@ namespace kvtrie {
 // Spec, "Content hashes". Each byte is hashed once, with its row. A block's id and the session's
 // digest both follow from those hashes, and the digest does not depend on where blocks are cut.
 
-// For each row of a block, the sum of its planes' hashes.
+// These have, for each row of a block, the sum of its planes' hashes.
 using RowSums = std::vector<Digest>;
 
-// `first_plane` is the place of the block's first plane in its section.
+// Returns the sums of the block's rows. `first_plane` is the index of its first plane in its
+// section.
 RowSums row_sums_of(const BlockShape& shape, uint32_t first_plane, ByteView content);
-// `chain` is 0 for a block that is coded against nothing.
+// Returns a block's id. `chain` is its link in the spec's words, or 0 for a block that is coded
+// against nothing.
 Digest block_id_of(const BlockShape& shape, const RowSums& sums, Digest chain = {});
 Digest chunk_id_of(ElementType type, ByteView content);
 
-// The terms whose sum is a session's digest.
+// The next four return the terms whose sum is a session's digest.
 Digest rows_term(size_t section, uint32_t first_row, std::span<const Digest> sums);
-// For rows of a lossy segment, from its row `first` on. They count by their place in it, so that
-// they can be shared without being decoded.
+// This is the term for `count` rows of a lossy segment, from its row `first` on. They count by
+// their place in it, so that they can be shared without being decoded.
 Digest lossy_rows_term(size_t section, uint32_t first_row, uint64_t lead, uint32_t first,
                        uint32_t count);
 Digest chunk_term(uint64_t offset, Digest block_id);
 Digest bytes_term(uint64_t offset, ByteView bytes);
 
-// By which a lossy session knows the file that it was made from.
+// Returns the digest by which a lossy session knows the file that it was made from.
 Digest source_digest(const Source& file);
 
 }  // namespace kvtrie

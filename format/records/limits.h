@@ -5,8 +5,8 @@
 
 namespace kvtrie {
 
-// Spec, "Limits". Each is far above what users bring, and low enough that a hostile archive costs
-// little time and memory.
+// These are the spec's "Limits". Each is far above what users bring, and low enough that a hostile
+// archive costs little time and memory.
 constexpr uint64_t kMaxSourceBytes = uint64_t{1} << 46;
 constexpr uint64_t kDefaultSessionLimitBytes = uint64_t{1} << 40;  // a reader's policy, not a rule
 constexpr size_t kMaxNameBytes = 4096;
@@ -27,11 +27,12 @@ constexpr uint32_t kMaxPayloadBytes = 40U << 20;
 constexpr size_t kMaxPredictors = 64;  // of a profile
 constexpr size_t kMaxPredictorChunks = 240;
 
-// `--level`: 1 predicts nothing, 2 uses no profile, and from 3 on a profile says what each does.
+// These are coding levels, which the user chooses. Level 1 predicts nothing, 2 uses no profile, and
+// from 3 on a profile says what each does.
 constexpr int kDefaultLevel = 6;
 constexpr int kHighestLevel = 9;
 
-// The writer keeps the level of a lossy step within this of 0.
+// The writer keeps the lossy codec's step level within this distance of 0.
 constexpr int kMostStepLevel = 64;
 
 }  // namespace kvtrie

@@ -6,10 +6,10 @@
 
 namespace kvtrie {
 
-// Whether a quantised cache was Hadamard-rotated, which early files do not record.
+// This says whether a quantised cache was Hadamard-rotated, which early files do not record.
 enum class Rotation : uint8_t { kUnknown, kOff, kOn };
 
-// What a cache was computed by (spec, "Sessions").
+// This identifies the model that computed a cache (spec, "Sessions").
 struct ModelIdentity {
   Digest weights;        // zero if the model was never recorded
   std::string settings;  // adapters and RoPE overrides, in a canonical form

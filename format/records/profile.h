@@ -8,13 +8,14 @@
 
 namespace kvtrie {
 
-// What a predictor needs a section to be like. Element types play no part.
+// A kind is what a section must be like for a predictor to serve it. Element types play no part.
 struct SectionKind {
   std::vector<uint32_t> widths;
   bool sliding = false;
 
   static SectionKind of(const Section& section);
-  // The index's key for the profile that this kind uses, for one model or for any.
+  // Returns the index's key for the profile that this kind uses, for one model or, if `identity` is
+  // null, for any.
   Digest choice_key(const ModelIdentity* identity) const;
   std::string describe() const;
   auto operator<=>(const SectionKind&) const = default;
@@ -26,35 +27,39 @@ enum class PredictorRole : uint8_t { kExact, kBasis, kRefinement };
 struct StoredPredictor {
   SectionKind kind;
   PredictorRole role = PredictorRole::kExact;
-  uint8_t level = 0;  // the lowest that uses it, if it is for the exact codec
+  uint8_t level = 0;  // the lowest coding level that uses it, if it is for the exact codec
   std::vector<Chunk> chunks;
 };
 
-// The mean KL divergence, in nats, that a level of the lossy codec's step should give.
+// A point of calibration is the mean KL divergence, in nats, that a step level of the lossy codec
+// should give.
 struct Calibration {
   int8_t step_level = 0;
   float kl = 0;
 };
 
-// A model's fitted predictors (spec, "Profiles"). Its id is the digest of its payload.
+// A profile is a model's fitted predictors (spec, "Profiles"). Its id is the digest of its payload.
 struct Profile {
   ModelIdentity identity;
   uint64_t rows = 0;  // that it was fitted on
   std::vector<StoredPredictor> predictors;
-  std::vector<Calibration> calibration;  // in both, each is above the last
+  // Both the step level and the divergence rise from point to point.
+  std::vector<Calibration> calibration;
 
   bool serves(const ModelIdentity& model) const {
     return !identity.is_known() || !model.is_known() || identity.is_same_model(model);
   }
-  // The index of the one for such a section at that level.
+  // Returns the index of the predictor for this kind of section at that coding level, if there is
+  // one.
   std::optional<uint32_t> predictor_for(const SectionKind& kind, int level) const;
-  // The indices of the bases for such a section, the one for all rows first. Empty if it has none.
+  // Returns the indices of the bases for this kind of section, if any. The one for all rows comes
+  // first.
   std::vector<uint32_t> bases_for(const SectionKind& kind) const;
-  // Whether it has a predictor for some section at that level.
+  // Returns whether the profile has a predictor for any section of the layout at that coding level.
   bool fits(const CacheLayout& layout, int level) const;
 };
 
-// The level that should give this divergence. There must be some points.
+// Returns the step level that should give the divergence `kl`. `points` must not be empty.
 int step_level_for(std::span<const Calibration> points, double kl);
 
 Bytes encode_profile(const Profile& profile);

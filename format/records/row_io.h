@@ -5,7 +5,7 @@
 
 namespace kvtrie {
 
-// The one way between a file's bytes and rows in position order, whatever the order of its cells
+// These two copy between a file's bytes and rows in position order, whatever the order of its cells
 // and however the plane is arranged. `rows` holds whole rows, from `first_row` on.
 
 void gather_rows(const Source& file, const Section& section, const Plane& plane, uint32_t first_row,
@@ -14,7 +14,7 @@ void gather_rows(const Source& file, const Section& section, const Plane& plane,
 void scatter_rows(Sink& file, const Section& section, const Plane& plane, uint32_t first_row,
                   ByteView rows);
 
-// Empty if the file has no token list.
+// Returns the file's token list, which is empty if it has none.
 std::vector<Token> gather_tokens(const Source& file, const CacheLayout& layout);
 
 }  // namespace kvtrie

@@ -9,7 +9,8 @@
 
 namespace kvtrie {
 
-// A place in the trie: after the first `rows` rows of a segment. The root has no segment.
+// A place in the trie is the point after the first `rows` rows of a segment. The root has no
+// segment.
 struct TriePlace {
   Digest segment;
   uint32_t rows = 0;
@@ -17,7 +18,7 @@ struct TriePlace {
   bool operator==(const TriePlace&) const = default;
 };
 
-// The block that holds a segment's rows in the next `planes` planes.
+// A band is the block that holds a segment's rows in the next `planes` planes.
 struct Band {
   uint32_t planes = 0;
   Digest block;
@@ -32,17 +33,18 @@ struct Anchor {
   uint64_t probe = 0;
 };
 
-// The run of a model that gives the base of a segment's first layers.
+// This describes the run of the model that predicts a segment's first layers. Its rows are their
+// base.
 struct ModelRun {
   uint32_t layers = 0;  // 0 if there is no run
   uint64_t model = 0;   // its identity's key
-  Digest earlier;       // of the rows before the segment, which the run attends to
+  Digest earlier;       // the digest of the rows before the segment, which the run attends to
   std::vector<Token> tokens;
 };
 
-// What a segment's blocks are coded against: a profile's predictor, a base, or nothing. A lossy
-// segment has a basis of the profile for its predictor, and with a base too it is a **refinement**.
-// A **modelled** one has a run, and may have a predictor for its other layers.
+// A coding says what a segment's blocks are coded against: a profile's predictor, a base, or
+// nothing. A lossy segment has a basis of the profile for its predictor, and with a base too it is
+// a **refinement**. A **modelled** one has a run, and may have a predictor for its other layers.
 struct Coding {
   Digest profile;
   uint32_t predictor = 0;
@@ -54,7 +56,8 @@ struct Coding {
   bool is_modelled() const { return run.layers != 0; }
   bool has_base() const { return base.rows != 0; }
   bool refines() const { return lossy && has_base(); }
-  // For a segment that begins so many positions later. It must have no base and no run.
+  // Returns the coding of a segment that begins `rows` positions later. This one must have no base
+  // and no run.
   Coding moved_by(uint32_t rows) const {
     Coding moved = *this;
     if (profile) moved.origin.position += rows;
@@ -67,20 +70,22 @@ void write_coding(const Coding& coding, ByteWriter& out);
 // A lossy segment's source is hashed in runs that end at multiples of this position.
 constexpr uint32_t kSourceStride = 16;
 
-// What a lossy segment was made from, so that it is found when those rows are packed again.
+// This records what a lossy segment was made from, so that it is found when those rows are packed
+// again.
 struct LossySource {
   float kl = 0;       // that it was coded for
   uint32_t rows = 0;  // that the hashes cover
   std::vector<Digest> hashes;
 
-  // For a segment at that position, of which only so many rows are kept.
+  // Drops the hashes that do not lie within the first `kept` rows of the segment, which begins at
+  // `position`.
   void keep_first(uint32_t position, uint32_t kept);
 };
 
 float read_kl(ByteReader& in);
 
-// A node of the trie (spec, "Segments"). Its id is the digest of its payload, so no chain of
-// parents can close on itself.
+// A segment is a node of the trie (spec, "Segments"). Its id is the digest of its payload, so no
+// chain of parents can close on itself.
 struct Segment {
   TriePlace parent;
   uint32_t rows = 0;
@@ -94,14 +99,14 @@ struct Segment {
 Bytes encode_segment(const Segment& segment);
 Segment decode_segment(ByteView payload);
 
-// The index's keys for the child of `parent` with this lead, and for an anchor.
+// These return the index's keys for the child of `parent` with this lead, and for an anchor.
 Digest edge_key(TriePlace parent, uint64_t lead);
 inline Digest anchor_key(uint64_t probe) { return {.low = 0, .high = probe}; }
 
 TriePlace read_place(ByteReader& in);
 void write_place(TriePlace place, ByteWriter& out);
 
-// One block of a segment, in terms of a section's planes.
+// This describes one block of a segment, in terms of a section's planes.
 struct BandShape {
   BlockShape shape;
   uint32_t first_plane = 0;
@@ -109,12 +114,13 @@ struct BandShape {
   Digest chain;  // what else its id depends on; OpenSegment fills it in
 };
 
-// Throws unless the segment's bands cover exactly these planes, in blocks of a lawful size.
+// Returns the shapes of the segment's bands. Throws unless they cover exactly these planes, in
+// blocks of a lawful size.
 std::vector<BandShape> band_shapes(const Segment& segment, std::span<const PlaneShape> planes);
 
-// The writer's choices. Segments end where the position is a multiple of segment_grid, so that
-// sessions cut their blocks alike. plan_bands leaves the block ids empty, and begins a block at the
-// plane `cut`.
+// These are the writer's choices, on which no reader relies. Segments end where the position is a
+// multiple of segment_grid, so that sessions cut their blocks alike. plan_bands leaves the block
+// ids empty, and begins a block at the plane `cut`.
 uint32_t segment_grid(std::span<const PlaneShape> planes);
 uint32_t lossy_grid(std::span<const PlaneShape> planes);
 std::vector<Band> plan_bands(std::span<const PlaneShape> planes, uint32_t rows, size_t cut = 0);

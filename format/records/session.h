@@ -1,5 +1,24 @@
 #pragma once
 
+// records/ says what an archive's records hold, with each one's encoding beside its decoding. The
+// layers above share these types, and container/ decides where the records lie.
+//
+// A **session** is one saved file, with a name. Its record holds no rows, but tells how to put the
+// file together again:
+//
+//   the layout    says which bytes of the file are rows, tables and arrays (cache_layout.h);
+//   the spans     give each **section**, a set of planes with the same positions, as paths through
+//                 the trie of segments (segment.h);
+//   the chunks    give each array, such as a recurrent state, as blocks (chunk.h);
+//   the skeleton  holds all the other bytes (skeleton.h).
+//
+// profile.h has the record of a model's trained predictors, and model_identity.h tells models
+// apart. content_hash.h defines the ids of blocks, and the digest that an unpacked session must
+// have.
+//
+// Payloads are untrusted. They are parsed through ByteReader, within the bounds of limits.h, and a
+// malformed one throws. Their bytes are fixed by spec/format.md, and keep their meaning for ever.
+
 #include <algorithm>
 #include <map>
 #include <optional>
@@ -14,7 +33,8 @@
 
 namespace kvtrie {
 
-// How far a session's rows can be trusted to be those of its tokens, most trusted first.
+// The origin says how far a session's rows can be trusted to be those of its tokens, most trusted
+// first.
 enum class Origin : uint8_t {
   kComputed,   // by an engine that kvtrie ran
   kImported,   // from a file
@@ -24,14 +44,14 @@ enum class Origin : uint8_t {
 
 constexpr std::array kOriginNames{"computed", "imported", "continued", "shifted"};
 
-// The lossy codec's named settings.
+// A quality is a named setting of the lossy codec: a mean KL divergence, in nats.
 struct Quality {
   const char* name;
   float kl;
 };
 constexpr std::array<Quality, 3> kQualities{{{"high", 0.002F}, {"medium", 0.01F}, {"low", 0.05F}}};
 
-// All that a listing shows (spec, "Sessions").
+// This is all that a listing shows (spec, "Sessions").
 struct SessionInfo {
   std::string name;
   std::string format;  // the importer's name for it, or "opaque"
@@ -56,12 +76,12 @@ struct SessionInfo {
   bool operator==(const SessionInfo&) const = default;
 };
 
-// Of the session's first `wanted` tokens, those worth restoring. The model reads a context's last
-// rows the most closely, and only a lossy session's own last rows are refined. So of a shorter
-// prefix, some are better computed again.
+// Returns how many of the session's first `wanted` tokens are worth restoring. The model reads a
+// context's last rows the most closely, and only a lossy session's own last rows are refined. So of
+// a shorter prefix, some are better computed again.
 uint32_t usable_tokens(const SessionInfo& info, uint32_t wanted);
 
-// The `rows` rows of the trie that lead up to `end`.
+// A span is the `rows` rows of the trie that lead up to `end`.
 struct Span {
   TriePlace end;
   uint32_t rows = 0;
@@ -69,11 +89,12 @@ struct Span {
   bool operator==(const Span&) const = default;
 };
 
-// What an engine must know, beside the tokens and the identity, to compute a cache again.
+// A recipe is what an engine must know, beside the tokens and the identity, to compute a cache
+// again.
 struct Recipe {
   ElementType keys = ElementType::kF16;
   ElementType values = ElementType::kF16;
-  bool transposed = false;  // V was
+  bool transposed = false;  // whether V was transposed
 
   bool operator==(const Recipe&) const = default;
 };
@@ -85,7 +106,8 @@ Recipe recipe_of(const Section& section);
 using Surprisals = std::vector<uint8_t>;
 constexpr double kSurprisalsInBit = 8;
 
-// The paper's d of the first `tokens`, if their surprisals are known.
+// Returns the sum of the surprisals of the first `tokens` in bits, if they are known. The paper
+// calls that d.
 std::optional<double> prefix_bits(const Surprisals& surprisals, size_t tokens);
 
 struct Session {
@@ -95,20 +117,21 @@ struct Session {
   std::vector<std::vector<Chunk>> chunks;  // for each array
   Bytes skeleton;
   Surprisals surprisals;  // of as many of the first tokens as were measured
-  // If it has only tokens, its layout has only their list. If they are coded, that has no spans.
+  // These serve a session that has only tokens, whose layout has only their list. If they are coded
+  // in `token_code`, that list has no spans.
   Recipe recipe;
   Bytes token_code;
 
   bool operator==(const Session&) const = default;
 };
 
-// How often and how lately a session was resumed; eviction weighs it.
+// This records how often and how lately a session was resumed; eviction weighs it.
 struct Use {
   uint64_t count = 0;
   int64_t last_s = 0;
 };
 
-// As sessions record times.
+// Returns the time since the Unix epoch, as sessions record it.
 int64_t now_ns();
 inline int64_t now_s() { return now_ns() / 1'000'000'000; }
 
@@ -117,7 +140,7 @@ inline Digest session_key(std::string_view name) { return digest_of(bytes_of(nam
 // Throws, saying why, unless the name, labels and identity can be stored.
 void check_storable(const SessionInfo& info);
 
-// Whether the name, as a path, stays inside the folder that it is joined to.
+// Returns whether the name, as a path, stays inside the folder that it is joined to.
 bool is_safe_name(std::string_view name);
 // Throws unless a new session may have this name.
 void check_new_name(std::string_view name);

@@ -14,7 +14,7 @@ constexpr uint32_t kBatchRecords = 4096;
 constexpr uint64_t kMostKeptBytes = uint64_t{32} << 20;
 using Record = std::array<uint32_t, kMaxTableWords>;
 
-// Its own inverse.
+// Exclusive-ors the record's token word with the token at its position, which is its own inverse.
 void mask_token(const Table& table, std::span<const Token> tokens, Record& record) {
   if (table.token_word != 0 && record[0] < tokens.size()) {
     record[table.token_word] ^= static_cast<uint32_t>(tokens[record[0]]);

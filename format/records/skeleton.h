@@ -8,9 +8,9 @@
 
 namespace kvtrie {
 
-// Spec, "Skeletons": a file's gaps as they are, then its tables as runs. A list of cells in order
-// then costs a few bytes however long it is. Both functions return the terms of the session's
-// digest for the bytes that they handle.
+// A skeleton is a file's gaps as they are, and then its tables as runs (spec, "Skeletons"). A list
+// of cells in order then costs a few bytes however long it is. Both functions return the terms of
+// the session's digest for the bytes that they handle.
 
 Digest pack_skeleton(const Source& file, const CacheLayout& layout, std::span<const Token> tokens,
                      Bytes& skeleton);

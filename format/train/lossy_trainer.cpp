@@ -10,7 +10,7 @@
 namespace kvtrie {
 namespace {
 
-// One for each plane, or none if a plane has none.
+// Returns the gradient of each of the section's planes, or nothing if a plane has none.
 std::vector<PlaneGradient*> match_planes(const Source& file, const Section& section,
                                          std::span<PlaneGradient> gradients) {
   std::vector<PlaneGradient*> matched;

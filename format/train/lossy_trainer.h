@@ -14,14 +14,15 @@ class LossyTrainer {
                Runtime& runtime)
       : exact_(exact), algebra_(algebra), scratch_(scratch), runtime_(runtime) {}
 
-  // Its rows are those of a session of the scratch archive.
+  // Adds a passage, whose rows are those of `session` in the scratch archive.
   void add_passage(Session session, Rotation rotation);
-  // For a context that the last passage begins with. `file` is the state after the continuation.
+  // Adds the gradients for a context that the last passage begins with. `file` is the state after
+  // the continuation.
   void add_probe(const Source& file, const CacheLayout& layout, std::span<PlaneGradient> gradients);
 
-  // How often `fit` will call `on_step`; 0 if no basis can be fitted.
+  // Returns how often `fit` will call `on_step`, or 0 if no basis can be fitted.
   uint64_t work() const;
-  // Adds the bases, with no calibration.
+  // Fits the bases and adds them to `profile`, with no calibration.
   void fit(ProfileFile& profile, const std::function<void()>& on_step);
 
  private:

@@ -1,5 +1,17 @@
 #pragma once
 
+// A **profile** holds what was trained for one model: predictors for the exact codec, and bases for
+// the lossy one. This folder takes rows out of files and archives, feeds them to the trainers in
+// codec/train, and collects the results in a ProfileFile. It runs no model; tools/engine/training
+// does that when the input is text.
+//
+// Each **kind** of section, which is its planes' widths and whether it slides, gets a trainer of
+// its own. A kind that has too few rows gets no predictor.
+//
+// ProfileTrainer fits the predictors, in one pass. It leaves out the stored rows of near-copies and
+// lossy segments. LossyTrainer (lossy_trainer.h) fits the bases, for which it needs the frames that
+// ProfileTrainer found, the model's gradients, and several passes over the rows.
+
 #include <map>
 #include <unordered_set>
 
@@ -16,25 +28,28 @@ class ProfileTrainer {
   ProfileTrainer(ModelHints hints, MakeRegression& make, Runtime& runtime)
       : hints_(std::move(hints)), make_(make), runtime_(runtime) {}
 
-  // A kind of section that has had so many rows takes no more.
+  // A kind of section takes no more rows once it has this many.
   void set_most_rows(size_t rows) { most_rows_ = rows; }
-  // Both report the bytes of the rows to the workers' observer.
+  // These add the rows of a file or of a stored session, and count their bytes as the runtime's
+  // progress.
   void add(const Source& file, const CacheLayout& layout, Rotation rotation);
   void add(Archive& archive, const Session& session, Rotation rotation);
 
-  // Null unless rows of that kind have been added.
+  // Returns the trainer for that kind of section, or null if no rows of it have been added.
   SectionTrainer* find(const SectionKind& kind);
 
-  // Those of the kind that has the most.
+  // For the kind of section with the most rows, these return how many it has, and how many would be
+  // ample.
   size_t rows() const;
   size_t ample_rows() const;
-  // The number of planes that `fit` will report to the observer.
+  // Returns the number of planes that `fit` will count as progress.
   uint64_t work() const;
-  // Throws, saying how many are needed, if there are too few rows.
+  // Returns the fitted profile. Throws, saying how many are needed, if there are too few rows.
   ProfileFile fit(const ModelIdentity& identity);
 
  private:
-  // Null if it cannot be predicted, or needs no more rows.
+  // Returns the section's trainer, or null if the section cannot be predicted or its kind needs no
+  // more rows.
   SectionTrainer* trainer_for(const Section& section);
   const SectionTrainer& fullest() const;
 

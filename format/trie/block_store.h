@@ -6,12 +6,13 @@
 
 namespace kvtrie {
 
-// Blocks into and out of an archive, by content. Any worker thread may call these.
+// These put blocks into an archive and take them out, by their content. Any worker thread may call
+// them.
 
-// Whether the block is there with a good checksum.
+// Returns whether the block is there with a good checksum.
 bool has_good_block(Archive& archive, Digest id, Workspace& space);
 
-// The same for many at once, from the main thread. It remembers the good ones.
+// Checks many blocks at once in that way, from the main thread, and remembers the good ones.
 class GoodBlocks {
  public:
   GoodBlocks(Archive& archive, Runtime& runtime) : archive_(archive), runtime_(runtime) {}
@@ -39,7 +40,7 @@ struct LoadedBlock {
   RowSums sums;
 };
 
-// Throws unless the block decodes to content that has its id.
+// These read and decode a band's block. They throw unless its content has its id.
 LoadedBlock load_block(Archive& archive, const BandShape& band, Workspace& space,
                        const BlockAids& aids = {});
 LoadedBlock load_lossy_block(Archive& archive, const BandShape& band, Workspace& space,

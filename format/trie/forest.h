@@ -32,7 +32,7 @@ class Forest {
   // A node's subtree has the ranks from `rank` up to `end_rank`.
   uint32_t rank(Node node) const { return links_[node].rank; }
   uint32_t end_rank(Node node) const { return links_[node].rank + links_[node].subtree_size; }
-  // Whether `node` is `top` or lies below it.
+  // Returns whether `node` is `top` or lies below it.
   bool contains(Node top, Node node) const {
     return rank(top) <= rank(node) && rank(node) < end_rank(top);
   }

@@ -11,7 +11,7 @@ namespace {
 // that neither hides the other, a lead has variants, which differ in its low bits.
 constexpr uint64_t kLeadVariants = 4;
 
-// Rows of the section that equal rows of a stored segment.
+// A match is rows of the section that equal rows of a stored segment.
 struct Match {
   uint32_t row = 0;
   uint32_t count = 0;
@@ -19,7 +19,7 @@ struct Match {
   Digest digest;
 };
 
-// The child that matches, or else the lead that a new child should take.
+// An edge is the child that matches, or else the lead that a new child should take.
 struct Edge {
   Match match;
   uint64_t free_lead = 0;
@@ -100,7 +100,7 @@ class Insertion {
   }
 
   // The file that a lost segment came from gives the very same record again, if the segment had
-  // today's profile and level, or none.
+  // today's profile and coding level, or none.
   void restore_record(Digest id, uint64_t lead) {
     const uint32_t rows = rows_from(path_.rows);
     for (Segment segment :
@@ -139,8 +139,8 @@ class Insertion {
     return {};
   }
 
-  // Whether the rows are all of the segment's. Block ids decide, so nothing is decoded. If they
-  // are, the segment's bad blocks are healed.
+  // Returns whether the rows are all of the segment's. Block ids decide, so nothing is decoded. If
+  // they are, the segment's bad blocks are healed.
   bool equals_whole(const OpenSegment& stored, const std::vector<RowSums>& sums, uint32_t row) {
     if (sums.front().size() != stored.rows()) return false;
     for (size_t b = 0; b < sums.size(); ++b) {

@@ -6,16 +6,16 @@
 
 namespace kvtrie {
 
-// How new rows are to be coded.
+// These options say how new rows are to be coded.
 struct CodingOptions {
   // If it is unset, new sessions are exact, and recoding leaves each in the codec that it has.
   std::optional<Codec> codec;
   int level = kDefaultLevel;
-  // Used for the sections that it fits, in place of the archive's choice.
+  // This profile is used for the sections that it fits, in place of the archive's choice.
   const ProfileFile* profile = nullptr;
-  // For the lossy codec: the mean KL divergence to allow, in nats.
+  // The lossy codec allows this mean KL divergence, in nats.
   float max_kl = 0;
-  // The share of that to aim for, by the profile's calibration.
+  // It aims for this share of `max_kl`, by the profile's calibration.
   float aim = 1;
 
   Effort effort() const { return level == 1 ? Effort::kFastest : Effort::kUsual; }
@@ -24,29 +24,31 @@ struct CodingOptions {
 // Stores the profile, or heals it, and makes it the archive's choice for its model.
 void store_profile(ArchiveWriter& archive, Runtime& runtime, const ProfileFile& file);
 
-// Of a segment at position 0.
+// Returns the origin of a segment of this model that begins at position 0.
 RowOrigin first_origin(const ModelIdentity& identity);
 
-// For a new segment of this section that begins at position 0. It has no profile if the archive
-// has none for it, or a damaged one.
+// Returns the coding of a new segment of this section that begins at position 0. It has no profile
+// if the archive has none for it, or a damaged one.
 Coding choose_coding(Archive& archive, const CodingOptions& options, const ModelIdentity& identity,
                      const Section& section);
 
-// How a section's new rows are to be coded lossily.
+// This says how a section's new rows are to be coded lossily.
 struct LossyChoice {
-  // For a segment at position 0: with the basis for all rows, and then with each refinement's.
+  // These are the codings of a segment at position 0: with the basis for all rows, and then with
+  // each refinement's.
   std::vector<Coding> codings;
   float kl = 0;
   int step_level = 0;
 };
 
 bool can_be_lossy(const Section& section);
-bool can_be_lossy(const CacheLayout& layout);  // in some section
-// Empty if the section cannot be lossy, or no profile has a basis for it.
+bool can_be_lossy(const CacheLayout& layout);  // whether any of its sections can
+// Returns how to code the section lossily, or nothing if it cannot be lossy or no profile has a
+// basis for it.
 std::optional<LossyChoice> choose_lossy(Archive& archive, const CodingOptions& options,
                                         const ModelIdentity& identity, const Section& section);
 
-// For some section.
+// Returns whether choose_lossy has a choice for any section of the layout.
 bool has_lossy_choice(Archive& archive, const CodingOptions& options, const ModelIdentity& identity,
                       const CacheLayout& layout);
 [[noreturn]] void refuse_without_basis(std::string_view name);

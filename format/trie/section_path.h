@@ -39,7 +39,7 @@ std::string damage_in(const std::function<void()>& work);
 // pieces.
 constexpr uint32_t kFullWalkRows = 4096;
 
-// The way through the trie of a section that is being stored, so far.
+// This is the path through the trie, so far, of a section that is being stored.
 struct SectionPath {
   std::vector<Span> spans;
   uint32_t rows = 0;

@@ -7,8 +7,8 @@
 namespace kvtrie {
 namespace {
 
-// Spec, "Content hashes". It names the base by its blocks, so that it outlasts a change of the
-// base's parent.
+// Returns the link of a chain's first block (spec, "Content hashes"). It names the base by its
+// blocks, so that it outlasts a change of the base's parent.
 Digest chain_start(const Coding& coding, const OpenSegment* base) {
   Bytes bytes;
   ByteWriter out(bytes);

@@ -7,13 +7,14 @@
 
 namespace kvtrie {
 
-// Blocks `first` up to `end` of a segment, which one thread takes in order.
+// These are the blocks `first` up to `end` of a segment, which one thread takes in order.
 struct BandRun {
   size_t first;
   size_t end;
 };
 
-// A segment in terms of a section's planes, which must outlive it, and with its base at hand.
+// This is a segment in terms of a section's planes, which must outlive it, and with its base at
+// hand.
 struct OpenSegment {
   OpenSegment(const Segment& segment, std::span<const PlaneShape> planes,
               std::shared_ptr<const OpenSegment> its_base);
@@ -30,11 +31,12 @@ struct OpenSegment {
   std::shared_ptr<const OpenSegment> base;
 };
 
-// Reads its base's record, so it is for the main thread.
+// Opens the segment and any base. It reads the base's record, so only the main thread may call it.
 std::shared_ptr<const OpenSegment> open_segment(Archive& archive, const Segment& segment,
                                                 std::span<const PlaneShape> planes);
 
-// The blocks that decoding it needs beside its own: its predictor's, its base's, and so on.
+// Returns the blocks that decoding the segment needs beside its own, such as its predictor's and
+// its base's.
 std::vector<Digest> blocks_beneath(Archive& archive, const OpenSegment& segment);
 
 // Decodes a segment's blocks, or planes, never going back. It has the workspace to itself.
@@ -45,11 +47,11 @@ class SegmentDecoder {
   SegmentDecoder(Archive& archive, const OpenSegment& segment, Workspace& space,
                  SegmentDecoder* base = nullptr, ModelForecaster* model = nullptr);
 
-  // Both are valid until the next call.
+  // These return a decoded band or plane, which is valid until the next call.
   const LoadedBlock& band(size_t index);
   ByteView plane(size_t index);
 
-  // The rows from `first_row` on, in the shape of another segment's band.
+  // Returns the rows from `first_row` on, in the shape of another segment's band.
   ByteView rows_for(const BandShape& other, uint32_t first_row);
 
  private:
@@ -73,7 +75,7 @@ class SegmentEncoder {
   SegmentEncoder(ArchiveWriter& archive, const OpenSegment& segment, Effort effort,
                  Workspace& space, ModelForecaster* model = nullptr);
 
-  // Returns the block's id.
+  // Stores the band's block, and returns its id.
   Digest store(size_t band, ByteView content, const RowSums& sums);
 
  private:

@@ -7,7 +7,7 @@
 
 namespace kvtrie {
 
-// A new segment, and the row of the section at which it begins.
+// This is a new segment, and the row of the section at which it begins.
 struct NewSegment {
   Segment segment;
   uint32_t row = 0;
@@ -21,14 +21,16 @@ class SegmentWriter {
   SegmentWriter(ArchiveWriter& archive, Runtime& runtime, SectionSource& source,
                 const SectionPlan& plan);
 
-  // The first few segments that continue the path up to `end_row`, with no leads or parents yet.
+  // Stores the blocks of the first few segments that continue the path up to `end_row`. Returns
+  // those segments, which have no leads or parents yet.
   std::vector<NewSegment> store(const SectionPath& path, uint32_t end_row);
-  // Stores again those blocks of a segment that are bad. It has the rows from `row` on.
+  // Stores again those blocks of a segment that are bad. The segment has the section's rows from
+  // `row` on.
   void heal(const OpenSegment& segment, uint32_t row);
 
-  // Whether all that the segment is coded against has good checksums.
+  // Returns whether all that the segment is coded against has good checksums.
   bool stands_on_good_blocks(const OpenSegment& segment);
-  // A segment with no base that continues the path from that row.
+  // Returns a segment with no base that continues the path with `rows` rows from `row` on.
   Segment plan_alone(const SectionPath& path, uint32_t row, uint32_t rows);
 
  private:

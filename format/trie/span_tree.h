@@ -18,7 +18,7 @@ class SpanTree {
  public:
   using Node = Forest::Node;
 
-  // A segment, as sections of one shape use it.
+  // An entry is a segment, as sections of one shape use it.
   struct Entry {
     std::shared_ptr<const Segment> segment;  // This is null if its record is damaged.
     std::string damage;                      // This says why it, or else its parent, is missing.

@@ -10,7 +10,8 @@
 
 namespace kvtrie {
 
-// The user's wishes for the cache. What is unset follows the stored session, or else llama.cpp.
+// These are the user's wishes for the cache. What is unset follows the stored session, or else
+// llama.cpp.
 struct CacheOptions {
   std::optional<ElementType> key_type;
   std::optional<ElementType> value_type;
@@ -21,14 +22,15 @@ struct CacheOptions {
   LongRope long_rope;
   RopeFactors rope_factors = RopeFactors::kUnknown;
 
-  // Whether the session has the types and rotation that were asked for.
+  // Returns whether the session has the types and rotation that were asked for.
   bool admits(const StoredState& stored) const;
 };
 
 // Returns the size of the context that llama.cpp opens when it is asked for `cells`.
 uint32_t padded_context(uint32_t cells);
 
-// The tokens that an engine holds, and the ways in which they get there and back out.
+// A conversation tracks the tokens that an engine holds. It restores them, appends to them and
+// saves them.
 class Conversation {
  public:
   Conversation(Engine& engine, const EngineOptions& options, CacheOptions cache)
@@ -38,24 +40,26 @@ class Conversation {
   // and
   // its RoPE factors too where they allow that much room.
   void start(uint32_t room, const StoredState* stored);
-  // After `start`: until the next, the surprisals of appended tokens are recorded where those of
-  // all before them are known. That takes the logits of every token.
+  // From now until the next `start`, records the surprisals of appended tokens, where those of all
+  // before them are known. That takes the logits of every token. Call it after `start`.
   void record_surprisals() { record_.emplace(); }
-  // After `start`: whether the session's keys have the RoPE factors of this context, as far as is
-  // known.
+  // Returns whether the session's keys have the RoPE factors of this context, as far as is known.
+  // Call it after `start`.
   bool has_factors_of(const StoredState& stored) const;
-  // This comes after those. `count` is what StoredState::restorable allows, and not 0.
+  // Loads the session's first `count` tokens into the engine, after the calls above. `count` must
+  // be what StoredState::restorable allows, and not 0.
   void restore(SessionReader& reader, const StoredState& stored, uint32_t count);
 
-  // `on_batch` hears how many tokens each batch had.
+  // Runs the tokens through the model. `on_batch` is told how many each batch had.
   void append(std::span<const Token> tokens, const std::function<void(size_t)>& on_batch);
 
-  // Both append the tokens. See Engine.
+  // These append the tokens too, and return what Engine::predict and Engine::probe do.
   std::vector<float> predict(std::span<const Token> tokens);
   std::vector<PlaneGradient> probe(std::span<const Token> tokens, float temperature,
                                    const LinearAlgebra& algebra);
 
-  // llama.cpp would cut a larger batch into these anyway, and between them the work can be stopped.
+  // Returns the size of a batch. llama.cpp would cut a larger one into these anyway, and between
+  // them the work can be stopped.
   size_t batch_tokens() const {
     return std::min(options_.micro_batch_tokens, options_.batch_tokens);
   }
@@ -67,7 +71,8 @@ class Conversation {
   RopeFactors rope_factors() const { return rope_factors_; }
   Surprisals surprisals() const { return record_ ? record_->surprisals() : Surprisals(); }
 
-  // The slot file that llama-server would save now. Valid until the next call that starts or saves.
+  // Returns the slot file that llama-server would save now. It is valid until the next call that
+  // starts or saves.
   ByteView save();
 
  private:

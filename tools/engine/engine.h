@@ -27,7 +27,7 @@ struct EngineOptions {
   bool probed = false;  // `probe` will be called
 };
 
-// What decides the layout of a context's state.
+// These options decide the layout of a context's state.
 struct ContextOptions {
   uint32_t tokens = 0;
   int32_t key_type = 1;  // ggml's ids
@@ -38,7 +38,7 @@ struct ContextOptions {
   bool operator==(const ContextOptions&) const = default;
 };
 
-// llama.cpp's defaults.
+// The defaults here are llama.cpp's.
 struct SamplingOptions {
   float temperature = 0.8F;
   int top_k = 40;
@@ -50,8 +50,8 @@ struct SamplingOptions {
   bool ignore_end = false;
 };
 
-// A model in llama.cpp, with one sequence. It lives in a module that is loaded on first use, since
-// libllama and its backends take longer to load than most commands take to run.
+// An engine is a model in llama.cpp, with one sequence. It lives in a module that is loaded on
+// first use, since libllama and its backends take longer to load than most commands take to run.
 class Engine {
  public:
   virtual ~Engine() = default;
@@ -60,7 +60,7 @@ class Engine {
   virtual uint32_t vocabulary() const = 0;
   virtual uint32_t trained_tokens() const = 0;
   virtual bool extends_positions() const = 0;
-  // 0 unless the model has a sliding window.
+  // Returns the size of the model's sliding window, or 0 if it has none.
   virtual uint32_t window() const = 0;
 
   // `at_start` adds the tokens that begin a text.
@@ -70,18 +70,19 @@ class Engine {
   virtual bool ends_reply(Token token) const = 0;
   virtual std::string format_chat(std::span<const ChatMessage> messages, bool open_reply) const = 0;
 
-  // The rest need an open context.
+  // The functions after this one need an open context.
   virtual void open_context(const ContextOptions& options) = 0;
   virtual void clear() = 0;
-  // At most a batch.
+  // Runs the tokens, which are at most a batch, and adds them to the cache.
   virtual void decode(std::span<const Token> tokens) = 0;
-  // As `decode`, and gives the logits after each token. Valid until the next call.
+  // Works as `decode` does, and returns the logits after each token, which are valid until the next
+  // call.
   virtual std::span<const float> predict(std::span<const Token> tokens) = 0;
   // Runs the last token again, for the logits after it, and leaves a state that is of no more use.
-  // Empty if the state cannot be rewound.
+  // Returns nothing if the state cannot be rewound.
   virtual std::span<const float> predict_again(Token last, uint32_t position) = 0;
-  // As `decode`, for at most a micro-batch after so many tokens. It gives what planes it can reach,
-  // for labels that are drawn at that temperature.
+  // Works as `decode` does, for at most a micro-batch that follows `context` tokens. Returns the
+  // gradients of the planes that it can reach, for labels that are drawn at `temperature`.
   virtual std::vector<PlaneGradient> probe(std::span<const Token> tokens, size_t context,
                                            float temperature, const LinearAlgebra& algebra) = 0;
   // Lets its threads sleep at once, where they would spin for a while and hold up other work.
@@ -93,10 +94,10 @@ class Engine {
   virtual Token sample() = 0;
 };
 
-// The module's one exported function, "kvtrie_make_engine".
+// This is the type of the module's one exported function, "kvtrie_make_engine".
 using MakeEngine = Engine*(const EngineOptions&);
 
-// Throws if this build has no engine.
+// Loads the module and the model. Throws if this build has no engine.
 std::unique_ptr<Engine> load_engine(const EngineOptions& options);
 
 }  // namespace kvtrie

@@ -12,7 +12,7 @@ namespace {
 
 // Tokens less likely than this, in nats, add nothing that a float would hold.
 constexpr float kLeastLogProbability = -30;
-// What a prediction that is not finite counts as.
+// A prediction that is not finite counts as this divergence.
 constexpr double kHugeDivergence = 100;
 
 }  // namespace

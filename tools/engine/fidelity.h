@@ -5,14 +5,14 @@
 
 namespace kvtrie {
 
-// A cache is judged by what the model makes of so many tokens after it.
+// A cache is judged by what the model makes of this many tokens after it.
 constexpr uint32_t kFidelityTokens = 256;
 
-// What the model predicts after each token of a continuation.
+// This holds what the model predicts after each token of a continuation.
 class Predictions {
  public:
   Predictions(std::vector<float> logits, std::span<const Token> tokens);
-  // Appends the tokens.
+  // Appends the tokens to the conversation, and keeps what it predicts.
   Predictions(Conversation& conversation, std::span<const Token> tokens)
       : Predictions(conversation.predict(tokens), tokens) {}
 
@@ -21,7 +21,7 @@ class Predictions {
     return std::span(values_).subspan(index * vocabulary_, vocabulary_);
   }
   Token top(size_t index) const { return tops_[index]; }
-  // Of all the tokens but the first, which nothing here predicts.
+  // Returns the perplexity of all the tokens but the first, which nothing here predicts.
   double perplexity() const { return perplexity_; }
 
  private:
@@ -41,7 +41,7 @@ struct Fidelity {
   double percentile_kl(double share) const;
 };
 
-// Both are of the same tokens.
+// Returns how far `other` is from `reference`. Both must be of the same tokens.
 Fidelity compare(const Predictions& reference, const Predictions& other);
 
 // Brings the conversation to the first `count` tokens of a session, with room for a continuation.

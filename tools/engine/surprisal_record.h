@@ -4,18 +4,18 @@
 
 namespace kvtrie {
 
-// The surprisals of a sequence's tokens, from the logits that an engine gives on the way.
+// Records the surprisals of a sequence's tokens, from the logits that an engine gives on the way.
 class SurprisalRecord {
  public:
-  // Those of the first tokens. Unless there are none, `foresee` must follow.
+  // `known` has the surprisals of the first tokens. Unless it is empty, `foresee` must follow.
   explicit SurprisalRecord(Surprisals known = {}) : surprisals_(std::move(known)) {}
 
-  // The logits after the last token so far.
+  // Takes the logits after the last token so far, which predict the next.
   void foresee(std::span<const float> logits);
-  // The next tokens, and a row of logits after each.
+  // Records the next tokens, given a row of logits after each.
   void add(std::span<const Token> tokens, std::span<const float> logits);
 
-  // Whether it can go on after so many tokens.
+  // Returns whether the record ends after just `tokens` tokens, and can go on from there.
   bool reaches(size_t tokens) const {
     return surprisals_.size() == tokens && (tokens == 0 || !weights_.empty());
   }

@@ -23,7 +23,7 @@ class CacheFormat {
  public:
   virtual ~CacheFormat() = default;
 
-  // Whether this format's imports have that name as SessionInfo::format.
+  // Returns whether this format's imports have that name as SessionInfo::format.
   virtual bool has_name(std::string_view name) const = 0;
   // Lays the file out, or returns nothing if it is not of this format. A file that only looks like
   // one is returned as opaque, with a warning.

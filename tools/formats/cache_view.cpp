@@ -34,7 +34,7 @@ struct SplitSink final : Sink {
   fail(ErrorKind::kUnsupported, "'{}' cannot be read as tensors: {}", session.info.name, why);
 }
 
-// By layer.
+// Returns the bits of a packed code, by layer.
 std::map<uint32_t, uint32_t> code_bits_of(SessionReader& reader, const Session& session) {
   std::map<uint32_t, uint32_t> bits;
   const auto is_packed = [](const Section& section) {

@@ -6,7 +6,7 @@ namespace kvtrie {
 
 class Hdf5Session;
 
-// K or V of one layer as heads x positions x channels.
+// This describes K or V of one layer as heads x positions x channels.
 struct ViewTensor {
   ElementType type = ElementType::kF32;  // quantised rows are given as f32
   uint32_t heads = 0;
@@ -25,8 +25,8 @@ struct ViewLayer {
   std::array<ViewTensor, 2> tensors;  // K and V
 };
 
-// A parsed session as plain tensors, whichever program saved it. Its layers have the model's
-// numbers, but llama.cpp's files have none, so theirs are counted in the order of the file.
+// Presents a parsed session as plain tensors, whichever program saved it. Its layers have the
+// model's numbers, but llama.cpp's files have none, so theirs are counted in the order of the file.
 class CacheView {
  public:
   // `told` supplies heads and rotation where the session has none. Decodes no rows. Throws if the
@@ -34,27 +34,28 @@ class CacheView {
   CacheView(SessionReader& reader, Session session, const ModelIdentity& told = {});
 
   const Session& session() const { return session_; }
-  // What had to be assumed, for the user; empty if nothing.
+  // Returns what had to be assumed, in words for the user, or an empty string.
   const std::string& doubt() const { return doubt_; }
-  // The arrays of the layout that are recurrent states.
+  // Returns the indices of the arrays of the layout that are recurrent states.
   const std::vector<size_t>& states() const { return states_; }
   // Writes the bytes of one of those arrays to `sink`, at `offset`.
   void read_state(size_t array, uint64_t offset, Sink& sink) const;
 
-  // All layers, with those of their positions that are in this range.
+  // Returns all layers, each with those of its positions that lie from `first` up to `end`.
   std::vector<ViewLayer> layers(uint32_t first = 0, uint32_t end = UINT32_MAX) const;
-  // Some of those, with their offsets set. It decodes only the blocks that they need.
+  // Writes some of those layers to `sink`, at the offsets that the caller has set. It decodes only
+  // the blocks that they need.
   void read(std::span<const ViewLayer> layers, Sink& sink) const;
 
  private:
-  // How K or V lies in a section.
+  // A part says how K or V lies in a section.
   struct Part {
     size_t plane = 0;
     uint32_t code_bits =
         0;  // if it is packed as mlx does, with scales and biases in the next planes
     uint32_t hadamard = 0;
   };
-  // Consecutive positions of a layer.
+  // A stretch is consecutive positions of a layer.
   struct Stretch {
     uint32_t layer = 0;
     size_t section = 0;

@@ -9,7 +9,7 @@ namespace kvtrie {
 
 constexpr const char* kOpaqueFormat = "opaque";
 
-// What a cache format makes of a file.
+// An import is what a cache format makes of a file.
 struct Import {
   CacheLayout layout;
   // If the file's rows are compressed, `layout` has none, and this describes them once decoded.

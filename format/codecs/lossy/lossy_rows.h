@@ -4,7 +4,7 @@
 
 namespace kvtrie {
 
-// What the trie needs to know of each row of a section that is being stored lossily.
+// This holds what the trie needs to know of each row of a section that is being stored lossily.
 class LossyRows {
  public:
   LossyRows(const SectionSource& source, const Basis& basis, Runtime& runtime);
@@ -34,8 +34,8 @@ class LossyRows {
   std::vector<bool> exact_;
 };
 
-// Whether the section's row `row`, which follows `place`, is what a lossy segment that hangs there
-// decodes to, and not what that segment was made from. No block is read.
+// Returns whether the section's row `row`, which follows `place`, is what a lossy segment that
+// hangs there decodes to, and not what that segment was made from. No block is read.
 bool goes_on_with_decoded_rows(Archive& archive, Runtime& runtime, const SectionSource& source,
                                TriePlace place, uint32_t row);
 

@@ -7,7 +7,7 @@
 namespace kvtrie {
 namespace {
 
-// Rows of the section for which rows of a lossy segment can stand.
+// A match is rows of the section for which rows of a lossy segment can stand.
 struct Match {
   Piece piece;
   uint32_t decoded_end = 0;  // the row after the last that it gives back as it is

@@ -13,10 +13,11 @@ class LossyWriter {
               const LossyChoice& choice)
       : archive_(archive), runtime_(runtime), rows_(rows), choice_(choice) {}
 
-  // Segments for those rows, with no parents yet.
+  // Stores the blocks of the rows from `first_row` up to `end_row`, and returns their segments,
+  // which have no parents yet.
   std::vector<Segment> store(uint32_t first_row, uint32_t end_row);
 
-  // So many of a session's last rows are refined.
+  // Returns how many of a session's last rows are refined.
   uint32_t refined_rows();
   // Stores refinements for the recent rows of these pieces from `first_row` on, and returns their
   // pieces, in order.

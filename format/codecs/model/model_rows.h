@@ -7,11 +7,12 @@ namespace kvtrie {
 // Only the section after the token list can be modelled.
 constexpr size_t kModelledSection = 1;
 
-// Whether the model can predict the layout's rows from these tokens.
+// Returns whether the model can predict the layout's rows from these tokens.
 bool can_be_modelled(const ModelShape& model, const CacheLayout& layout,
                      std::span<const Token> tokens);
 
-// The first returns how many layers a level runs, and the second a level that runs `layers`.
+// The first returns how many layers a coding level runs, and the second a coding level that runs
+// `layers`.
 uint32_t layers_at_level(size_t all_layers, int level);
 int level_for_layers(size_t all_layers, uint32_t layers);
 

@@ -8,7 +8,7 @@
 namespace kvtrie {
 namespace {
 
-// "30 x 192 f16", with each run of equal records listed.
+// Returns a text such as "30 x 192 f16" for each run of equal records.
 std::string describe(const std::vector<TensorRecord>& records) {
   std::vector<std::string> runs;
   for (size_t first = 0, end = 0; first < records.size(); first = end) {

@@ -14,7 +14,7 @@ struct PageContent {
   size_t most_lines = 0;  // of the trie
 };
 
-// One page with no script, that loads nothing. All text is escaped here.
+// Returns one page that has no script and loads nothing. All text is escaped here.
 std::string html_page(const PageContent& content);
 
 }  // namespace kvtrie

@@ -5,7 +5,7 @@
 
 namespace kvtrie {
 
-// What `pack` and `capture` say of the sessions that they stored.
+// These print what `pack` and `capture` say of the sessions that they stored.
 void report_session(Context& context, const PackResult& result);
 // With --json, the keys of `extra` are printed too.
 void report_totals(Context& context, std::span<const IngestedSession> results, uint64_t bytes_added,

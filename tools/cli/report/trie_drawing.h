@@ -7,21 +7,23 @@
 
 namespace kvtrie {
 
-// An edge of the trie as people think of it: a run of tokens between two branchings or saves.
+// This is an edge of the trie as people think of it: a run of tokens between two branchings or
+// saves.
 struct TrieEdge {
   size_t parent = 0;  // the root, which has no tokens, is edge 0
   uint64_t tokens = 0;
   uint64_t size_bytes = 0;
   std::vector<std::string> sessions;  // that end here
   std::vector<size_t> children;
-  Content content = Content::kRows;   // the kind of its rows, unless all are exact
-  std::optional<double> prefix_bits;  // the paper's d, from the root to its end
+  Content content = Content::kRows;  // the kind of its rows, unless all are exact
+  // the surprisal of the tokens from the root to its end (the paper's d)
+  std::optional<double> prefix_bits;
 };
 
-// Parents come before their children.
+// Returns the edges of the archive's trie. Parents come before their children.
 std::vector<TrieEdge> trie_edges(Archive& archive, const Footprint& footprint);
 
-// At most `most_lines` lines, and one more that says what was left out.
+// Returns a drawing of at most `most_lines` lines, and one more that says what was left out.
 std::string draw_trie(const std::vector<TrieEdge>& edges, size_t most_lines);
 
 }  // namespace kvtrie

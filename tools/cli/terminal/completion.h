@@ -12,7 +12,7 @@ struct CompletedCommand {
   std::vector<Options::Flag> flags;
 };
 
-// A script for bash, zsh or fish. Throws for another shell.
+// Returns a completion script for bash, zsh or fish. Throws for another shell.
 std::string completion_script(std::string_view shell, std::span<const CompletedCommand> commands);
 
 }  // namespace kvtrie

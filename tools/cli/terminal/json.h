@@ -8,9 +8,9 @@ namespace kvtrie {
 
 using Json = nlohmann::ordered_json;
 
-// With no more digits than a float has.
+// Returns the number with no more digits than a float has.
 Json json_of(float number);
-// A session as every command reports it. Keys are only ever added.
+// Returns a session as every command reports it. Keys are only ever added.
 Json json_of(const SessionInfo& info);
 
 }  // namespace kvtrie

@@ -8,7 +8,7 @@
 
 namespace kvtrie {
 
-// A command's flags and operands, bound to its variables. This is the only code that includes
+// Binds a command's flags to its variables. This is the only code that includes
 // Boost.ProgramOptions. A name is "long" or "long,s"; llama.cpp's "-ctk" is "long,ctk".
 class Options {
  public:
@@ -26,15 +26,15 @@ class Options {
 
   void flag(std::string_view name, bool& target, const char* help);
   void value(std::string_view name, const char* placeholder, const Setter& set, const char* help);
-  // May be given many times.
+  // Adds a flag that may be given many times.
   void values(std::string_view name, const char* placeholder, const Setter& add, const char* help);
   void text(std::string_view name, const char* placeholder, std::optional<std::string>& target,
             const char* help);
-  // `set` gets the index of the word chosen.
+  // Adds a flag whose value is one of `words`. `set` gets the index of the word chosen.
   void choice(std::string_view name, std::vector<std::string> words,
               const std::function<void(size_t)>& set, const char* help);
 
-  // `Target` is a number, or an optional one.
+  // Adds a flag whose value lies from `least` to `most`. `Target` is a number, or an optional one.
   template <class Number, class Target>
   void number(std::string_view name, Target& target, Number least, Number most, const char* help) {
     constexpr bool kWhole = std::is_integral_v<Number>;

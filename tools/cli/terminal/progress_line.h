@@ -9,17 +9,17 @@
 
 namespace kvtrie {
 
-// One line on the terminal, with the rate and the time left. It appears only once work has taken
-// a moment. Thread-safe.
+// Draws one line on the terminal, with the rate and the time left. It appears only once work has
+// taken a moment. The class is thread-safe.
 class ProgressLine {
  public:
   explicit ProgressLine(const Environment& environment) : environment_(environment) {}
 
   void set_visible(bool visible) { visible_ = visible; }
   void begin(std::string_view label, uint64_t total, WorkUnit unit);
-  // Throws if the user has interrupted the command.
+  // Counts `amount` as done. Throws if the user has interrupted the command.
   void advance(uint64_t amount);
-  // Makes room for other output.
+  // Erases the line, to make room for other output.
   void erase();
 
  private:

@@ -9,14 +9,15 @@
 
 namespace kvtrie {
 
-// Control characters, reordering marks and broken UTF-8 become escapes, so that a name or a
-// model's output cannot drive the terminal. `keep_lines` spares line feeds and tabs.
+// Returns the text with control characters, reordering marks and broken UTF-8 as escapes, so that a
+// name or a model's output cannot drive the terminal. `keep_lines` spares line feeds and tabs.
 std::string printable(std::string_view text, bool keep_lines = false);
 
-// "20G", "1.5GiB", "500 MB" or a number of bytes. A bare K, M, G or T is a power of 1024.
+// Parses "20G", "1.5GiB", "500 MB" or a number of bytes. A bare K, M, G or T is a power of 1024.
 uint64_t parse_size(const std::string& text, std::string_view flag);
 
-// Aligned columns; those in `right` are aligned to the right. Cells are printed as they are.
+// Returns the rows in aligned columns, of which those in `right` are aligned to the right. Cells
+// are printed as they are.
 std::string format_table(const std::vector<std::vector<std::string>>& rows,
                          std::initializer_list<size_t> right);
 

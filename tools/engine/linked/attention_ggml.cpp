@@ -8,7 +8,7 @@
 namespace kvtrie {
 namespace {
 
-// To within 2e-4, for x up to 0. Unlike a libm's, loops of it vectorise.
+// Returns exp(x) to within 2e-4, for x up to 0. Unlike a libm's, loops of it vectorise.
 float quick_exp(float x) {
   const float power = std::max(x * 1.442695F, -100.0F);
   const float shifted = power + 0x1.8p23F;
@@ -19,7 +19,7 @@ float quick_exp(float x) {
                                              (std::bit_cast<uint32_t>(shifted) << 23));
 }
 
-// In sixteen lanes, so that it vectorises.
+// Joins `count` terms, in sixteen lanes so that it vectorises.
 template <class Term, class Join>
 float reduced(size_t count, float start, const Term& term, const Join& join) {
   std::array<float, 16> lanes{};
@@ -41,8 +41,8 @@ struct Scoring {
   float sink;        // a score that takes attention and gives nothing
 };
 
-// Makes the products of a query with the keys its weights, and the gradient of those weights that
-// of the products.
+// Takes a query's products with the keys in `weights`, and replaces them by its attention weights.
+// It replaces the gradient of those weights by that of the products.
 void softmax_backward(const Scoring& scoring, const float* __restrict mask, size_t cells,
                       float* __restrict weights, float* __restrict gradient, Floats& slopes) {
   slopes.assign(cells, scoring.scale);

@@ -10,7 +10,7 @@ namespace kvtrie {
 std::vector<PlaneGradient> backward(Tape& tape, const Floats& logit_gradient, size_t context,
                                     const LinearAlgebra& algebra);
 
-// Gives the gradients of Q, K and V.
+// Adds the gradients of an attention node's Q, K and V to the tape.
 void attention_backward(Tape& tape, const ggml_tensor& node, const Floats& gradient,
                         const LinearAlgebra& algebra);
 

@@ -41,7 +41,8 @@ Point point_on(Curve curve, float x) {
   return {0, 0};
 }
 
-// By its name, as those outlast the numbers.
+// Returns the node's activation function. It goes by the name, since ggml's names outlast its
+// numbers.
 Curve curve_of(const ggml_tensor& node) {
   const std::string_view name = ggml_op_desc(&node);
   if (name == "SILU" || name == "SWIGLU") return Curve::kSilu;
@@ -167,7 +168,8 @@ class Backward {
     }
   }
 
-  // Each pair's turn is read from what went in and came out, so every scaling of RoPE is covered.
+  // Each pair's rotation is read from what went in and came out, so every scaling of RoPE is
+  // covered.
   void turn_back(const ggml_tensor& node) {
     const Floats in = tape_.values(*node.src[0]);
     const Floats out = tape_.values(node);
@@ -194,7 +196,8 @@ class Backward {
       gradient_[i] *= node.op == GGML_OP_SQR ? 2 * inputs[i] : point_on(curve, inputs[i]).slope;
   }
 
-  // With one source, each row has both halves.
+  // Differentiates a gated activation. If the node has one source, each row holds both the gates
+  // and the values.
   void gate(const ggml_tensor& node) {
     const size_t width = extent(node, 0);
     const bool split = node.src[1] != nullptr;

@@ -1,4 +1,4 @@
-// The only code that includes llama.h.
+// This file is the only code that includes llama.h.
 
 #include <llama.h>
 
@@ -116,7 +116,7 @@ void apply_rope(const RopeOptions& rope, llama_context_params& params) {
   params.yarn_beta_slow = rope.yarn_beta_slow.value_or(params.yarn_beta_slow);
 }
 
-// Makes logits the gradient of the log-likelihood of a token that is drawn by them.
+// Replaces the logits by the gradient of the log-likelihood of a token that is drawn from them.
 void draw_gradient(std::span<float> logits, float temperature, std::mt19937& random) {
   const float top = std::ranges::max(logits);
   for (float& value : logits) value = std::exp(std::max((value - top) / temperature, -40.0F));
@@ -308,7 +308,7 @@ class LlamaEngine final : public Engine {
   Token sample() override { return llama_sampler_sample(sampler_.get(), context_.get(), -1); }
 
  private:
-  // With no list of the tokens whose logits are wanted, the last one's are.
+  // Runs a batch. If `wanted` is null, only the last token gets logits.
   void run(std::span<const Token> tokens, int8_t* wanted) {
     std::vector<Token> copy(tokens.begin(), tokens.end());
     llama_batch batch = llama_batch_get_one(copy.data(), static_cast<int32_t>(copy.size()));

@@ -30,7 +30,8 @@ void for_each_run(const ggml_tensor& tensor, const Visit& visit) {
   }
 }
 
-// The index among its root's elements of what lies so many bytes into a tensor.
+// Returns the index, among the elements of the tensor that it is a view of, of what lies `offset`
+// bytes into a tensor.
 size_t root_index(const ggml_tensor& tensor, size_t offset) {
   return (tensor.view_offs + offset) / ggml_type_size(tensor.type) *
          static_cast<size_t>(ggml_blck_size(tensor.type));

@@ -14,14 +14,14 @@ constexpr size_t kMostProbes = 16;
 constexpr size_t kMostTrials = 8;
 constexpr size_t kQuoteTokens = 12;
 constexpr size_t kQuoteCandidates = 8;
-// The tokens by which a quote is recognised.
+// A quote is recognised by this many tokens.
 constexpr size_t kCueTokens = 3;
 // A confident copy has almost no curvature at temperature 1, and yet a coarse row can upset it.
 constexpr float kQuoteTemperature = 2;
-// New text comes out about so much worse than the text that the bases were fitted on.
+// New text diverges by about this factor more than the text that the bases were fitted on.
 constexpr double kNewTextFactor = 1.2;
 
-// At most so many of the passages that have at least so many tokens, evenly spread.
+// Chooses at most `most` of the passages that have at least `least_tokens`, evenly spread.
 std::vector<bool> spread_over(std::span<const std::vector<Token>> passages, size_t least_tokens,
                               size_t most) {
   std::vector<size_t> long_enough;
@@ -34,7 +34,7 @@ std::vector<bool> spread_over(std::span<const std::vector<Token>> passages, size
   return chosen;
 }
 
-// Of a few, the one with the most numbers, which no model could guess.
+// Draws a few quotes, and returns the one with the most numbers, which no model could guess.
 std::span<const Token> draw_quote(const TrainedModel& model, std::span<const Token> text,
                                   std::mt19937& random) {
   std::array<std::span<const Token>, kQuoteCandidates> quotes;
@@ -46,7 +46,7 @@ std::span<const Token> draw_quote(const TrainedModel& model, std::span<const Tok
   });
 }
 
-// Under this calibration, a divergence of 2^(level / 8) asks for that level.
+// Under this calibration, a divergence of 2^(level / 8) asks for that step level.
 float stand_in_kl(int level) { return std::exp2(static_cast<float>(level) / 8); }
 
 }  // namespace
@@ -122,7 +122,7 @@ void LossyTraining::study(size_t passage, const Source& file) {
   gradients_.clear();
 }
 
-// The levels fall, so that no session finds finer rows of its own to share.
+// The step levels fall, so that no session finds finer rows of its own to share.
 std::vector<Calibration> LossyTraining::measure(const ProfileFile& profile,
                                                 std::span<const int> levels, size_t trials) {
   const std::unique_ptr<ArchiveWriter> lossy = ArchiveWriter::draft(output_);

@@ -1,5 +1,18 @@
 #pragma once
 
+// training/ makes a profile from text, by running a model over it and handing the caches to the
+// trainers in format/train. training_text.h cuts the text into **passages**, each of which is
+// prefilled from an empty context. trained_model.h is all that this needs of a model.
+//
+// The exact codec's predictors need only the passages' rows. The lossy codec's bases also need:
+//
+//   probes  gradients of the model's output with respect to the cache, which show what matters;
+//   trials  the start of a passage, stored lossily, and the tokens that follow it.
+//
+// **Calibration** restores the trials at several step levels, and measures the KL divergence of the
+// model's predictions from those after the exact cache. The profile keeps these points, by which a
+// writer later turns the divergence that a user allows into a step level.
+
 #include "format/container/archive_writer.h"
 #include "format/train/lossy_trainer.h"
 #include "tools/engine/training/trained_model.h"
@@ -8,7 +21,7 @@ namespace kvtrie {
 
 using Passages = std::span<const std::vector<Token>>;
 
-// The part of training that is for the lossy codec: it probes the model as the passages are
+// This is the part of training that is for the lossy codec: it probes the model as the passages are
 // prefilled, fits the bases, and calibrates their steps against the model's predictions.
 class LossyTraining {
  public:
@@ -24,11 +37,12 @@ class LossyTraining {
   void prefill(size_t passage);
   void study(size_t passage, const Source& file);
 
-  // False if the model's attention could not be probed.
+  // Adds the bases and their calibration to `profile`. Returns false if the model's attention could
+  // not be probed.
   bool finish(ProfileFile& profile);
 
  private:
-  // The state of a passage's start, and the tokens that come next.
+  // A trial is the state of a passage's start, and the tokens that come next.
   struct Trial {
     Session start;
     std::span<const Token> earlier;

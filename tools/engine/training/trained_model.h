@@ -6,12 +6,13 @@
 
 namespace kvtrie {
 
-// A model with a cache, as training on text needs it. Its sliding layers keep all their rows.
+// This is a model with a cache, as training on text needs it. Its sliding layers keep all their
+// rows.
 class TrainedModel {
  public:
   virtual ~TrainedModel() = default;
 
-  // Both begin afresh, with room for so many tokens more.
+  // These two begin afresh, with room for `room` more tokens.
   virtual void start(size_t room) = 0;
   virtual void restore(Archive& archive, Runtime& runtime, const Session& session, size_t room) = 0;
 
@@ -21,7 +22,7 @@ class TrainedModel {
   virtual std::vector<float> predict(std::span<const Token> tokens) = 0;
   virtual std::vector<PlaneGradient> probe(std::span<const Token> tokens, float temperature) = 0;
 
-  // The cache as a file that an importer knows. Valid until the next call.
+  // Returns the cache as a file that an importer knows. It is valid until the next call.
   virtual ByteView save() = 0;
 
   virtual size_t batch_tokens() const = 0;

@@ -54,8 +54,8 @@ uint64_t fewest_layers(const GgufModel& model, uint64_t blocks) {
 
 }  // namespace
 
-// transformers and mlx-lm keep the latent as K and its turned part as V, while llama.cpp keeps both
-// in K. The earlier releases of all three keep the expanded heads.
+// transformers and mlx-lm keep the latent as K and the part that has RoPE as V, while llama.cpp
+// keeps both in K. The earlier releases of all three keep the expanded heads.
 void CacheBounds::allow_latent(uint64_t rank, uint64_t rope_size, uint64_t heads,
                                uint64_t head_size) {
   if (rank != 0) latent_widths.insert({rank, rank + rope_size, heads * head_size});

@@ -24,7 +24,7 @@ struct CacheBounds {
   std::set<uint64_t> latent_widths;
 
   // Allows each way in which an engine keeps the K of multi-head latent attention (MLA).
-  // `head_size` is that of an expanded head, with its `rope_size` turned channels.
+  // `head_size` is that of an expanded head, with its `rope_size` channels that have RoPE.
   void allow_latent(uint64_t rank, uint64_t rope_size, uint64_t heads, uint64_t head_size);
 
   bool allows_layers(uint64_t layers) const {

@@ -11,7 +11,7 @@ struct Fingerprinted {
   GgufModel model;
   Digest fingerprint;
 
-  // With no settings.
+  // Returns the model's identity, with no settings.
   ModelIdentity identity(const std::filesystem::path& path) const;
 };
 

@@ -13,7 +13,7 @@ namespace {
 constexpr uint32_t kGgufMagic = 0x46554747;
 constexpr uint32_t kString = 8;
 constexpr uint32_t kList = 9;
-// By GGUF value type.
+// These are the sizes of GGUF's value types, by id. Strings and arrays have 0.
 constexpr std::array<uint32_t, 13> kScalarBytes{1, 1, 2, 2, 4, 4, 4, 1, 0, 0, 8, 8, 8};
 constexpr uint64_t kMostEntries = 1 << 16;
 constexpr uint64_t kLongestText = 1 << 16;

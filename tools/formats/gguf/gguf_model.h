@@ -1,5 +1,19 @@
 #pragma once
 
+// gguf/ reads models without linking llama.cpp: to tell which model made a cache, to refuse one
+// that cannot have, and to supply the weights of the portable forward pass.
+//
+//   gguf_model.h    reads the settings and the list of tensors from a GGUF file's header;
+//   model_folder.h  puts a Hugging Face or mlx folder's config.json into the same form;
+//   fingerprint.h   hashes a model's settings and weights into its **fingerprint**;
+//   cache_bounds.h  derives the shapes that the model's cache can have;
+//   model_fit.h     compares a cache with those, and words any **misfit**;
+//   gguf_weights.h  reads the weights for codec/model, in the types of weight_types.h.
+//
+// Sessions store the fingerprint, so spec/interchange.md fixes how it is computed. A new name,
+// licence, tokenizer or chat template in a GGUF file does not change it. A shape can rule a model
+// out, but never proves that it made the cache.
+
 #include <map>
 #include <string>
 #include <vector>
@@ -17,7 +31,7 @@ struct GgufTensor {
   uint64_t offset = 0;
 };
 
-// What kvtrie needs from a GGUF file's header. It links no llama.cpp.
+// This is what kvtrie needs from a GGUF file's header. It links no llama.cpp.
 struct GgufModel {
   std::string architecture;
   bool is_folder = false;  // of Hugging Face files, which no engine here runs
@@ -27,10 +41,12 @@ struct GgufModel {
   // Each is a way in which the model may divide its RoPE's angles, by pair.
   std::vector<std::vector<float>> rope_factors;
   uint32_t files = 1;  // into which the model is split
-  // Integers, floats' bits and short lists of them, by key without the architecture's prefix.
+  // These are the settings' integers, floats' bits and short lists of them, by key without the
+  // architecture's prefix.
   std::map<std::string, std::vector<uint64_t>, std::less<>> numbers;
   std::map<std::string, GgufTensor, std::less<>> tensors;  // those in this file
-  // Of the settings that affect the cache, and of the tensors' names, shapes and types.
+  // This is the digest of the settings that affect the cache, and of the tensors' names, shapes and
+  // types.
   Digest header_digest;
   uint64_t data_offset = 0;
   // A folder's settings do not all have GGUF keys, so its bounds are found as it is read.
@@ -42,7 +58,7 @@ struct GgufModel {
   float real(std::string_view key, float otherwise) const;
 };
 
-// Throws if the file is no GGUF.
+// Reads the file's header. Throws if the file is no GGUF.
 GgufModel read_gguf(const Source& file);
 
 // Returns the paths of a model's files, given the first.

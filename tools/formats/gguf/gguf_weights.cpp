@@ -25,12 +25,12 @@ constexpr std::array<Architecture, 4> kArchitectures{{{"llama", false, false, 0}
                                                       {"qwen2", true, false, 0},
                                                       {"qwen3", true, true, 0},
                                                       {"smollm3", false, false, 4}}};
-// In the order of Part.
+// These are GGUF's names for the tensors, in the order of Part.
 constexpr std::array<std::string_view, kParts> kPartNames{
     "token_embd",  "output_norm", "output",      "attn_norm", "attn_q",   "attn_k", "attn_v",
     "attn_q_norm", "attn_k_norm", "attn_output", "ffn_norm",  "ffn_gate", "ffn_up", "ffn_down"};
 constexpr uint64_t kLargestSize = 1 << 20;
-// With these, no angle overflows its phase.
+// These bounds keep every RoPE angle from overflowing its phase.
 constexpr float kMostRopeScale = 16;
 
 class GgufWeights final : public ModelWeights {

@@ -10,15 +10,15 @@
 
 namespace kvtrie {
 
-// llama.cpp's flags that override a model's RoPE. One that is not above 0 is not given.
+// These are llama.cpp's flags that override a model's RoPE. One that is not above 0 is not given.
 struct RopeOverrides {
   std::optional<std::string> scaling;
   float freq_base = 0;
   float freq_scale = 0;
 };
 
-// A GGUF model for the portable pass (spec/model.md). It reads only the header, and throws, saying
-// why, unless the pass can run the model.
+// Opens a GGUF model for the portable pass (spec/model.md). It reads only the header, and throws,
+// saying why, unless the pass can run the model.
 std::unique_ptr<const ModelWeights> open_gguf_weights(const std::filesystem::path& path,
                                                       const RopeOverrides& rope = {},
                                                       FileSystem& system = local_file_system());

@@ -20,8 +20,8 @@ constexpr std::array<int8_t, 16> kUnevenLevels{-127, -104, -83, -65, -49, -35, -
 
 float half_at(const uint8_t* bytes) { return widen(Half::kF16, load<uint16_t>(bytes)); }
 
-// Field i of those of so many bits, where each run of `run` bytes holds its first fields in its
-// lowest bits, its next ones above them, and so on.
+// Returns field `i` of some fields of `kBits` bits. Each run of `kRun` bytes holds its first fields
+// in its lowest bits, its next ones above them, and so on.
 template <uint32_t kBits, uint32_t kRun>
 int field(const uint8_t* bytes, uint32_t i) {
   constexpr uint32_t kInByte = 8 / kBits;

@@ -8,7 +8,7 @@
 
 namespace kvtrie {
 
-// One of the ways in which a GGUF file stores weights (spec/model.md).
+// This is one of the ways in which a GGUF file stores weights (spec/model.md).
 struct WeightType {
   uint32_t id;  // ggml's
   uint32_t block_values;

@@ -8,7 +8,7 @@
 namespace kvtrie {
 namespace {
 
-// Generous bounds, whose purpose is to stop a wrong variant early.
+// These bounds are generous. Their purpose is to stop a wrong variant early.
 constexpr uint32_t kMostSequences = 4096;
 constexpr uint32_t kMostLayers = kMaxSectionPlanes / 2;
 constexpr uint64_t kLargestStateBytes = uint64_t{1} << 32;

@@ -10,7 +10,7 @@
 
 namespace kvtrie {
 
-// The sections that llama.cpp writes for a context's memory (spec/interchange.md).
+// This file parses the sections that llama.cpp writes for a context's memory (spec/interchange.md).
 
 constexpr uint32_t kLlamaSequenceMagic = 0x67677371;  // "ggsq"
 constexpr uint32_t kLlamaContextMagic = 0x6767736e;   // "ggsn"
@@ -23,7 +23,7 @@ struct TensorRecord {
   bool typed = true;    // whether the record names its type
 };
 
-// Consecutive cells that hold consecutive positions of one sequence.
+// A run is consecutive cells that hold consecutive positions of one sequence.
 struct PositionRun {
   int32_t sequence = 0;
   uint32_t first_position = 0;
@@ -31,10 +31,10 @@ struct PositionRun {
   uint32_t count = 0;
 };
 
-// Of the Hadamard transforms of K and V; 0 for none.
+// These are the sizes of the Hadamard transforms of K and V, or 0 for none.
 using RotationSizes = std::array<uint32_t, 2>;
 
-// The cells and tensors of one stream, or of a recurrent section.
+// A group is the cells and tensors of one stream, or of a recurrent section.
 struct CellGroup {
   uint32_t cells = 0;
   uint64_t cells_offset = 0;
@@ -47,7 +47,7 @@ struct CellGroup {
   std::vector<TensorRecord> values;       // empty for MLA
 };
 
-// What llama.cpp rotates by, unless it is told not to.
+// Returns the sizes of the transforms that llama.cpp applies, unless it is told not to.
 RotationSizes usual_rotation(const CellGroup& group, uint32_t kv_heads);
 
 struct LlamaSection {

@@ -57,7 +57,7 @@ class StateWriter {
 
   ByteWriter& fields() { return out_; }
 
-  // The sections from `first` on, as they were after so many tokens.
+  // Adds the sections from `first` on, as they were after `tokens` tokens.
   void add_sections(uint32_t tokens, size_t first = 0) {
     const std::vector<const CellGroup*> groups = stored_.groups_for(tokens);
     size_t window_section = groups.size();
@@ -74,7 +74,7 @@ class StateWriter {
     }
   }
 
-  // Without the states of a draft model, which the server does without.
+  // Adds a checkpoint, leaving out the states of a draft model, which the server does without.
   void add_checkpoint(const Checkpoint& checkpoint) {
     const LlamaBody& part = stored_.state.trailer_bodies[checkpoint.body];
     uint32_t first_position = 0;

@@ -4,7 +4,7 @@
 
 namespace kvtrie {
 
-// The state of a few tokens from a live engine, which shows how it lays states out.
+// An engine's dialect is how it lays states out, as the state of a few tokens from it shows.
 struct EngineDialect {
   Bytes prefix;
   LlamaBody body;
@@ -12,7 +12,7 @@ struct EngineDialect {
   uint32_t window_cells = UINT32_MAX;  // the most that the engine's window section takes
 };
 
-// How a server lays out its slot files.
+// This says how a server lays out its slot files.
 struct SlotDialect {
   uint32_t version = 0;
   bool packed_tokens = false;
@@ -20,7 +20,7 @@ struct SlotDialect {
   EngineDialect engine;
 
   static SlotDialect of(const LlamaState& sample);
-  // Whether the stored file is in this dialect as it is.
+  // Returns whether the stored file is in this dialect as it is.
   bool describes(const LlamaState& state) const;
 };
 

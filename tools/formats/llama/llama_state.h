@@ -1,5 +1,21 @@
 #pragma once
 
+// llama/ understands the states that llama.cpp saves, without linking it: a server's slot file
+// (`ggsq`), a whole context (`ggsn`), and a sequence's state in an engine's memory.
+// spec/interchange.md describes them. A state's **body** is a list of sections, each for attention
+// or for a recurrent state, and a **cell** holds one position. A **trailer** may follow, with
+// checkpoints or a draft model's state. A **dialect** is the way in which one build of llama.cpp
+// lays all that out.
+//
+//   llama_body.h       parses a body by trying the variants, since the bytes do not name theirs;
+//   llama_state.h      parses a whole file, and describes it as a CacheLayout;
+//   stored_state.h     parses a stored session again, and tells which prefixes can be restored;
+//   llama_restore.h    writes such a prefix in the dialect of an engine or a server;
+//   slot_conversion.h  chooses that dialect from a sample file or from the user's wishes.
+//
+// Packing needs only the layout, and gives the file back whatever was misread. Restoring relies on
+// the parse, so it refuses, naming the cause, what it cannot convert.
+
 #include <string>
 
 #include "format/records/cache_layout.h"
@@ -8,13 +24,13 @@
 
 namespace kvtrie {
 
-// The window or recurrent sections as they were after fewer tokens.
+// A checkpoint is the window or recurrent sections as they were after fewer tokens.
 struct Checkpoint {
   uint32_t tokens = 0;
-  size_t body = 0;  // among the trailers'
+  size_t body = 0;  // an index into LlamaState::trailer_bodies
 };
 
-// A file that llama.cpp saved: a server's slot (`ggsq`) or a whole context (`ggsn`).
+// This describes a file that llama.cpp saved: a server's slot (`ggsq`) or a whole context (`ggsn`).
 struct LlamaState {
   bool whole_context = false;
   uint32_t version = 0;
@@ -32,31 +48,32 @@ struct LlamaState {
 
   std::string_view format() const { return whole_context ? "ggsn" : "ggsq"; }
   uint32_t sequence_version() const;
-  // The first stream of the first attention section that has any K.
+  // Returns the first stream of the first attention section that has any K.
   const CellGroup* first_attention() const;
-  // Only then does its rotation matter.
+  // Returns whether the cache is quantised. Only then does its rotation matter.
   bool is_quantised() const;
   Rotation rotation() const;
 };
 
-// Whether a session with this SessionInfo::format was saved by llama.cpp.
+// Returns whether a session with this SessionInfo::format was saved by llama.cpp.
 inline bool is_llama_format(std::string_view name) { return name == "ggsq" || name == "ggsn"; }
 
 struct LlamaReading {
   std::optional<LlamaState> state;
-  // If there is no state:
+  // These two say why there is no state.
   bool cut_short = false;
   std::string problem;  // empty if the file is not llama.cpp's at all
 };
 
 LlamaReading read_llama_state(const Source& file);
 
-// A sequence's state as an engine of this version holds it in memory. Throws if it is unreadable.
+// Parses a sequence's state as an engine of this version holds it in memory. Throws if it is
+// unreadable.
 LlamaBody read_llama_blob(ByteView blob, uint32_t version);
-// The bytes of such a state that come before its sections.
+// Returns how many bytes of such a state come before its sections.
 size_t llama_blob_prefix_bytes(ByteView blob);
 
-// The section for one stream's rows; it has no planes if the stream holds no data.
+// Returns the section for one stream's rows; it has no planes if the stream holds no data.
 Section section_of(const CellGroup& group);
 CacheLayout layout_of(const LlamaState& state, uint64_t size_bytes);
 

@@ -27,7 +27,8 @@ class RotationRule {
              Remedy::kLeaveOutRotation, ErrorKind::kModelMismatch);
   }
 
-  // For a file that records them. `target` is the server's own, if it is known.
+  // Returns the sizes of the transforms, for a file that records them. `target` has the server's
+  // own, if they are known.
   RotationSizes sizes(const CellGroup& group, std::optional<RotationSizes> target) const {
     if (group.rotation) return *group.rotation;
     if (!stored_.state.is_quantised() || never_rotates(group) || known() == Rotation::kOff)
@@ -37,7 +38,7 @@ class RotationRule {
     refuse(stored_, "the size of its rotation follows from that of a head", Remedy::kGiveHeads);
   }
 
-  // For one that does not.
+  // Checks the rotation for a file that does not record it.
   void check_unrecorded(const CellGroup& group) const {
     if (!stored_.state.is_quantised()) {
       if (group.rotation.value_or(RotationSizes()) == RotationSizes()) return;

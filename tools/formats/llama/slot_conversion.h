@@ -4,7 +4,8 @@
 
 namespace kvtrie {
 
-// How a slot file is to differ from the stored one (spec/interchange.md, "Converting").
+// This says how a server's slot file is to differ from the stored one (spec/interchange.md,
+// "Converting").
 struct SlotConversion {
   std::optional<uint32_t> tokens;
   std::optional<LlamaState> sample;  // a file of the target server's; the next three override it
@@ -12,13 +13,14 @@ struct SlotConversion {
   std::optional<uint32_t> streams;
   std::optional<bool> transposed;
 
-  // What the user or the model tells, and no file does.
+  // The user or the model tells these, since no file does.
   Rotation rotation = Rotation::kUnknown;
   uint32_t kv_heads = 0;
   uint32_t window = 0;
 };
 
-// Throws, naming the cause, if the result would be wrong.
+// Writes the session as a slot file with those changes. Throws, naming the cause, if the result
+// would be wrong.
 void convert_slot(SessionReader& reader, const StoredState& stored,
                   const SlotConversion& conversion, const OpenSink& open);
 

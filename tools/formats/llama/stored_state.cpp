@@ -12,7 +12,7 @@ namespace {
   fail(kind, remedy, "'{}' cannot be restored: {}", session.info.name, why);
 }
 
-// One past the last position, if no position is held twice.
+// Returns one past the last position, if no position is held twice.
 uint32_t end_position(const Session& session, const LlamaSection& section) {
   if (section.groups.empty() || section.groups.front().cells == 0) return 0;
   const std::vector<PositionRun>& runs = section.groups.front().runs;
@@ -28,7 +28,7 @@ uint32_t end_position(const Session& session, const LlamaSection& section) {
   return next;
 }
 
-// Whether it can stand for the last sections of the state.
+// Returns whether the checkpoint can stand for the last sections of the state.
 bool agrees(const Session& session, const LlamaState& state, const Checkpoint& checkpoint) {
   const LlamaBody& part = state.trailer_bodies[checkpoint.body];
   if (checkpoint.tokens == 0 || part.size() > state.body.size()) return false;

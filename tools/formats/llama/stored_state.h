@@ -5,30 +5,30 @@
 
 namespace kvtrie {
 
-// The layout of a stored session, if it is a llama.cpp cache. Decodes no rows.
+// Returns the layout of a stored session, if it is a llama.cpp cache. Decodes no rows.
 std::optional<LlamaState> read_stored_layout(SessionReader& reader, const Session& session);
 
-// A stored llama.cpp session, understood well enough to be rewritten for another build. One that
-// has only tokens has an empty state.
+// This is a stored llama.cpp session, understood well enough to be rewritten for another build. One
+// that has only tokens has an empty state.
 struct StoredState {
   Session session;
   LlamaState state;  // with only those checkpoints that agree with it
   std::vector<Token> tokens;
-  uint32_t cached_tokens = 0;  // the first so many have cells; a save may list one more
+  uint32_t cached_tokens = 0;  // This many first tokens have cells. A save may list one more.
 
-  // Decodes no rows. Throws, saying why, if no engine could continue the session.
+  // Parses the session, and decodes no rows. Throws, saying why, if no engine could continue it.
   static StoredState read(SessionReader& reader, Session session);
 
   Recipe recipe() const;
-  // The most of the first `wanted` tokens that can be restored. A recurrent state cannot be
+  // Returns the most of the first `wanted` tokens that can be restored. A recurrent state cannot be
   // rewound, and a sliding window only as far as its cells reach, so that may be the tokens of a
   // checkpoint, or none. `window` is the model's, or 0.
   uint32_t restorable(uint32_t wanted, uint32_t window) const;
-  // The same, less the rows of a lossy session that are better computed again.
+  // Returns the same, less the rows of a lossy session that are better computed again.
   uint32_t usable(uint32_t wanted, uint32_t window) const;
-  // For each section, the cells from which so many tokens are restored.
+  // Returns for each section the cells from which `count` tokens are restored.
   std::vector<const CellGroup*> groups_for(uint32_t count) const;
-  // Where the session's layout has these rows, and this record of a recurrent state.
+  // These return where the session's layout has these rows, and this record of a recurrent state.
   size_t section_index(const CellGroup& group) const;
   size_t array_index(const TensorRecord& record) const;
 
@@ -40,7 +40,7 @@ struct StoredState {
   size_t index_in(const List& list, const Test& test) const;
 };
 
-// The first position from which none is missing, and its row.
+// Returns the first position from which none is missing, and its row.
 std::pair<uint32_t, uint32_t> unbroken_start(const CellGroup& group);
 
 }  // namespace kvtrie

@@ -6,8 +6,8 @@
 
 namespace kvtrie {
 
-// A stored file without its rows and states, which read as 0xff, a byte that is valid in no field.
-// An importer can parse it again.
+// Presents a stored file without its rows and states, which read as 0xff, a byte that is valid in
+// no field. An importer can parse it again.
 class SkeletonFile final : public Source, private Sink {
  public:
   SkeletonFile(SessionReader& reader, const Session& session);
@@ -15,7 +15,8 @@ class SkeletonFile final : public Source, private Sink {
   uint64_t size() const override { return size_bytes_; }
   void read(uint64_t offset, ByteSpan bytes) const override;
 
-  // An importer takes any such error for a wrong variant, so it is thrown again here.
+  // Throws any damage that `read` met. An importer takes such an error for a wrong variant, and so
+  // hides it.
   void rethrow_damage() const {
     if (damage_) std::rethrow_exception(damage_);
   }

@@ -7,7 +7,8 @@
 
 namespace kvtrie {
 
-// A ByteReader over a file too large for memory: it reads the fields, and skips the data.
+// This works as a ByteReader does, on a file too large for memory: it reads the fields, and skips
+// the data.
 class SourceCursor {
  public:
   explicit SourceCursor(const Source& file) : file_(file), end_(file.size()) {}
@@ -19,7 +20,7 @@ class SourceCursor {
   // Makes the file seem to stop here.
   void set_end(uint64_t end) { end_ = end; }
 
-  // Valid until the next read.
+  // Returns the next `size` bytes, which are valid until the next read.
   ByteView bytes(size_t size);
   uint32_t u32() { return load<uint32_t>(bytes(4).data()); }
   int32_t i32() { return load<int32_t>(bytes(4).data()); }
@@ -31,7 +32,7 @@ class SourceCursor {
     if (!holds) throw Error(ErrorKind::kCorrupt, std::string(otherwise));
   }
 
-  // Whether anything was asked for that lies past the end.
+  // Returns whether anything was asked for that lies past the end.
   bool ran_out() const { return ran_out_; }
   void set_ran_out(bool ran_out) { ran_out_ = ran_out; }
 

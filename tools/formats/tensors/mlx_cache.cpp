@@ -11,7 +11,7 @@ namespace {
 constexpr size_t kMostScalars = 8;
 constexpr size_t kLongestClassName = 64;
 
-// Where one cache object is in the file.
+// A place says where one cache object is in the file.
 struct Place {
   std::string class_name;
   std::string tensors;  // the start of their names
@@ -71,7 +71,7 @@ class MlxReader {
     }
   }
 
-  // Up to the first that is missing or is no count.
+  // Returns the object's scalars, up to the first that is missing or is no count.
   std::vector<uint32_t> scalars_of(const Place& place) const {
     std::vector<uint32_t> scalars;
     for (size_t i = 0; i < kMostScalars; ++i) {
@@ -89,7 +89,8 @@ class MlxReader {
     return scalars;
   }
 
-  // Once it has turned, its first `keep` cells stay, and the others are a ring.
+  // Once a rotating cache has wrapped round, its first `keep` cells stay, and the others are a
+  // ring.
   static std::vector<CellRing> rotating(uint32_t cells, uint32_t offset, uint32_t keep,
                                         uint32_t next) {
     if (offset == next) return {{.count = offset, .sliding = true}};

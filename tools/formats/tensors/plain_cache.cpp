@@ -36,7 +36,7 @@ Role role_of(std::string name) {
   return found;
 }
 
-// A layer that has positions may slide. Empty if they do not rise in one run or two.
+// A layer that has positions may slide. Returns no rings if they do not rise in one run or two.
 std::vector<CellRing> rings_of(const Tensor* positions, uint32_t cells, const Source& file) {
   if (positions == nullptr) return {{.count = cells}};
   const std::vector<int64_t> list =

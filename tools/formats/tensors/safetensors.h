@@ -5,7 +5,7 @@
 namespace kvtrie {
 
 bool looks_like_safetensors(const Source& file);
-// Throws kCorrupt, saying what is wrong with the file.
+// Lists the file's tensors. Throws kCorrupt, saying what is wrong with the file.
 TensorFile read_safetensors(const Source& file);
 // Writes all but the tensors' data, and fills in their offsets.
 Sink& begin_safetensors(TensorFile& content, const OpenSink& open);

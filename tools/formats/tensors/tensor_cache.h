@@ -1,5 +1,19 @@
 #pragma once
 
+// tensors/ reads and writes caches that are saved as named tensors, in safetensors or HDF5, as
+// transformers, mlx-lm and kvtrie's own export do. spec/interchange.md has the names and shapes. An
+// import takes three steps:
+//
+//   1. safetensors.h or hdf5_file.h lists the file's tensors as a TensorFile (tensor_file.h);
+//   2. read_mlx_cache or read_plain_cache finds K, V and any states among them, as a TensorCache;
+//   3. layout_of describes that as a CacheLayout, whose planes lie head by head.
+//
+// A **cell** is an index along a tensor's axis of tokens. In a rotating cache the cells are a
+// **ring**, which is not in the order of the positions.
+//
+// No step changes the file, so a tensor that is not recognised is still stored exactly. The HDF5
+// library runs only in a helper process, and hdf5_session.h reads rows that HDF5 has compressed.
+
 #include <set>
 
 #include "format/records/cache_layout.h"
@@ -7,7 +21,8 @@
 
 namespace kvtrie {
 
-// Consecutive cells of a tensor that hold consecutive positions, from the cell `turn` on and round.
+// A ring is consecutive cells of a tensor that hold consecutive positions. They begin at the cell
+// `turn`, and wrap round.
 struct CellRing {
   uint32_t first_position = 0;
   uint32_t first_cell = 0;
@@ -27,11 +42,11 @@ struct TensorLayer {
   std::vector<CellRing> rings;
   uint32_t code_bits = 0;  // if it is packed
 
-  // 0 unless its tensors have such a shape.
+  // Returns the number of cells, or 0 unless the tensors have such a shape.
   uint32_t cells() const;
 };
 
-// Which tensors of a file are what (spec/interchange.md). It points into the TensorFile.
+// This says which tensors of a file are what (spec/interchange.md). It points into the TensorFile.
 struct TensorCache {
   std::vector<TensorLayer> layers;
   std::set<const Tensor*> states;  // they sum up the whole sequence
@@ -42,12 +57,12 @@ struct TensorCache {
   std::vector<const Tensor*> tensors() const;
 };
 
-// Empty unless the file is a prompt cache of mlx-lm's.
+// Finds K and V in a prompt cache of mlx-lm's, or returns nothing if the file is not one.
 std::optional<TensorCache> read_mlx_cache(const TensorFile& content, const Source& file);
 // Finds K and V by their names.
 TensorCache read_plain_cache(const TensorFile& content, const Source& file);
 
-// With no token list.
+// Returns the file's layout, without a token list.
 CacheLayout layout_of(const TensorCache& cache, const TensorFile& content, uint64_t size_bytes);
 
 }  // namespace kvtrie

@@ -50,7 +50,7 @@ std::vector<Token> parse_npy(const Source& file, std::string_view source) {
   return tokens;
 }
 
-// A list, alone or as a batch of one, which may stand under a usual key.
+// Returns the tokens of a list, alone or as a batch of one, which may stand under a usual key.
 std::vector<Token> tokens_in(const Json& json, std::string_view source) {
   const Json* list = &json;
   for (const char* key : {"tokens", "input_ids", "ids"}) {

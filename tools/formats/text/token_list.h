@@ -8,7 +8,8 @@
 
 namespace kvtrie {
 
-// From JSON, a .npy array of integers, or numbers as text. Throws, naming the file and the cause.
+// Reads tokens from JSON, a .npy array of integers, or numbers as text. Throws, naming the file and
+// the cause.
 std::vector<Token> read_token_list(const std::filesystem::path& path);
 
 struct ManifestEntry {
@@ -19,7 +20,8 @@ struct ManifestEntry {
   std::map<std::string, std::string> labels;
 };
 
-// One object on each line: {"file": ..., "name": ..., "tokens": a list or a file, "meta": {...}}.
+// Reads a manifest, which has one object on each line: {"file": ..., "name": ..., "tokens": a list
+// or a file, "meta": {...}}.
 std::vector<ManifestEntry> read_manifest(const std::filesystem::path& path);
 
 }  // namespace kvtrie
