@@ -52,8 +52,8 @@ inline void mix(const StripMix& strip_mix, size_t first_slot, StripShape shape,
   }
 }
 
-inline void turn(const float* cosines, const float* sines, float direction, size_t count,
-                 float* values) noexcept {
+inline void rotate_pairs(const float* cosines, const float* sines, float direction, size_t count,
+                         float* values) noexcept {
   for (size_t at = 0; at < count; at += 8) {
     const Eight own = *reinterpret_cast<Eight*>(values + at);
     const Eight partners = __builtin_shufflevector(own, own, 1, 0, 3, 2, 5, 4, 7, 6);
@@ -130,7 +130,7 @@ inline StripKernels strip_kernels() {
   return {.guess = guess,
           .make_features = make_features,
           .mix = mix,
-          .turn = turn,
+          .rotate_pairs = rotate_pairs,
           .hadamard = hadamard,
           .forecast = forecast,
           .subtract = subtract,

@@ -42,8 +42,8 @@ struct StripKernels {
   void (*mix)(const StripMix&, size_t first_slot, StripShape, float* predictions) noexcept;
   // Rotates each pair of values as RoPE does, or back if `direction` is -1. The sines are negated
   // in the first place of each pair.
-  void (*turn)(const float* cosines, const float* sines, float direction, size_t count,
-               float* values) noexcept;
+  void (*rotate_pairs)(const float* cosines, const float* sines, float direction, size_t count,
+                       float* values) noexcept;
   // Applies the Hadamard transform to each run of `size` values, which is a power of two.
   void (*hadamard)(float* values, size_t count, size_t size) noexcept;
   // Gives each value its place's level plus its row's, and adds `nudge` to its prediction's bits.

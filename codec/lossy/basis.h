@@ -77,7 +77,8 @@ struct Basis {
 
 Bytes encode_basis(const Basis& basis);
 // Parses a basis for planes of these `widths`. `bytes` are untrusted: malformed ones throw.
-Basis read_basis(ByteView bytes, std::span<const uint32_t> widths, const RunJobs& run = in_turn);
+Basis read_basis(ByteView bytes, std::span<const uint32_t> widths,
+                 const RunJobs& run = run_serially);
 
 // These matrices lead the encoder's way, from rows to coefficients.
 struct InverseBasis {

@@ -22,13 +22,13 @@ size_t NaturalRows::begin_plane(const BasisPlane& plane, RowRange rows, float di
   const Frame& frame = plane.frame;
   plane_ = &plane;
   stored_ = shape_.planes[plane.index];
-  turned_ = std::ranges::any_of(frame.turns, [](uint32_t turn) { return turn != 0; });
+  has_rope_ = std::ranges::any_of(frame.turns, [](uint32_t turn) { return turn != 0; });
   in_order_ = std::ranges::is_sorted(frame.order);
   transformed_ = is_quantised(stored_.type) && origin_.rotated && frame.hadamard > 1;
   row_.resize(plane.width());
   base_row_.resize(plane.width());
   const std::tuple angle_rows(rows.first, rows.count, direction);
-  if (turned_ && (frame.turns != angle_turns_ || angle_rows != angle_rows_)) {
+  if (has_rope_ && (frame.turns != angle_turns_ || angle_rows != angle_rows_)) {
     angle_turns_ = frame.turns;
     angle_rows_ = angle_rows;
     cosines_.clear();
@@ -44,10 +44,11 @@ size_t NaturalRows::begin_plane(const BasisPlane& plane, RowRange rows, float di
   return offsets_[plane.index] + rows.first * stored_.row_bytes;
 }
 
-void NaturalRows::turn(float* values, size_t row) {
+void NaturalRows::rotate_pairs(float* values, size_t row) {
   const size_t period = plane_->frame.period();
   for (size_t first = 0; first < plane_->width(); first += period)
-    kernels_.strip.turn(&cosines_[row * period], &sines_[row * period], 1, period, values + first);
+    kernels_.strip.rotate_pairs(&cosines_[row * period], &sines_[row * period], 1, period,
+                                values + first);
 }
 
 void NaturalRows::read(ByteView content, size_t index, RowRange rows) {
@@ -66,7 +67,7 @@ void NaturalRows::read(ByteView content, size_t index, RowRange rows) {
     for (size_t first = 0; !in_order_ && first < plane.width(); first += order.size()) {
       for (size_t i = 0; i < order.size(); ++i) natural[first + i] = stored[first + order[i]];
     }
-    if (turned_) turn(natural, r);
+    if (has_rope_) rotate_pairs(natural, r);
     std::transform(natural, natural + plane.width(), plane.means.begin(), natural, std::minus());
   }
 }
@@ -79,7 +80,7 @@ void NaturalRows::write(size_t index, RowRange rows, const float* means, ByteSpa
     float* const natural = rows.values + r * rows.stride;
     float* const stored = in_order_ ? natural : row_.data();
     kernels_.transform.add(natural, means, plane.width());
-    if (turned_) turn(natural, r);
+    if (has_rope_) rotate_pairs(natural, r);
     for (size_t first = 0; !in_order_ && first < plane.width(); first += order.size()) {
       for (size_t i = 0; i < order.size(); ++i) stored[first + order[i]] = natural[first + i];
     }

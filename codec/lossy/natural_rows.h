@@ -39,7 +39,7 @@ class NaturalRows {
  private:
   // Returns the offset of the range's first row in the content.
   size_t begin_plane(const BasisPlane& plane, RowRange rows, float direction);
-  void turn(float* values, size_t row);
+  void rotate_pairs(float* values, size_t row);
 
   const Kernels& kernels_;
   FloatRows floats_;
@@ -51,7 +51,7 @@ class NaturalRows {
   // These describe the current plane.
   const BasisPlane* plane_ = nullptr;
   PlaneShape stored_;
-  bool turned_ = false;
+  bool has_rope_ = false;
   bool in_order_ = false;
   bool transformed_ = false;
   // The cosines and sines below were computed for these turns, rows and direction.

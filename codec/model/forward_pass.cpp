@@ -53,9 +53,9 @@ std::span<float> ForwardPass::product(Part part, Scratch<float>& store) {
   return rows;
 }
 
-void ForwardPass::turn(Part norm, std::span<float> rows) {
+void ForwardPass::normalise_and_rotate(Part norm, std::span<float> rows) {
   if (shape_.normalises_heads) model_.normalise(norm, *layer_, rows, rows.data());
-  if (shape_.unturned_each != 0 && (*layer_ + 1) % shape_.unturned_each == 0) return;
+  if (shape_.no_rope_interval != 0 && (*layer_ + 1) % shape_.no_rope_interval == 0) return;
   const size_t pairs = shape_.head / 2;
   const size_t step = shape_.pairs_halves ? 1 : 2;
   const size_t distance = shape_.pairs_halves ? pairs : 1;
@@ -77,7 +77,7 @@ void ForwardPass::add_to_state(Part part, std::span<const float> rows) {
 
 void ForwardPass::finish_layer() {
   const std::span<float> queries = product(Part::kQuery, first_);
-  turn(Part::kQueryNorm, queries);
+  normalise_and_rotate(Part::kQueryNorm, queries);
   attention_.attend(*layer_, position_, queries);
   add_to_state(Part::kAttentionOutput, queries);
   model_.normalise(Part::kFeedNorm, *layer_, state_, normed_.data());
@@ -93,7 +93,7 @@ ForwardPass::LayerRows ForwardPass::next_layer() {
   model_.normalise(Part::kAttentionNorm, *layer_, state_, normed_.data());
   const LayerRows rows{.keys = product(Part::kKey, first_),
                        .values = product(Part::kValue, second_)};
-  turn(Part::kKeyNorm, rows.keys);
+  normalise_and_rotate(Part::kKeyNorm, rows.keys);
   return rows;
 }
 

@@ -50,7 +50,7 @@ class ForwardPass {
   std::span<float> logits(size_t first, size_t count);
 
  private:
-  void turn(Part norm, std::span<float> rows);
+  void normalise_and_rotate(Part norm, std::span<float> rows);
   void finish_layer();
   void add_to_state(Part part, std::span<const float> rows);
   std::span<float> product(Part part, Scratch<float>& store);

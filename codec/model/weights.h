@@ -23,7 +23,7 @@ struct ModelShape {
   // If this is set, RoPE pairs channel j with head / 2 + j, and else 2j with 2j + 1.
   bool pairs_halves = false;
   // If this is n and not 0, layers n, 2n and so on, counted from 1, have no RoPE.
-  uint32_t unturned_each = 0;
+  uint32_t no_rope_interval = 0;
   float rope_base = 0;
   float rope_scale = 1;
   std::vector<float> rope_factors;  // one for each pair

@@ -16,7 +16,7 @@ void write_plane_predictor(const PlanePredictor& plane, ByteWriter& out) {
   write_weights(plane.weights, Packing::kMatches, out);
 }
 
-void in_turn(size_t count, const std::function<void(size_t)>& job) {
+void run_serially(size_t count, const std::function<void(size_t)>& job) {
   for (size_t i = 0; i < count; ++i) job(i);
 }
 

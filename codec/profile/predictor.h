@@ -66,15 +66,15 @@ struct PlanePredictor {
 // A predictor has a part for each plane of a section (spec, "Predictors").
 using Predictor = std::vector<PlanePredictor>;
 
-// Calls a job with each index below a count, on whatever threads it has. `in_turn` uses only the
-// caller's.
+// Calls a job with each index below a count, on whatever threads it has. `run_serially` uses only
+// the caller's.
 using RunJobs = std::function<void(size_t, const std::function<void(size_t)>&)>;
-void in_turn(size_t count, const std::function<void(size_t)>& job);
+void run_serially(size_t count, const std::function<void(size_t)>& job);
 
 // A predictor is stored as its planes, one after another.
 void write_plane_predictor(const PlanePredictor& plane, ByteWriter& out);
 // Parses a predictor for planes of these `widths`. `bytes` are untrusted: malformed ones throw.
 Predictor read_predictor(ByteView bytes, std::span<const uint32_t> widths,
-                         const RunJobs& run = in_turn);
+                         const RunJobs& run = run_serially);
 
 }  // namespace kvtrie

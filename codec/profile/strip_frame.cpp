@@ -45,8 +45,8 @@ void StripFrame::set_plane(const Frame& frame, const PlaneValues& plane) {
   for (uint32_t first = 0; first < plane.width(); first += static_cast<uint32_t>(frame.period())) {
     for (const uint16_t channel : frame.order) channels_.push_back(first + channel);
   }
-  turned_ = std::ranges::any_of(frame.turns, [](uint32_t turn) { return turn != 0; });
-  if (turned_ && (frame.turns != angle_turns_ || strip_width_ != angle_width_)) make_angles();
+  has_rope_ = std::ranges::any_of(frame.turns, [](uint32_t turn) { return turn != 0; });
+  if (has_rope_ && (frame.turns != angle_turns_ || strip_width_ != angle_width_)) make_angles();
   code_scales_.clear();
   if (!quantised) return;
   for (const uint16_t row : rows_) {
@@ -134,10 +134,11 @@ void StripFrame::widen(Patch patch, const uint16_t* patterns, float* values) con
   });
 }
 
-void StripFrame::turn(Patch patch, float* values, float direction) const {
+void StripFrame::rotate_pairs(Patch patch, float* values, float direction) const {
   const size_t at =
       patch.strip * strip_width_ % frame_->period() * slots() + patch.first_slot * strip_width_;
-  kernels_->strip.turn(&cosines_[at], &sines_[at], direction, patch.slots * strip_width_, values);
+  kernels_->strip.rotate_pairs(&cosines_[at], &sines_[at], direction, patch.slots * strip_width_,
+                               values);
 }
 
 void StripFrame::transform(Patch patch, float* values) {
@@ -153,11 +154,11 @@ void StripFrame::transform(Patch patch, float* values) {
 
 void StripFrame::to_natural(Patch patch, float* values) {
   if (transformed_) transform(patch, values);
-  if (turned_) turn(patch, values, -1);
+  if (has_rope_) rotate_pairs(patch, values, -1);
 }
 
 void StripFrame::to_stored(Patch patch, float* values) {
-  if (turned_) turn(patch, values, 1);
+  if (has_rope_) rotate_pairs(patch, values, 1);
   if (transformed_) transform(patch, values);
 }
 

@@ -59,7 +59,7 @@ class StripFrame {
 
  private:
   void make_angles();
-  void turn(Patch patch, float* values, float direction) const;
+  void rotate_pairs(Patch patch, float* values, float direction) const;
   void transform(Patch patch, float* values);
   template <class Visit>
   void for_each_code(Patch patch, const Visit& visit) const;
@@ -71,7 +71,7 @@ class StripFrame {
   const PlaneValues* plane_ = nullptr;
   size_t strip_width_ = kTile;
   bool transformed_ = false;
-  bool turned_ = false;
+  bool has_rope_ = false;
   bool in_order_ = false;
   std::vector<uint32_t> channels_;  // by place
   // The angles were made for these turns and this width of strip.

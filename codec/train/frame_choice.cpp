@@ -17,7 +17,7 @@ constexpr uint32_t kLeastTransform = 64;
 constexpr size_t kMostRowsCompared = 128;
 constexpr uint32_t kMostChannelsCompared = 256;
 
-Frame unturned_frame(uint32_t period, uint32_t hadamard) {
+Frame frame_without_rope(uint32_t period, uint32_t hadamard) {
   Frame frame{.order = std::vector<uint16_t>(period),
               .turns = std::vector<uint32_t>(period / 2),
               .hadamard = hadamard};
@@ -27,16 +27,16 @@ Frame unturned_frame(uint32_t period, uint32_t hadamard) {
 
 uint32_t period_of(uint32_t head) { return std::lcm(head, uint32_t{kTile}); }
 
-bool fits(const Rope& rope, uint32_t width) {
+bool fits(const RotaryEmbedding& rope, uint32_t width) {
   return rope.head != 0 && rope.head % 2 == 0 && rope.first % 2 == 0 && rope.head <= kMaxPeriod &&
          rope.first + 2 * rope.radians.size() <= rope.head && period_of(rope.head) <= kMaxPeriod &&
          width % period_of(rope.head) == 0;
 }
 
-Frame frame_of(const Rope& rope, bool halves) {
+Frame frame_of(const RotaryEmbedding& rope, bool halves) {
   Frame frame =
-      unturned_frame(period_of(rope.head),
-                     rope.head % kLeastTransform == 0 ? 1U << std::countr_zero(rope.head) : 1);
+      frame_without_rope(period_of(rope.head),
+                         rope.head % kLeastTransform == 0 ? 1U << std::countr_zero(rope.head) : 1);
   const size_t pairs = rope.radians.size();
   for (size_t first = rope.first; first < frame.period(); first += rope.head) {
     for (size_t pair = 0; pair < pairs; ++pair) {
@@ -80,8 +80,8 @@ std::vector<double> rope_radians(double base, uint32_t channels) {
   return radians;
 }
 
-std::vector<Rope> common_ropes(uint32_t width, uint32_t heads) {
-  std::vector<Rope> ropes;
+std::vector<RotaryEmbedding> common_ropes(uint32_t width, uint32_t heads) {
+  std::vector<RotaryEmbedding> ropes;
   for (const uint32_t head :
        heads != 0 ? std::vector{width / heads} : std::vector{64U, 80U, 96U, 128U, 256U}) {
     for (const uint32_t share : {1, 2, 4}) {
@@ -94,14 +94,14 @@ std::vector<Rope> common_ropes(uint32_t width, uint32_t heads) {
 
 Frame value_frame(uint32_t width, uint32_t head) {
   return head % kLeastTransform == 0 && width % kLeastTransform == 0
-             ? unturned_frame(kLeastTransform, kLeastTransform)
-             : unturned_frame(kTile, 1);
+             ? frame_without_rope(kLeastTransform, kLeastTransform)
+             : frame_without_rope(kTile, 1);
 }
 
-Frame choose_key_frame(const PlaneSample& sample, std::span<const Rope> ropes) {
+Frame choose_key_frame(const PlaneSample& sample, std::span<const RotaryEmbedding> ropes) {
   std::vector<Frame> frames;
   uint32_t channels = 1;
-  for (const Rope& rope : ropes) {
+  for (const RotaryEmbedding& rope : ropes) {
     if (!fits(rope, sample.width)) continue;
     channels = std::lcm(channels, period_of(rope.head));
     for (Frame frame :
@@ -109,7 +109,7 @@ Frame choose_key_frame(const PlaneSample& sample, std::span<const Rope> ropes) {
       if (std::ranges::find(frames, frame) == frames.end()) frames.push_back(std::move(frame));
     }
   }
-  if (frames.empty()) return unturned_frame(kTile, 1);
+  if (frames.empty()) return frame_without_rope(kTile, 1);
   channels = std::min(sample.width, std::max(kMostChannelsCompared / channels, 1U) * channels);
   std::vector<double> scores;
   scores.reserve(frames.size());
@@ -119,13 +119,13 @@ Frame choose_key_frame(const PlaneSample& sample, std::span<const Rope> ropes) {
 
 void make_natural(const Frame& frame, const PlaneSample& sample) {
   const size_t period = frame.period();
-  const bool turned = std::ranges::any_of(frame.turns, [](uint32_t turn) { return turn != 0; });
+  const bool has_rope = std::ranges::any_of(frame.turns, [](uint32_t turn) { return turn != 0; });
   std::vector<Angle> angles(frame.turns.size());
   std::vector<float> stored(period);
   for (size_t r = 0; r < sample.positions.size(); ++r) {
     float* const row = sample.values + r * sample.stride;
     if (sample.transformed) default_kernels().strip.hadamard(row, sample.width, frame.hadamard);
-    if (!turned) continue;
+    if (!has_rope) continue;
     for (size_t pair = 0; pair < angles.size(); ++pair)
       angles[pair] = angle_of(sample.positions[r] * frame.turns[pair]);
     for (float* head = row; head != row + sample.width; head += period) {

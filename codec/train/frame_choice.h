@@ -8,7 +8,7 @@
 namespace kvtrie {
 
 // This describes one way in which a model may have applied RoPE to a head of K.
-struct Rope {
+struct RotaryEmbedding {
   uint32_t head = 0;
   uint32_t first = 0;           // the first channel of a head that RoPE rotates
   std::vector<double> radians;  // by pair, for each position
@@ -19,7 +19,7 @@ std::vector<double> rope_radians(double base, uint32_t channels);
 
 // Returns the RoPEs of well-known models that fit this width, for when there is no model to ask.
 // `heads` may be 0.
-std::vector<Rope> common_ropes(uint32_t width, uint32_t heads);
+std::vector<RotaryEmbedding> common_ropes(uint32_t width, uint32_t heads);
 
 // A sample is rows of one plane, as they are stored.
 struct PlaneSample {
@@ -35,7 +35,7 @@ Frame value_frame(uint32_t width, uint32_t head);
 // Tries each of `ropes` in either pairing, and no RoPE, and returns the frame that leaves the rows
 // the least spread about their mean. No table of architectures is needed, and a layer without RoPE
 // is noticed.
-Frame choose_key_frame(const PlaneSample& sample, std::span<const Rope> ropes);
+Frame choose_key_frame(const PlaneSample& sample, std::span<const RotaryEmbedding> ropes);
 
 // Makes the sample's values natural, in place, and puts them into the order of places.
 void make_natural(const Frame& frame, const PlaneSample& sample);

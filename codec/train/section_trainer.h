@@ -28,7 +28,7 @@ namespace kvtrie {
 
 // Hints are what is known of the model apart from its rows. Any of it may be missing, or wrong.
 struct ModelHints {
-  std::vector<Rope> ropes;
+  std::vector<RotaryEmbedding> ropes;
   uint32_t kv_heads = 0;
 };
 

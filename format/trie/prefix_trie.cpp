@@ -187,7 +187,7 @@ class Insertion {
           (parent && segment->parent != *parent))
         return;
       auto open = open_segment(archive_, *segment, source_.shapes());
-      if (writer_.stands_on_good_blocks(*open)) stored = std::move(open);
+      if (writer_.has_good_dependencies(*open)) stored = std::move(open);
     });
     if (!stored) return {};
     std::vector<RowSums> sums =

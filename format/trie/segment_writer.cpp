@@ -36,14 +36,14 @@ Segment SegmentWriter::plan_alone(const SectionPath& path, uint32_t row, uint32_
   return segment;
 }
 
-bool SegmentWriter::stands_on_good_blocks(const OpenSegment& segment) {
+bool SegmentWriter::has_good_dependencies(const OpenSegment& segment) {
   return !segment.is_chain() || good_blocks_.have(blocks_beneath(archive_, segment));
 }
 
 // Equal tokens do not prove near rows: the model may be unrecorded, and another. In one plane, a
 // near-copy has a third or more of its bytes in common with its base, and other rows a tenth.
-bool SegmentWriter::can_lean_on(const OpenSegment& segment, uint32_t row) {
-  if (!stands_on_good_blocks(segment)) return false;
+bool SegmentWriter::can_use_base(const OpenSegment& segment, uint32_t row) {
+  if (!has_good_dependencies(segment)) return false;
   bool near = false;
   runtime_.workers.run(1, [&](size_t, Workspace& space) {
     const auto plane = static_cast<uint32_t>(segment.base->bands.front().shape.planes.size() - 1);
@@ -79,7 +79,7 @@ NewSegment SegmentWriter::plan(const SectionPath& path, uint32_t row, uint32_t e
     bool usable = false;
     survives_damage([&] {
       usable = (near.rows >= kLeastNearRows || leads_on) &&
-               can_lean_on(*open_segment(archive_, near, source_.shapes()), row);
+               can_use_base(*open_segment(archive_, near, source_.shapes()), row);
     });
     if (usable) return {.segment = std::move(near), .row = row};
   }

@@ -29,7 +29,7 @@ class SegmentWriter {
   void heal(const OpenSegment& segment, uint32_t row);
 
   // Returns whether all that the segment is coded against has good checksums.
-  bool stands_on_good_blocks(const OpenSegment& segment);
+  bool has_good_dependencies(const OpenSegment& segment);
   // Returns a segment with no base that continues the path with `rows` rows from `row` on.
   Segment plan_alone(const SectionPath& path, uint32_t row, uint32_t rows);
 
@@ -41,7 +41,7 @@ class SegmentWriter {
   };
 
   NewSegment plan(const SectionPath& path, uint32_t row, uint32_t end_row);
-  bool can_lean_on(const OpenSegment& segment, uint32_t row);
+  bool can_use_base(const OpenSegment& segment, uint32_t row);
   void store_run(const OpenSegment& segment, BandRun run, uint32_t row, Workspace& space,
                  const std::function<void(size_t band, Digest id, const RowSums&)>& on_block);
 

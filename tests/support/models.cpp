@@ -55,7 +55,7 @@ ModelShape small_shape() {
           .epsilon = 1e-5F,
           .normalises_heads = true,
           .pairs_halves = true,
-          .unturned_each = 2,
+          .no_rope_interval = 2,
           .rope_base = 10000,
           .rope_scale = 0.5F,
           .rope_factors = std::vector<float>(32, 1.5F)};

@@ -115,7 +115,7 @@ void Conversation::resume_record(const StoredState& stored, ByteView state) {
   if (record_.emplace(std::move(known)).surprisals().size() < tokens_.size()) return;
   const std::span<const float> logits =
       engine_.predict_again(tokens_.back(), static_cast<uint32_t>(tokens_.size() - 1));
-  if (!logits.empty()) record_->foresee(logits);
+  if (!logits.empty()) record_->set_next_logits(logits);
   engine_.clear();
   engine_.load_state(state);
 }

@@ -7,7 +7,7 @@
 
 namespace kvtrie {
 
-void SurprisalRecord::foresee(std::span<const float> logits) {
+void SurprisalRecord::set_next_logits(std::span<const float> logits) {
   weights_.assign(logits.begin(), logits.end());
   weights_.resize(panels_for(logits.size()) * kPanel);
   total_ = default_kernels().forward.exponentiate(weights_.data(), logits.size()).sum;
@@ -18,7 +18,7 @@ void SurprisalRecord::add(std::span<const Token> tokens, std::span<const float> 
   for (size_t t = 0; t < tokens.size(); ++t) {
     if (!surprisals_.empty()) owed_ += kSurprisalsInBit * std::log2(total_ / weights_[tokens[t]]);
     owed_ -= surprisals_.emplace_back(std::clamp(std::lround(owed_), 0L, long{UINT8_MAX}));
-    foresee(logits.subspan(t * vocabulary, vocabulary));
+    set_next_logits(logits.subspan(t * vocabulary, vocabulary));
   }
 }
 

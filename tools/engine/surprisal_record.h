@@ -7,11 +7,12 @@ namespace kvtrie {
 // Records the surprisals of a sequence's tokens, from the logits that an engine gives on the way.
 class SurprisalRecord {
  public:
-  // `known` has the surprisals of the first tokens. Unless it is empty, `foresee` must follow.
+  // `known` has the surprisals of the first tokens. Unless it is empty, `set_next_logits` must
+  // follow.
   explicit SurprisalRecord(Surprisals known = {}) : surprisals_(std::move(known)) {}
 
   // Takes the logits after the last token so far, which predict the next.
-  void foresee(std::span<const float> logits);
+  void set_next_logits(std::span<const float> logits);
   // Records the next tokens, given a row of logits after each.
   void add(std::span<const Token> tokens, std::span<const float> logits);
 

@@ -60,21 +60,22 @@ ModelHints hints_of(const GgufModel& model, const RopeOptions& flags) {
   const uint64_t heads = std::max<uint64_t>(model.number("attention.head_count"), 1);
   uint32_t head =
       size_setting(model, "attention.key_length", model.number("embedding_length") / heads);
-  const uint32_t turned = size_setting(model, "rope.dimension_count", head);
+  const uint32_t rope_channels = size_setting(model, "rope.dimension_count", head);
   const uint32_t latent = size_setting(model, "attention.kv_lora_rank", 0);
   ModelHints hints{.kv_heads = size_setting(model, "attention.head_count_kv", heads)};
 
   const double base = positive_or(flags.freq_base, setting(model, "rope.freq_base", kUsualBase));
-  Rope usual{.head = head, .first = 0, .radians = rope_radians(base, turned)};
+  RotaryEmbedding usual{.head = head, .first = 0, .radians = rope_radians(base, rope_channels)};
   scale(model, flags, base, usual.radians);
-  // MLA stores a latent and then the turned channels, or, in its older form, heads that end in
-  // them.
+  // MLA stores a latent and then the channels that have RoPE, or, in its older form, heads that end
+  // in them.
   if (latent != 0) {
-    usual.first = head - std::min(head, turned);
-    hints.ropes.push_back({.head = latent + turned, .first = latent, .radians = usual.radians});
+    usual.first = head - std::min(head, rope_channels);
+    hints.ropes.push_back(
+        {.head = latent + rope_channels, .first = latent, .radians = usual.radians});
   }
   for (const std::vector<float>& factors : model.rope_factors) {
-    Rope& rope = hints.ropes.emplace_back(usual);
+    RotaryEmbedding& rope = hints.ropes.emplace_back(usual);
     for (size_t pair = 0; pair < std::min(factors.size(), rope.radians.size()); ++pair)
       rope.radians[pair] /= factors[pair];
   }
@@ -86,7 +87,7 @@ ModelHints hints_of(const GgufModel& model, const RopeOptions& flags) {
                            .first = 0,
                            .radians = rope_radians(setting(model, "rope.freq_base_swa", kUsualBase),
                                                    size_setting(model, "rope.dimension_count_swa",
-                                                                std::min(turned, head)))});
+                                                                std::min(rope_channels, head)))});
   }
   return hints;
 }

@@ -9,7 +9,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// A head's channels, the first that is turned, and the radians of each pair.
+// A head's channels, the first that RoPE rotates, and the radians of each pair.
 using RopeFields = std::tuple<uint32_t, uint32_t, std::vector<double>>;
 using GradientFields = std::tuple<nb::bytes, uint32_t, uint32_t, Vector<const float>>;
 
@@ -142,7 +142,7 @@ void bind_training(nb::module_& module) {
   module.def("ropes_of", [](const Model& model) {
     const std::optional<GgufModel>& settings = Inside::of(model).header();
     std::vector<RopeFields> ropes;
-    for (const Rope& rope : hints_for(model, {}).ropes)
+    for (const RotaryEmbedding& rope : hints_for(model, {}).ropes)
       ropes.emplace_back(rope.head, rope.first, rope.radians);
     return nb::make_tuple(settings ? settings->architecture : "", settings && settings->is_folder,
                           settings ? settings->rope_scaling : "", ropes);

@@ -112,7 +112,7 @@ class Backward {
         normalise(node);
         break;
       case GGML_OP_ROPE:
-        turn_back(node);
+        rope_backward(node);
         break;
       case GGML_OP_SCALE:
         for (float& value : gradient_) value *= std::bit_cast<float>(node.op_params[0]);
@@ -170,7 +170,7 @@ class Backward {
 
   // Each pair's rotation is read from what went in and came out, so every scaling of RoPE is
   // covered.
-  void turn_back(const ggml_tensor& node) {
+  void rope_backward(const ggml_tensor& node) {
     const Floats in = tape_.values(*node.src[0]);
     const Floats out = tape_.values(node);
     const size_t pairs = static_cast<size_t>(node.op_params[1]) / 2;

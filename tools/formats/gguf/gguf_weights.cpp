@@ -17,7 +17,7 @@ struct Architecture {
   std::string_view name;
   bool pairs_halves;
   bool normalises_heads;
-  uint32_t unturned_each;
+  uint32_t no_rope_interval;
 };
 
 // Mistral and SmolLM2 call themselves llama.
@@ -114,7 +114,7 @@ class GgufWeights final : public ModelWeights {
     shape_.epsilon = model.real("attention.layer_norm_rms_epsilon", 0);
     shape_.pairs_halves = kind->pairs_halves;
     shape_.normalises_heads = kind->normalises_heads;
-    shape_.unturned_each = kind->unturned_each;
+    shape_.no_rope_interval = kind->no_rope_interval;
   }
 
   void read_rope(const GgufModel& model, const RopeOverrides& flags) {

@@ -79,11 +79,12 @@ void read_settings(const Json& config, GgufModel& model) {
                                   std::max<uint64_t>(model.number("attention.head_count"), 1));
   const double share = std::max(number(rope, {"partial_rotary_factor"}),
                                 number(config, {"partial_rotary_factor", "rotary_pct"}));
-  const auto turned = static_cast<uint32_t>(static_cast<double>(std::min(head, kWidestHead)) *
-                                            (share > 0 ? std::min(share, 1.0) : 1));
-  set("rope.dimension_count", turned);
+  const auto rope_channels = static_cast<uint32_t>(
+      static_cast<double>(std::min(head, kWidestHead)) * (share > 0 ? std::min(share, 1.0) : 1));
+  set("rope.dimension_count", rope_channels);
   const std::string scaling = word(rope, rope.contains("rope_type") ? "rope_type" : "type");
-  if (scaling == "llama3") return model.rope_factors.push_back(llama3_factors(rope, base, turned));
+  if (scaling == "llama3")
+    return model.rope_factors.push_back(llama3_factors(rope, base, rope_channels));
   if (scaling != "default") model.rope_scaling = scaling;
   set_real("rope.scaling.factor", number(rope, {"factor"}));
   set("rope.scaling.original_context_length", number(rope, {"original_max_position_embeddings"}));
