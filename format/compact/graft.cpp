@@ -66,9 +66,10 @@ class Graft {
     const std::unique_ptr<File> file = to_.file_system().create(to_.path());
     file->allocate(session.info.source_bytes);
     reader_.unpack(session, *file);
-    SessionWriter(to_, runtime_, {.codec = session.info.codec})
-        .pack(*file, session.layout, session.info, false, session.surprisals,
-              reader_.read_tokens(session));
+    SessionWriter writer(to_, runtime_, {.codec = session.info.codec});
+    writer.inherit_nothing();
+    writer.pack(*file, session.layout, session.info, false, session.surprisals,
+                reader_.read_tokens(session));
   }
 
   void copy_coded(Session session) {

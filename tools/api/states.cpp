@@ -75,7 +75,7 @@ StoredSession Store::State::session(const std::string& name, const std::optional
 
 void Store::State::note_restored(const std::string& name) {
   if (last_found != name) return;
-  last_found.reset();
+  last_found.clear();
   repository.note_use(name);
   repository.commit_uses();
 }

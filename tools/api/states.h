@@ -55,7 +55,7 @@ struct Store::State {
   std::mutex mutex;
   RemedyWording wording = cpp_remedy;
   std::vector<std::string> warnings;
-  std::optional<std::string> last_found;
+  std::string last_found;  // This is empty if there is none.
   Runtime runtime;
   Repository repository;
 };

@@ -17,12 +17,10 @@ NewSession session_of(const NewEntry& entry, std::deque<PiecesSource>& sources) 
           .origin = entry.continues_lossy ? std::optional(Origin::kContinued) : std::nullopt};
 }
 
-std::optional<Prefix> prefix_of(const std::optional<FoundPrefix>& found,
-                                std::optional<std::string>& last_found) {
-  last_found.reset();
+std::optional<Prefix> prefix_of(const std::optional<FoundPrefix>& found, std::string& last_found) {
+  last_found = found ? found->session.info.name : "";
   if (!found) return std::nullopt;
   const SessionInfo& info = found->session.info;
-  last_found = info.name;
   return Prefix{.name = info.name, .tokens = found->tokens, .is_lossy = info.has_lossy_past()};
 }
 

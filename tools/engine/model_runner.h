@@ -43,7 +43,7 @@ struct Prefill {
 struct Prompt {
   std::span<const Token> tokens;
   size_t most_restored = 0;  // No more of the first tokens than this are restored.
-  uint32_t room_after = 0;   // So many more tokens will follow.
+  uint32_t room_after = 0;   // The context must have room for this many more.
   bool records_surprisals = false;
 };
 

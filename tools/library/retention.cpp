@@ -214,7 +214,7 @@ class Compaction {
   std::vector<SessionEntry> sessions_;
   std::set<std::string> pinned_;
   std::vector<Eviction> order_;
-  size_t evictions_ = 0;  // The first so many of `order_` are carried out.
+  size_t evictions_ = 0;  // This many of the first in `order_` are carried out.
   std::vector<Eviction> damaged_;
   uint64_t kept_bytes_ = 0;
   uint64_t profile_bytes_ = 0;

@@ -13,7 +13,8 @@ class LossyWriter {
               const LossyChoice& choice)
       : archive_(archive), runtime_(runtime), rows_(rows), choice_(choice) {}
 
-  // Stores the blocks of these rows, and returns their segments, which have no parents yet.
+  // Stores the blocks of the rows from `first_row` up to `end_row`, and returns their segments,
+  // which have no parents yet.
   std::vector<Segment> store(uint32_t first_row, uint32_t end_row);
 
   // Returns how many of a session's last rows are refined.

@@ -17,7 +17,7 @@ struct Architecture {
   std::string_view name;
   bool pairs_halves;
   bool normalises_heads;
-  uint32_t unturned_each;
+  uint32_t no_rope_interval;
 };
 
 // Mistral and SmolLM2 call themselves llama.
@@ -25,12 +25,12 @@ constexpr std::array<Architecture, 4> kArchitectures{{{"llama", false, false, 0}
                                                       {"qwen2", true, false, 0},
                                                       {"qwen3", true, true, 0},
                                                       {"smollm3", false, false, 4}}};
-// In the order of Part.
+// These are GGUF's names for the tensors, in the order of Part.
 constexpr std::array<std::string_view, kParts> kPartNames{
     "token_embd",  "output_norm", "output",      "attn_norm", "attn_q",   "attn_k", "attn_v",
     "attn_q_norm", "attn_k_norm", "attn_output", "ffn_norm",  "ffn_gate", "ffn_up", "ffn_down"};
 constexpr uint64_t kLargestSize = 1 << 20;
-// With these, no angle overflows its phase.
+// These bounds keep every RoPE angle from overflowing its phase.
 constexpr float kMostRopeScale = 16;
 
 class GgufWeights final : public ModelWeights {
@@ -114,7 +114,7 @@ class GgufWeights final : public ModelWeights {
     shape_.epsilon = model.real("attention.layer_norm_rms_epsilon", 0);
     shape_.pairs_halves = kind->pairs_halves;
     shape_.normalises_heads = kind->normalises_heads;
-    shape_.unturned_each = kind->unturned_each;
+    shape_.no_rope_interval = kind->no_rope_interval;
   }
 
   void read_rope(const GgufModel& model, const RopeOverrides& flags) {
