@@ -12,6 +12,10 @@ namespace {
 // several times slower than hashing, so past this part of the file's size the full walk is quicker.
 constexpr uint64_t kMostDecodedPart = 8;
 
+// Following an edge costs about as much as hashing this many bytes of the input. Where pieces are
+// larger, the full walk costs in step with the input and not with the turns, and so it is taken.
+constexpr uint64_t kLargestSkippedPieceBytes = 16 << 10;
+
 // The rows from `begin` up to `end` of a stored section should be those from `our_row` on of the
 // new file's section `ours`.
 struct Overlap {
@@ -120,6 +124,10 @@ class Takeover {
     });
     SectionSource source = source_of(index);
     const Piece& piece = last.front();
+    const uint64_t checked_rows = piece.row + piece.count - last.back().row;
+    if (index != 0 &&
+        checked_rows * source.section().row_bytes() > last.size() * kLargestSkippedPieceBytes)
+      return false;
     // A lead tells at once of rows that were computed again, and came out a little different.
     if (last.back().row == 0 ||
         piece.row / kFullWalkRows != source.section().rows / kFullWalkRows ||

@@ -7,8 +7,9 @@
 //
 // The proof is about what was packed, and not about what is on the disk now. Only the last
 // kCheckedPieces pieces are checked for damage, so the new session may share damage further up with
-// the turn before it. The full walk, which heals, is still taken for a short path, for a file that
-// adds no tokens, whenever a check fails, and once in every kFullWalkRows rows.
+// the turn before it. So this is done only where the turns are tiny, and walking them would cost
+// far more than hashing the file. The full walk, which heals, is also taken for a short path, for a
+// file that adds no tokens, whenever a check fails, and once in every kFullWalkRows rows.
 
 #include "format/session/token_index.h"
 #include "format/trie/section_source.h"

@@ -50,26 +50,29 @@ class Witnesses {
     }
     if (!is_copy && !has_row) return true;
     const bool is_contained = is_copy || rows == rows_;
-    if (other.info.origin == Origin::kContinued) {
-      has_doubtful_ = true;
-      contains_doubtful_ = contains_doubtful_ || is_contained;
-    } else {
-      has_other_ = true;
-    }
-    return !contains_doubtful_ && (is_contained || !has_other_);
+    const Origin origin = other.info.origin;
+    if (is_contained && origin >= Origin::kContinued)
+      contained_ = std::max(contained_, std::optional(origin));
+    // The start of a shifted session may well be sound, so it neither casts a doubt nor clears one.
+    has_continued_ = has_continued_ || origin == Origin::kContinued;
+    has_trusted_ = has_trusted_ || origin < Origin::kContinued;
+    return is_contained || (!contained_ && !has_trusted_);
   }
 
-  bool finds_continued() const { return contains_doubtful_ || (has_doubtful_ && !has_other_); }
-  bool has_other() const { return has_other_; }
+  std::optional<Origin> doubt() const {
+    if (contained_ || !has_continued_ || has_trusted_) return contained_;
+    return Origin::kContinued;
+  }
+  bool has_verdict() const { return has_trusted_ || doubt(); }
 
  private:
   Archive& archive_;
   const Session& fresh_;
   uint32_t rows_;
   TriePlace place_;
-  bool contains_doubtful_ = false;
-  bool has_doubtful_ = false;
-  bool has_other_ = false;
+  std::optional<Origin> contained_;
+  bool has_continued_ = false;
+  bool has_trusted_ = false;
 };
 
 void scan_sessions(Archive& archive, Witnesses& witnesses) {
@@ -82,22 +85,22 @@ void scan_sessions(Archive& archive, Witnesses& witnesses) {
     next = found->key.digest();
     survives_damage([&] {
       const SessionEntry entry = archive.find_session(next).value_or(SessionEntry());
-      if (archive.read_info(entry).origin != Origin::kContinued) return others.push_back(entry);
+      if (archive.read_info(entry).origin < Origin::kContinued) return others.push_back(entry);
       witnesses.hear(archive.read_session(entry));
     });
     next += {.low = 1};
   }
   // The others matter only if they can clear the rows of a doubt.
   for (const SessionEntry& entry : others) {
-    if (!witnesses.finds_continued()) return;
+    if (!witnesses.doubt()) return;
     survives_damage([&] { witnesses.hear(archive.read_session(entry)); });
   }
 }
 
 }  // namespace
 
-bool has_continued_rows(Archive& archive, Runtime& runtime, TokenIndex& index,
-                        const NewSession& fresh) {
+std::optional<Origin> inherited_doubt(Archive& archive, Runtime& runtime, TokenIndex& index,
+                                      const IncomingSession& fresh) {
   const Session& session = fresh.session;
   const std::optional<size_t> section = main_section(session.layout);
   const uint32_t rows = section ? fresh.shared_rows[*section] : 0;
@@ -106,20 +109,18 @@ bool has_continued_rows(Archive& archive, Runtime& runtime, TokenIndex& index,
   if (section && !session.info.is_lossy()) {
     const Section& ours = session.layout.sections[*section];
     if (goes_on_with_decoded_rows(archive, runtime, SectionSource(fresh.file, ours), place, rows))
-      return true;
-    if (rows <= kSinkRows && rows != ours.rows) return false;
+      return Origin::kContinued;
   }
   Witnesses witnesses(archive, session, rows, place);
   if (fresh.replaced != nullptr) witnesses.hear(*fresh.replaced);
-  const size_t count = section ? std::min<size_t>(rows, fresh.tokens.size()) : fresh.tokens.size();
-  bool is_indexed = false;
+  // A session that shares no rows may still be a copy of one in another codec, with the same
+  // tokens.
+  const bool shares_rows = rows > kSinkRows;
+  const size_t count = std::min<size_t>(shares_rows ? rows : SIZE_MAX, fresh.tokens.size());
   index.visit_sessions_from(session.info.identity, fresh.tokens.first(count),
-                            [&](const Session& other) {
-                              is_indexed = true;
-                              return witnesses.hear(other);
-                            });
-  if (!is_indexed && !witnesses.has_other() && rows > kSinkRows) scan_sessions(archive, witnesses);
-  return witnesses.finds_continued();
+                            std::bind_front(&Witnesses::hear, &witnesses));
+  if (shares_rows && !witnesses.has_verdict()) scan_sessions(archive, witnesses);
+  return witnesses.doubt();
 }
 
 }  // namespace kvtrie

@@ -15,7 +15,7 @@ inline Origin origin_packed_again(Origin stored, Origin given) {
 }
 
 // A session whose rows are in the trie, and whose record is not stored yet.
-struct NewSession {
+struct IncomingSession {
   const Session& session;
   const Source& file;
   std::span<const Token> tokens;
@@ -23,9 +23,10 @@ struct NewSession {
   const Session* replaced = nullptr;
 };
 
-// Whether the session has all the rows of a `continued` session, or rows that only such sessions
-// have, or the decoded rows of a lossy one.
-bool has_continued_rows(Archive& archive, Runtime& runtime, TokenIndex& index,
-                        const NewSession& fresh);
+// Returns the doubt that the session takes from stored ones, if any. It takes the origin of a
+// doubtful session all of whose rows it has. It is also `continued` if it has rows that only such
+// sessions have, or the decoded rows of a lossy one.
+std::optional<Origin> inherited_doubt(Archive& archive, Runtime& runtime, TokenIndex& index,
+                                      const IncomingSession& fresh);
 
 }  // namespace kvtrie

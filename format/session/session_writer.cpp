@@ -86,13 +86,14 @@ void SessionWriter::inherit_origin(Session& session, const Source& file,
       if (reader_.equals(*replaced, file)) origin = replaced->info.origin;
     });
   }
-  if (origin < Origin::kContinued && has_continued_rows(archive_, runtime_, tokens_,
-                                                        {.session = session,
-                                                         .file = file,
-                                                         .tokens = tokens,
-                                                         .shared_rows = shared_rows,
-                                                         .replaced = replaced}))
-    origin = Origin::kContinued;
+  if (origin >= Origin::kContinued) return;
+  origin = inherited_doubt(archive_, runtime_, tokens_,
+                           {.session = session,
+                            .file = file,
+                            .tokens = tokens,
+                            .shared_rows = shared_rows,
+                            .replaced = replaced})
+               .value_or(origin);
 }
 
 // A next turn may drop the end of the last one, as chat templates do with a model's reasoning. One

@@ -3,6 +3,13 @@
 #include <algorithm>
 
 namespace kvtrie {
+namespace {
+
+// A window's rows recur in each of a slot's checkpoints, of which llama-server keeps 32 by default.
+// Far more would let a small, hostile archive take much memory.
+constexpr size_t kMostSectionsPerSegment = 256;
+
+}  // namespace
 
 TrieCheck::TrieCheck(const SpanTree& tree, BlockScan& scan)
     : tree_(tree), scan_(scan), states_(tree.segments().size()) {}
@@ -17,8 +24,12 @@ void TrieCheck::want(size_t section, Spans spans) {
     }
     Node node = spans[s].bottom;
     while (node != Forest::kRoot &&
-           states_[node].terms.try_emplace(section, tree_.entry(node).cuts.size()).second)
+           states_[node].terms.try_emplace(section, tree_.entry(node).cuts.size()).second) {
       node = tree_.segments().parent(node);
+      if (++summed_ > kMostSectionsPerSegment * states_.size())
+        fail(ErrorKind::kUnsupported,
+             "the sessions use their segments in more sections than can be checked");
+    }
   }
 }
 

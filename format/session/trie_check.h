@@ -53,6 +53,7 @@ class TrieCheck {
   const SpanTree& tree_;
   BlockScan& scan_;
   std::vector<State> states_;
+  size_t summed_ = 0;  // This counts the pairs of a segment and a section that have terms.
   std::mutex mutex_;
 };
 

@@ -18,6 +18,12 @@ SpanTree::Kind& SpanTree::kind_of(const Shapes& shapes) {
 SpanTree::Node SpanTree::node_of(Digest id, Kind& kind) {
   std::vector<std::pair<Digest, Entry>> unknown;
   for (Digest next = id; kind.nodes.try_emplace(next, Forest::kRoot).second;) {
+    // A writer uses a segment in one shape, so there are fewer entries than the file could have
+    // records. A hostile archive could otherwise multiply its segments by its shapes.
+    if (entries_.size() + unknown.size() > archive_.size_bytes() / kRecordHeaderBytes) {
+      fail(ErrorKind::kUnsupported, "{} uses its segments in more shapes than can be checked",
+           archive_.path().string());
+    }
     Entry& entry = unknown.emplace_back(next, Entry{.shapes = &kind.shapes}).second;
     entry.damage = damage_in([&] { entry.segment = archive_.read_segment(next); });
     if (!entry.segment || entry.segment->parent.rows == 0) break;

@@ -38,10 +38,22 @@ def test_copying_again_adds_only_what_is_new_and_heals():
     run("copy", "a.kvt", "--into", "b.kvt")
     again = ask("copy", "a.kvt", "--into", "b.kvt")
     assert (again["bytes_added"], again["already_there"]) == (0, 1)
+    write("one.ckpt", b"only the target has this")
+    run("pack", "b.kvt", "one", "--meta", "own=yes")
+    run("label", "b.kvt", "one", "--origin", "shifted")
+    before = sessions("b.kvt")
     flip("b.kvt", 20_000)
     run("verify", "b.kvt", status=3)
     run("copy", "a.kvt", "--into", "b.kvt")
     run("verify", "b.kvt")
+    assert sessions("b.kvt") == before
+
+
+def test_origins_are_kept():
+    run("pack", "a.kvt", write("start", slot(100)), write("later", slot(200)))
+    run("label", "a.kvt", "later", "--origin", "continued")
+    run("copy", "a.kvt", "--into", "b.kvt")
+    assert sessions("b.kvt") == sessions("a.kvt")
 
 
 def test_a_conflict_copies_nothing_unless_it_may_replace():
@@ -132,3 +144,11 @@ def test_a_plan_counts_the_profile_and_warns_before_the_archive_grows(trained):
     assert "may grow" in run("compact", "a.kvt", "--profile", profile).errors
     assert 2 * before < size("a.kvt") == pytest.approx(planned, rel=0.1)
     assert "may grow" not in run("compact", "a.kvt", "--profile", profile, "--dry-run").errors
+
+
+def test_a_profile_that_repays_itself_evicts_nothing(trained):
+    model, profile = trained
+    for seed in range(6):
+        run("pack", "a.kvt", cache(model, f"s{seed}", seed, characters=1900), "-m", model)
+    flags = ["--profile", profile, "--max-size", size("a.kvt") + 1000]
+    assert ask("compact", "a.kvt", *flags)["evicted"] == []

@@ -75,7 +75,15 @@ def test_unrecorded_factors_are_not_trusted_until_they_are_labelled(model):
 
 def test_a_file_past_the_original_context_has_the_long_factors(model):
     run("pack", "a.kvt", cache(model, "s", 0, characters=600), "-m", model)
-    assert ask("list", "a.kvt")["sessions"][0]["meta"] == {"rope-factors": "long"}
+    words = ["resume", "a.kvt", "-m", model, "--prompt", prose(0, 600), "-n", 1]
+    assert ask(*words)["restored_tokens"] > 512
+
+
+def test_short_factors_are_assumed_of_a_short_capture_that_recorded_none(model):
+    capture(model, *SHORT)
+    run("label", "a.kvt", "s", "--meta", "rope-factors=")
+    assert resume("a.kvt", model, "s", "--prompt", " And")["restored_tokens"] > 0
+    assert resume("a.kvt", model, "s", "--prompt", " And", count=400)["restored_tokens"] == 0
 
 
 def test_serve_restores_only_what_has_the_factors_of_its_context(model):

@@ -89,6 +89,12 @@ def test_the_librarys_warnings_are_pythons(archive):
         assert archive.find_prefix(range(100), model=kvtrie.Model.named("m"), trust="any")
 
 
+def test_an_archive_that_is_cut_short_is_read_with_a_warning(archive):
+    write("cut.kvt", Path("a.kvt").read_bytes()[:-100])
+    with pytest.warns(UserWarning, match=r"cut short.*Archive\.repair"):
+        assert [session.name for session in kvtrie.open("cut.kvt").list()] == ["a"]
+
+
 @pytest.mark.parametrize(
     "call",
     [

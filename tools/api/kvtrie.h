@@ -65,7 +65,7 @@ struct AddOptions {
   bool replace = false;
   std::string codec = "exact";   // or lossy, model or tokens
   std::string quality = "high";  // medium or low, for lossy
-  int level = 6;                 // from 1, the fastest, to 9
+  int level = 6;                 // from 1, the fastest, to 9; `model` is smallest at 9
   std::filesystem::path profile;
 };
 

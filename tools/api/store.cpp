@@ -140,7 +140,10 @@ void Store::note_use(const std::string& name) {
 }
 
 std::vector<std::string> Store::take_warnings() {
-  return state_->call([&] { return std::exchange(state_->warnings, {}); });
+  return state_->call([&] {
+    state_->repository.report_health();
+    return std::exchange(state_->warnings, {});
+  });
 }
 
 }  // namespace kvtrie

@@ -37,21 +37,29 @@ uint32_t Conversation::context_size(uint32_t room, const StoredState* stored) co
   const uint32_t size = std::max(needed, context_ ? context_->tokens : 0);
   const LongRope rule = cache_.long_rope;
   if (!rule) return size;
-  RopeFactors wanted = cache_.rope_factors;
-  if (stored != nullptr && !stored->session.info.is_tokens_only()) {
-    const SessionInfo& info = stored->session.info;
-    // Release 1.0 recorded no factors, and opened a context no larger than the session needed.
-    if (info.origin == Origin::kComputed)
-      wanted = rule.factors_for(padded_context(stored->cached_tokens));
-    if (recorded_factors(info) != RopeFactors::kUnknown) wanted = recorded_factors(info);
-  }
+  const RopeFactors own = stored != nullptr ? likely_factors(*stored) : RopeFactors::kUnknown;
+  const RopeFactors wanted = own != RopeFactors::kUnknown ? own : cache_.rope_factors;
   if (wanted == RopeFactors::kLong) return std::max(size, padded_context(rule.original_tokens + 1));
   return rule.factors_for(size) == RopeFactors::kShort ? size : needed;
 }
 
+RopeFactors Conversation::likely_factors(const StoredState& stored) const {
+  const SessionInfo& info = stored.session.info;
+  if (!cache_.long_rope || info.is_tokens_only()) return RopeFactors::kUnknown;
+  const RopeFactors known = cache_.long_rope.factors_of(info);
+  if (known != RopeFactors::kUnknown || info.origin != Origin::kComputed) return known;
+  // Release 1.0 recorded no factors, and opened a context no larger than the session needed.
+  return cache_.long_rope.factors_for(padded_context(stored.cached_tokens));
+}
+
 bool Conversation::has_factors_of(const StoredState& stored) const {
-  const RopeFactors recorded = recorded_factors(stored.session.info);
-  return !cache_.long_rope || recorded == RopeFactors::kUnknown || recorded == rope_factors_;
+  const RopeFactors likely = likely_factors(stored);
+  return likely == RopeFactors::kUnknown || likely == rope_factors_;
+}
+
+uint32_t Conversation::most_tokens_after(const StoredState& stored) const {
+  if (likely_factors(stored) != RopeFactors::kShort) return kMaxRows;
+  return cache_.long_rope.original_tokens / kCellPadding * kCellPadding;
 }
 
 void Conversation::start(uint32_t room, const StoredState* stored) {
@@ -105,7 +113,8 @@ void Conversation::restore(SessionReader& reader, const StoredState& stored, uin
   buffer_ = {};
   const SessionInfo& info = stored.session.info;
   origin_ = info.is_lossy() ? std::max(info.origin, Origin::kContinued) : info.origin;
-  if (recorded_factors(info) == RopeFactors::kUnknown) rope_factors_ = RopeFactors::kUnknown;
+  if (cache_.long_rope.factors_of(info) == RopeFactors::kUnknown)
+    rope_factors_ = RopeFactors::kUnknown;
 }
 
 // No cache holds logits, so the last token is run again, and then the state is loaded again.

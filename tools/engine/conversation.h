@@ -46,6 +46,8 @@ class Conversation {
   // Returns whether the session's keys have the RoPE factors of this context, as far as is known.
   // Call it after `start`.
   bool has_factors_of(const StoredState& stored) const;
+  // Returns the largest context into which the session's RoPE factors let it be restored.
+  uint32_t most_tokens_after(const StoredState& stored) const;
   // Loads the session's first `count` tokens into the engine, after the calls above. `count` must
   // be what StoredState::restorable allows, and not 0.
   void restore(SessionReader& reader, const StoredState& stored, uint32_t count);
@@ -76,6 +78,7 @@ class Conversation {
   ByteView save();
 
  private:
+  RopeFactors likely_factors(const StoredState& stored) const;
   uint32_t context_size(uint32_t room, const StoredState* stored) const;
   void resume_record(const StoredState& stored, ByteView state);
 

@@ -27,18 +27,20 @@ Fidelity measure_session(ModelRunner& run, Archive& archive, const std::string& 
   ProgressToken& progress = runtime.progress;
   Conversation& conversation = run.conversation();
   const StoredState stored = run.read_named(archive, name);
+  const uint32_t context_tokens =
+      std::min(run.context_tokens(), conversation.most_tokens_after(stored));
   uint32_t count = stored.cached_tokens;
   // No cache holds logits, so with no text the last token is run again, where it can be.
   if (!judging.text && count == stored.tokens.size() && count > 1 &&
       stored.restorable(count - 1, run.engine().window()) == count - 1)
     --count;
   if (count == 0) fail(ErrorKind::kUnsupported, "'{}' has no tokens to continue", name);
-  if (count + kLeastRoom > run.context_tokens()) {
+  if (count + kLeastRoom > context_tokens) {
     fail(ErrorKind::kUnsupported,
          "'{}' leaves no room in a context of {} for the tokens that would measure it", name,
-         run.context_tokens());
+         context_tokens);
   }
-  const size_t most = std::min(kFidelityTokens, run.context_tokens() - count);
+  const size_t most = std::min(kFidelityTokens, context_tokens - count);
   std::vector<Token> next(stored.tokens.begin() + count, stored.tokens.end());
   if (judging.text || next.empty())
     std::ranges::copy(run.engine().tokenize(judging.text.value_or("\n"), false),

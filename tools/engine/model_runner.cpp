@@ -61,7 +61,7 @@ void ModelRunner::warn_of_doubts(const StoredState& stored, const std::string& o
     notices_.warn(fmt::format("the rotation of {} was never recorded", owner),
                   Remedy::kGiveRotation);
   if (options_.cache.long_rope && !info.is_tokens_only() &&
-      recorded_factors(info) == RopeFactors::kUnknown) {
+      options_.cache.long_rope.factors_of(info) == RopeFactors::kUnknown) {
     notices_.warn(
         fmt::format(
             "the RoPE factors of {} were never recorded, and the wrong ones spoil the reply",

@@ -3,11 +3,11 @@
 // tools/engine runs models, for what an archive alone cannot do: prefilling, generating, measuring
 // what the lossy codec did, and training on text.
 //
-//   Engine        is a model in llama.cpp, behind an interface; linked/ implements it;
-//   Conversation  is the tokens that an engine holds, and their way in from an archive and out
-//   again; ModelRunner   loads the engine when it is first needed, and brings it to the end of a
-//   prompt; measuring.h   judges a stored session by the model's predictions after it; training/
-//   feeds texts through a model to fit a profile.
+//   engine.h        is a model in llama.cpp, behind an interface that linked/ implements;
+//   conversation.h  holds an engine's tokens, and moves their cache in and out;
+//   model_runner.h  loads the engine when it is needed, and brings it to the end of a prompt;
+//   measuring.h     judges a stored session by the model's predictions after it;
+//   training/       feeds texts through a model to fit a profile.
 //
 // Which stored prefix may be restored is not decided here, but in tools/library/prefix_search.h.
 

@@ -35,6 +35,8 @@ class CodingSpec {
   bool any_given() const { return codec_ || settings_.level || settings_.profile; }
   const CodecTraits& codec() const { return traits(codec_.value_or(Codec::kExact)); }
   bool is_lossy() const { return codec().is_lossy; }
+  // Whether the codec makes sessions so much smaller that their present sizes tell little.
+  bool shrinks_rows() const { return !codec().keeps_exact_rows() || codec().decodes_with_model; }
   bool has_bound() const { return settings_.max_kl.has_value(); }
   // The options are valid for as long as this object, or a copy of it, lives.
   CodingOptions options() const;

@@ -65,34 +65,51 @@ CopyReport write_new_archive(Repository& repository, Archive& from,
   return report;
 }
 
-enum class Presence : uint8_t { kMissing, kSame, kOther };
+// How the target of a copy stands to one of the sessions.
+struct Counterpart {
+  enum class Kind : uint8_t { kMissing, kSame, kSameButDamaged, kOther };
 
-// A damaged copy counts as missing, so that copying heals it.
-Presence presence_of(const SessionInfo& info, Archive& target, SessionReader& reader) {
-  Presence presence = Presence::kMissing;
-  survives_damage([&] {
-    const std::optional<SessionEntry> entry = target.find_session(info.name);
-    if (!entry) return;
-    const Session there = target.read_session(*entry);
-    const bool has_other_model = info.identity.is_known() && there.info.identity.is_known() &&
-                                 !info.identity.is_same_model(there.info.identity);
-    const bool is_same =
-        there.info.codec == info.codec && there.info.digest == info.digest && !has_other_model;
-    if (is_same) reader.verify_quickly(there);
-    presence = is_same ? Presence::kSame : Presence::kOther;
-  });
-  return presence;
+  Kind kind = Kind::kMissing;
+  SessionInfo info;  // These two are the target's.
+  Use use;
+};
+
+Counterpart counterpart_of(const SessionInfo& info, Archive& target, SessionReader& reader,
+                           bool replace) {
+  using Kind = Counterpart::Kind;
+  const std::optional<SessionEntry> entry = target.find_session(info.name);
+  Session there;
+  if (!entry || !survives_damage([&] { there = target.read_session(*entry); })) return {};
+  const bool has_same_bytes = there.info.codec == info.codec && there.info.digest == info.digest;
+  const bool has_other_model = info.identity.is_known() && there.info.identity.is_known() &&
+                               !info.identity.is_same_model(there.info.identity);
+  if (has_same_bytes && !has_other_model) {
+    const bool is_sound = survives_damage([&] { reader.verify_quickly(there); });
+    return {.kind = is_sound ? Kind::kSame : Kind::kSameButDamaged,
+            .info = there.info,
+            .use = target.read_use(info.name)};
+  }
+  if (replace) return {.kind = Kind::kOther};
+  if (has_same_bytes) {
+    fail(ErrorKind::kModelMismatch, Remedy::kReplaceCopy, "{} has '{}' as made by {}, not {}",
+         target.path().string(), info.name, there.info.identity.describe(),
+         info.identity.describe());
+  }
+  fail(ErrorKind::kInvalidArgument, Remedy::kReplaceCopy,
+       "{} already has a session '{}' with other bytes", target.path().string(), info.name);
 }
 
-// What either copy of a session knows is kept, and its origin is the more doubtful of the two.
-void merge_info(const SessionInfo& info, Archive& target, SessionWriter& writer) {
+// What either copy of a session knows is kept, and so is any doubt that either has of its rows.
+void merge_copies(const SessionInfo& info, Use use, const Counterpart& there, ArchiveWriter& target,
+                  SessionWriter& writer) {
   Session session = target.read_session(target.require_session(info.name));
-  const SessionInfo before = session.info;
-  for (const auto& [key, value] : info.labels) session.info.labels[key] = value;
-  if (!before.identity.is_known() && info.identity.is_known())
-    session.info.identity = info.identity;
-  if (info.origin > Origin::kImported) session.info.origin = std::max(info.origin, before.origin);
-  if (session.info != before) writer.put(session);
+  SessionInfo merged = there.info;
+  for (const auto& [key, value] : info.labels) merged.labels[key] = value;
+  if (!merged.identity.is_known() && info.identity.is_known()) merged.identity = info.identity;
+  if (info.origin > Origin::kImported) merged.origin = std::max(info.origin, merged.origin);
+  if (std::exchange(session.info, merged) != merged) writer.put(session);
+  use = merged_use(use, there.use);
+  if (use.count > target.read_use(info.name).count) target.put_use(info.name, use);
 }
 
 }  // namespace
@@ -121,43 +138,47 @@ CopyReport Repository::copy_into(Names names, Repository& target, bool replace) 
   const std::shared_ptr<ArchiveWriter> to = target.lock(true);
   CopyReport report;
   std::vector<SessionEntry> missing;
-  std::vector<SessionInfo> present;
+  std::vector<Counterpart> counterparts;
   SessionReader reader(*to, runtime_);
   for (const SessionEntry& entry : sessions) {
     if (!survives_damage([&] { report.sessions.push_back(from->read_info(entry)); }))
       refuse_damaged({entry.name});
-    const Presence presence = presence_of(report.sessions.back(), *to, reader);
-    if (presence == Presence::kOther && !replace) {
-      fail(ErrorKind::kInvalidArgument, Remedy::kReplaceCopy,
-           "{} already has a session '{}' with other bytes", target.path().string(), entry.name);
-    }
-    presence == Presence::kSame ? present.push_back(report.sessions.back())
-                                : missing.push_back(entry);
+    counterparts.push_back(counterpart_of(report.sessions.back(), *to, reader, replace));
+    if (counterparts.back().kind != Counterpart::Kind::kSame) missing.push_back(entry);
   }
   // The rows of other sessions are trimmed away first, in an archive that never gets a name.
   const std::unique_ptr<ArchiveWriter> trimmed =
       copy_to_draft(*this, *from, missing, target.path());
   report.bytes_added = to->transact([&] {
+    graft(*trimmed, *to, runtime_);
     SessionWriter writer(*to, runtime_);
-    for (const SessionEntry& entry : missing) {
-      for (const SessionEntry& stale : sidecars_of(*to, entry.name)) {
-        if (!from->find_session(stale.name)) writer.remove(stale.name);
+    for (size_t s = 0; s < sessions.size(); ++s) {
+      const std::string& name = sessions[s].name;
+      if (counterparts[s].kind == Counterpart::Kind::kOther) {
+        // The sidecars of the session that was replaced would be wrong beside the new one.
+        for (const SessionEntry& stale : sidecars_of(*to, name)) {
+          if (!from->find_session(stale.name)) writer.remove(stale.name);
+        }
+      } else if (counterparts[s].kind != Counterpart::Kind::kMissing) {
+        merge_copies(report.sessions[s], from->read_use(name), counterparts[s], *to, writer);
       }
     }
-    for (const SessionInfo& info : present) merge_info(info, *to, writer);
-    graft(*trimmed, *to, runtime_);
   });
-  report.were_present = present.size();
+  report.were_present = sessions.size() - missing.size();
   report.archive_bytes = to->size_bytes();
   return report;
 }
 
 CopyReport Repository::repair(const fs::path& path, bool overwrite) {
+  // The doubtful sessions that are accepted here must not be seen by later calls. So the reader is
+  // not kept, and one that cannot be opened again accepts none.
   release();
-  Archive& archive = read();
+  const std::shared_ptr<Archive> own_reader = snapshot();
+  release();
+  Archive& archive = *own_reader;
   check_output(files(), archive, path, overwrite);
   archive.check_index();
-  if (archive.accept_doubtful_sessions()) {
+  if (!is_fixed_ && archive.accept_doubtful_sessions()) {
     notices().warn(
         "a record of a removal or a replacement is lost, so an older session may have come back");
   }
@@ -174,8 +195,7 @@ CopyReport Repository::repair(const fs::path& path, bool overwrite) {
                 [&](const SessionEntry& entry) { return lost_names.contains(entry.name); });
   CopyReport report = write_new_archive(*this, archive, sessions, path, overwrite);
   report.lost = std::move(lost);
-  // Later calls must not read the doubtful sessions that were accepted here.
-  release();
+
   return report;
 }
 

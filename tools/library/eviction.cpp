@@ -62,11 +62,9 @@ class Ranking {
                        .remaining_bytes = remaining});
       // The requests that a superseded session served will go to its successor.
       if (loss.successor) {
+        order.back().successor = footprint_.sessions[*loss.successor].info.name;
         Use& use = candidates_[*loss.successor].use;
-        change(*loss.successor, [&] {
-          use = {.count = std::max(use.count, victim.use.count),
-                 .last_s = std::max(use.last_s, victim.use.last_s)};
-        });
+        change(*loss.successor, [&] { use = merged_use(use, victim.use); });
       }
       supply_.remove(session);
       ownership_.give_up(session, [&](uint32_t heir, uint32_t share) {

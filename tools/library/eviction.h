@@ -13,11 +13,18 @@
 
 namespace kvtrie {
 
+// Returns the uses of a session that stands for both.
+inline Use merged_use(Use a, Use b) {
+  return {.count = std::max(a.count, b.count), .last_s = std::max(a.last_s, b.last_s)};
+}
+
 struct Eviction {
   std::string name;
   bool superseded = false;       // Another session could supply all its tokens when its turn came.
   uint64_t freed_bytes = 0;      // Only it held these by then.
   uint64_t remaining_bytes = 0;  // This is the archive's size without it and those before it.
+  // A superseded session's uses go to this one, which will serve its requests.
+  std::string successor;
 };
 
 // Returns every session that is not pinned, in the order in which they should go. Superseded ones

@@ -66,10 +66,7 @@ class Ingest {
     FileSystem& files = repository_.files();
     const std::unique_ptr<File> file = files.open(session.path, Access::kRead);
     const FileStatus before = session.status.value_or(file->status());
-    if (before.is_same_file(archive_.file().status())) {
-      fail(ErrorKind::kInvalidArgument, "{} is the archive itself, and cannot be packed into it",
-           session.path.string());
-    }
+    if (before.is_same_file(archive_.file().status())) refuse_own_archive(session.path);
     const auto check_unchanged = [&] {
       if (file->status() == before && files.status(session.path) == before) return;
       fail(ErrorKind::kIo,
@@ -91,9 +88,7 @@ class Ingest {
   IngestedSession pack(const NewSession& session, const Source& file, int64_t modified_ns,
                        SessionWriter& writer) {
     const std::string owner = owner_of(session);
-    if (file.size() == 0)
-      fail(ErrorKind::kCorrupt, "{} is empty; the save that wrote it failed, so save it again",
-           owner);
+    if (file.size() == 0) refuse_empty(owner);
     Import import = session.import ? *session.import : import_file(file);
     if (session.tokens) import.give_tokens(*session.tokens, owner);
     policy_.model.check_fit(import, owner);
@@ -124,12 +119,7 @@ class Ingest {
     info.labels = session.labels;
     info.labels.insert(policy_.labels.begin(), policy_.labels.end());
     if (!session.sidecar_of.empty()) info.labels[kSidecarLabel] = session.sidecar_of;
-    // An imported cache that is longer than the original context can only have had the long
-    // factors.
-    const bool outgrew_short =
-        !session.origin && policy_.model.long_rope().factors_for(
-                               static_cast<uint32_t>(import.tokens.size())) == RopeFactors::kLong;
-    record_factors(outgrew_short ? RopeFactors::kLong : session.rope_factors, info);
+    record_factors(session.rope_factors, info);
   }
 
   void check_profile(const Import& import, std::string_view owner) const {
@@ -142,10 +132,14 @@ class Ingest {
     repository_.notices().warn(trouble, Remedy::kTrainProfile);
   }
 
-  // The sidecars of the save that was replaced would be wrong beside the new one.
+  // The sidecars of the save that was replaced would be wrong beside the new one, unless that
+  // has them too.
   void remove_stale_sidecars(const NewSession& session, SessionWriter& writer) {
     for (const SessionEntry& sidecar : sidecars_of(archive_, session.name)) {
-      if (!names_.contains(sidecar.name)) writer.remove(sidecar.name);
+      const bool is_beside = session.bytes == nullptr &&
+                             repository_.files().status(session.path.native() +
+                                                        sidecar.name.substr(session.name.size()));
+      if (!names_.contains(sidecar.name) && !is_beside) writer.remove(sidecar.name);
     }
   }
 
@@ -199,6 +193,15 @@ class Ingest {
 
 std::string owner_of(const NewSession& session) {
   return session.bytes != nullptr ? fmt::format("'{}'", session.name) : session.path.string();
+}
+
+void refuse_empty(std::string_view owner) {
+  fail(ErrorKind::kCorrupt, "{} is empty; the save that wrote it failed, so save it again", owner);
+}
+
+void refuse_own_archive(const std::filesystem::path& path) {
+  fail(ErrorKind::kInvalidArgument, "{} is the archive itself, and cannot be packed into it",
+       path.string());
 }
 
 IngestReport Repository::add(std::span<const NewSession> sessions, const IngestPolicy& policy) {

@@ -58,4 +58,8 @@ struct IngestReport {
 // Returns how messages name the cache: by its path, or else by its session's name.
 std::string owner_of(const NewSession& session);
 
+// A caller that finds either of these before it takes the lock refuses the input in the same words.
+[[noreturn]] void refuse_empty(std::string_view owner);
+[[noreturn]] void refuse_own_archive(const std::filesystem::path& path);
+
 }  // namespace kvtrie

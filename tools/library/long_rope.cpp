@@ -28,4 +28,11 @@ RopeFactors LongRope::factors_for(uint32_t context_tokens) const {
   return context_tokens > original_tokens ? RopeFactors::kLong : RopeFactors::kShort;
 }
 
+RopeFactors LongRope::factors_of(const SessionInfo& info) const {
+  const RopeFactors recorded = recorded_factors(info);
+  const bool outgrew_short = info.origin == Origin::kImported &&
+                             factors_for(info.tokens.value_or(0)) == RopeFactors::kLong;
+  return recorded == RopeFactors::kUnknown && outgrew_short ? RopeFactors::kLong : recorded;
+}
+
 }  // namespace kvtrie

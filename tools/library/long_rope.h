@@ -26,6 +26,9 @@ struct LongRope {
   explicit operator bool() const { return original_tokens != 0; }
   // Returns kUnknown if the model has only one set.
   RopeFactors factors_for(uint32_t context_tokens) const;
+  // Returns the factors that the session records. Failing that, a file that is longer than the
+  // original context can only have had the long ones.
+  RopeFactors factors_of(const SessionInfo& info) const;
 };
 
 }  // namespace kvtrie

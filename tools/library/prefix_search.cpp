@@ -52,10 +52,19 @@ class PrefixSearch {
       passed_over_lossy_ = passed_over_lossy_ || info.has_lossy_past();
       return false;
     }
-    const RopeFactors factors = recorded_factors(info);
-    if (query_.rope_factors == RopeFactors::kUnknown || factors == query_.rope_factors) return true;
-    if (factors == RopeFactors::kUnknown) unrecorded_factors_ = info.name;
-    return factors == RopeFactors::kUnknown && trust.takes_unrecorded;
+    if (query_.rope_factors == RopeFactors::kUnknown) return true;
+    const RopeFactors factors = query_.model.long_rope().factors_of(info);
+    if (factors != RopeFactors::kUnknown) return factors == query_.rope_factors;
+    if (trust.takes_unrecorded) return true;
+    unrecorded_factors_ = info.name;
+    if (query_.on_unusable) {
+      query_.on_unusable(
+          info, RemediableError(
+                    ErrorKind::kUnsupported, Remedy::kRecordRopeFactors,
+                    fmt::format("'{}' cannot be restored: its RoPE factors were never recorded",
+                                info.name)));
+    }
+    return false;
   }
 
   uint32_t supplied_by(const Session& session, uint32_t common) try {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "tools/formats/cache_format.h"
+#include "tools/library/long_rope.h"
 
 namespace kvtrie {
 namespace {
@@ -29,7 +30,13 @@ PrefixSupply::PrefixSupply(Archive& archive, Runtime& runtime, const Footprint& 
     const Footprint::Holder& holder = footprint.sessions[s];
     const SessionInfo& info = holder.info;
     if (info.is_tokens_only() || holder.cached_tokens == 0) continue;
-    Family& family = families_[{info.identity.key(), &format_of(info), holder.shape_key}];
+    // Nothing shows that two states or windows of unrecorded models are of the same one.
+    if (!info.identity.is_known() && holder.last_rows == holder.last_tokens) continue;
+    // An engine restores only rows of its own rotation and RoPE factors.
+    const std::array variant{static_cast<uint8_t>(info.identity.rotation),
+                             static_cast<uint8_t>(recorded_factors(info))};
+    Family& family =
+        families_[{checksum_of(variant, info.identity.key()), &format_of(info), holder.shape_key}];
     // Unrecorded models may be different ones, and only equal rows show that they are not.
     Member& member =
         members_[s] = {.family = &family,

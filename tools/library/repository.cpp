@@ -2,7 +2,18 @@
 
 namespace kvtrie {
 
+namespace {
+
 namespace fs = std::filesystem;
+
+constexpr std::array kFindings{&Health::slot_damaged, &Health::commits_lost, &Health::index_rebuilt,
+                               &Health::records_lost};
+
+void add_findings(const Health& found, Health& all) {
+  for (bool Health::* const finding : kFindings) all.*finding = all.*finding || found.*finding;
+}
+
+}  // namespace
 
 template <class Opened>
 std::shared_ptr<Opened> Repository::adopt(std::unique_ptr<Opened> archive) {
@@ -11,11 +22,7 @@ std::shared_ptr<Opened> Repository::adopt(std::unique_ptr<Opened> archive) {
   // Damage may be found at any time while the archive is open, so it is collected at the end.
   const auto close = [shared = shared_](Opened* closed) {
     const std::unique_ptr<Opened> owner(closed);
-    Health& health = shared->health;
-    health.slot_damaged |= closed->health().slot_damaged;
-    health.commits_lost |= closed->health().commits_lost;
-    health.index_rebuilt |= closed->health().index_rebuilt;
-    health.records_lost |= closed->health().records_lost;
+    add_findings(closed->health(), shared->health);
   };
   return {archive.release(), close};
 }
@@ -79,8 +86,11 @@ std::unique_ptr<ArchiveWriter> Repository::draft(const fs::path& path) const {
 }
 
 void Repository::report_health() {
-  release();
-  const Health health = std::exchange(shared_->health, {});
+  Health health = shared_->health;
+  if (reader_) add_findings(reader_->health(), health);
+  for (bool Health::* const finding : kFindings)
+    health.*finding = health.*finding && !(reported_.*finding);
+  add_findings(health, reported_);
   const std::string name = path_.string();
   if (health.commits_lost) {
     notices().warn(

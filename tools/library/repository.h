@@ -101,7 +101,7 @@ class Repository {
   std::unique_ptr<ArchiveWriter> draft(const std::filesystem::path& path) const;
   // Closes the file, so that its space can be freed if another process replaces it.
   void release();
-  // Releases the file, and warns of any damage that has been worked around since the last call.
+  // Warns of any damage that has been worked around, once for each kind.
   void report_health();
 
   const std::filesystem::path& path() const { return path_; }
@@ -129,6 +129,7 @@ class Repository {
   bool is_fixed_ = false;  // The file was given, and has no path to be opened by.
   std::shared_ptr<Archive> reader_;
   FileStatus reader_status_;
+  Health reported_;
   std::map<std::string, Use> pending_uses_;
 };
 

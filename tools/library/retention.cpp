@@ -23,21 +23,13 @@ class Compaction {
            archive.path().string());
     }
     find_pinned();
-    const Footprint footprint = measure_footprint(archive, sessions_);
-    if (policy.evicts_damaged) evict_damaged(footprint.unreadable);
-    // Copying makes no archive larger, whatever the estimate says.
-    kept_bytes_ = std::min(footprint.size_bytes(), archive.size_bytes());
     profile_bytes_ = new_profile_bytes();
-    if (policy.max_bytes) {
-      order_ = eviction_order(archive, repository.runtime(), footprint, pinned_, now_s());
-      if (!evict_down_to(*policy.max_bytes) && policy.max_is_promised) refuse_size(estimate());
-    }
-    decide();
+    plan();
     check_profile();
     if (!coding_.any_given()) return;
     announce_recoding(archive, kept_, recoding_, coding_, dry_run, repository.runtime(),
                       repository.notices());
-    warn_of_growth(footprint);
+    warn_of_growth();
   }
 
   const CompactionReport& report() const { return report_; }
@@ -48,7 +40,7 @@ class Compaction {
     if (std::error_code error; std::filesystem::is_symlink(path, error))
       path = std::filesystem::canonical(path);
     const uint64_t free_bytes = repository_.files().free_bytes_beside(path);
-    if (free_bytes < estimate() && coding_.codec().id == Codec::kExact) {
+    if (free_bytes < estimate() && !coding_.shrinks_rows()) {
       fail(ErrorKind::kIo, Remedy::kFreeSpace,
            "compacting {} needs about {} of free space, and there is {}", path.string(),
            human_size(estimate()), human_size(free_bytes));
@@ -59,7 +51,7 @@ class Compaction {
            fresh->size_bytes() > policy_.max_bytes.value_or(UINT64_MAX)) {
       const uint64_t size_bytes = fresh->size_bytes();
       fresh.reset();
-      if (!evict_down_to(estimate() - std::min(size_bytes - *policy_.max_bytes, estimate())))
+      if (!evict_down_to(kept_bytes_ - std::min(size_bytes - *policy_.max_bytes, kept_bytes_)))
         refuse_size(size_bytes);
       decide();
       fresh = build(path);
@@ -74,6 +66,39 @@ class Compaction {
   uint64_t estimate() const { return kept_bytes_ + profile_bytes_; }
   bool reduces_evicted() const { return !coding_.codec().keeps_rows && policy_.max_bytes; }
 
+  // This is done again once a session proves damaged, as that one can supersede no other.
+  void plan() {
+    const Footprint footprint = measure_footprint(archive_, sessions_);
+    if (policy_.evicts_damaged) evict_damaged(footprint.unreadable);
+    // Copying makes no archive larger, whatever the estimate says.
+    kept_bytes_ = std::min(footprint.size_bytes(), archive_.size_bytes());
+    exact_row_bytes_ = footprint.bytes_by_content()[static_cast<size_t>(Content::kRows)];
+    evictions_ = 0;
+    if (policy_.max_bytes) {
+      order_ = eviction_order(archive_, repository_.runtime(), footprint, pinned_, now_s());
+      if (!evict_down_to(*policy_.max_bytes) && policy_.max_is_promised) refuse_size(kept_bytes_);
+    }
+    decide();
+  }
+
+  // The uses of superseded sessions pass to their successors, along any chain of those.
+  void pass_on_uses(ArchiveWriter& fresh) const {
+    std::map<std::string, Use> passed;
+    for (const Eviction& eviction : report_.evicted) {
+      if (eviction.successor.empty()) continue;
+      const Use use = merged_use(archive_.read_use(eviction.name), passed[eviction.name]);
+      passed[eviction.successor] = merged_use(passed[eviction.successor], use);
+    }
+    std::erase_if(passed, [&](const auto& one) {
+      return one.second.count == 0 || !fresh.find_session(one.first);
+    });
+    if (passed.empty()) return;
+    fresh.transact([&] {
+      for (const auto& [name, use] : passed)
+        fresh.put_use(name, merged_use(fresh.read_use(name), use));
+    });
+  }
+
   void find_pinned() {
     if (!policy_.pins.empty()) {
       for (const SessionEntry& entry : select_sessions(archive_, policy_.pins, true))
@@ -84,22 +109,31 @@ class Compaction {
     }
   }
 
-  // A profile is compressed as it is stored, so only storing it tells its size.
+  // A profile is compressed as it is stored, so only coding it tells its size.
   uint64_t new_profile_bytes() const {
     const CodingOptions options = coding_.options();
     const bool is_used = coding_.codec().keeps_rows && (coding_.is_lossy() || options.level > 2);
     if (options.profile == nullptr || !is_used || archive_.find_profile(options.profile->id()))
       return 0;
-    const std::unique_ptr<ArchiveWriter> scratch = repository_.draft(scratch_path());
-    return scratch->transact(
-        [&] { store_profile(*scratch, repository_.runtime(), *options.profile); });
+    BlockEncoder encoder;
+    uint64_t size_bytes = 0;
+    for (size_t p = 0; p < options.profile->profile().predictors.size(); ++p) {
+      ByteView rest = options.profile->predictor_bytes(p);
+      for (const Chunk& chunk : options.profile->profile().predictors[p].chunks) {
+        const ChunkShape shape(ElementType::kBytes, chunk.size_bytes);
+        size_bytes += encoder.encode(shape.block(), rest.first(chunk.size_bytes)).size();
+        rest = rest.subspan(chunk.size_bytes);
+      }
+    }
+    return size_bytes;
   }
 
-  // Returns false if even the pinned sessions alone are larger.
+  // Returns false if even the pinned sessions alone are larger. A new profile is not counted, since
+  // it may repay itself, and `run` evicts more if it does not.
   bool evict_down_to(uint64_t target_bytes) {
-    for (; estimate() > target_bytes && evictions_ < order_.size(); ++evictions_)
+    for (; kept_bytes_ > target_bytes && evictions_ < order_.size(); ++evictions_)
       kept_bytes_ = order_[evictions_].remaining_bytes;
-    return estimate() <= target_bytes;
+    return kept_bytes_ <= target_bytes;
   }
 
   // Returns whether any of the sessions was not pinned.
@@ -109,15 +143,15 @@ class Compaction {
       if (pinned_.contains(name)) continue;
       repository_.notices().warn(fmt::format("'{}' is damaged, and is evicted", name));
       damaged_.push_back({.name = name});
+      std::erase_if(sessions_, [&](const SessionEntry& entry) { return entry.name == name; });
     }
     return damaged_.size() != before;
   }
 
   [[noreturn]] void refuse_size(uint64_t least_bytes) const {
     fail(ErrorKind::kUnsupported, Remedy::kRaiseSizeLimit,
-         "the header and the pinned sessions{}{} take {}, more than the limit of {}",
-         reduces_evicted() ? ", with the others' tokens," : "",
-         profile_bytes_ != 0 ? " and the profile" : "", human_size(least_bytes),
+         "the header and the pinned sessions{} take {}, more than the limit of {}",
+         reduces_evicted() ? ", with the others' tokens," : "", human_size(least_bytes),
          human_size(*policy_.max_bytes));
   }
 
@@ -178,10 +212,9 @@ class Compaction {
          coding_.describe_misfit("any session of " + archive_.path().string(), why));
   }
 
-  void warn_of_growth(const Footprint& footprint) const {
-    const auto row_bytes =
-        static_cast<double>(footprint.bytes_by_content()[static_cast<size_t>(Content::kRows)]);
-    const double saving = row_bytes * (coding_.is_lossy() ? kLeastLossySaving : kLeastExactSaving);
+  void warn_of_growth() const {
+    const double saving = static_cast<double>(exact_row_bytes_) *
+                          (coding_.is_lossy() ? kLeastLossySaving : kLeastExactSaving);
     if (estimate() <= report_.bytes_before + static_cast<uint64_t>(saving)) return;
     repository_.notices().warn(fmt::format(
         "the profile takes {}, which these sessions may not repay, so the archive may grow from {} "
@@ -197,9 +230,12 @@ class Compaction {
       const std::vector<std::string> damaged =
           try_copying(archive_, kept_, *fresh, repository_.runtime(),
                       coding_.any_given() ? &recoding_ : nullptr);
-      if (damaged.empty()) return fresh;
+      if (damaged.empty()) {
+        pass_on_uses(*fresh);
+        return fresh;
+      }
       if (!policy_.evicts_damaged || !evict_damaged(damaged)) refuse_damaged(damaged);
-      decide();
+      plan();
     }
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::kIo) throw;
@@ -218,6 +254,7 @@ class Compaction {
   std::vector<Eviction> damaged_;
   uint64_t kept_bytes_ = 0;
   uint64_t profile_bytes_ = 0;
+  uint64_t exact_row_bytes_ = 0;
   std::vector<SessionEntry> kept_;
   Recoding recoding_;
   CompactionReport report_;
@@ -227,7 +264,7 @@ void check_policy(const RetentionPolicy& policy) {
   const CodingSpec& coding = policy.coding;
   if (!policy.names.empty() && (!coding.options().codec || policy.max_bytes))
     fail(ErrorKind::kInvalidArgument, "names are for a change of codec, and not for a size limit");
-  if (policy.max_bytes && coding.codec().keeps_rows && coding.codec().id != Codec::kExact) {
+  if (policy.max_bytes && coding.codec().keeps_rows && coding.shrinks_rows()) {
     fail(ErrorKind::kInvalidArgument, Remedy::kRecodeBeforeEvicting,
          "eviction goes by the sizes that sessions have now, so with the codec {} more would be "
          "evicted than need be",

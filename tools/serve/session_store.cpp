@@ -59,8 +59,8 @@ std::optional<Match> SessionStore::find(const ServerTraits& server, std::span<co
     return stored.restorable(wanted, server.model.window == 0 ? 0 : server.model.window + 2);
   };
   const auto on_unusable = [&](const SessionInfo& info, const Error& error) {
-    repository_.notices().warn(error.what(), remedy_of(error));
-    reject(info.name);
+    if (rejected_.insert(info.name).second)
+      repository_.notices().warn(error.what(), remedy_of(error));
   };
   // No user is there to see that a session of an unrecorded model gave a wrong reply.
   TrustPolicy trust = TrustPolicy::for_storing(options_.trust, options_.coding.is_lossy());

@@ -42,7 +42,7 @@ class Compact final : public Command {
     policy_.coding = coding_.load(context, model_.load(context));
     policy_.names.assign(operands.begin() + 1, operands.end());
     policy_.on_plan = [&](const CompactionReport& plan) {
-      if (!context.wants_json() && policy_.coding.codec().id == Codec::kExact)
+      if (!context.wants_json() && !policy_.coding.shrinks_rows())
         context.note(fmt::format("compacting needs about {} of free space",
                                  human_size(plan.estimated_bytes)));
     };

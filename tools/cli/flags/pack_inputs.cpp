@@ -58,6 +58,8 @@ class InputList {
 
   void add_file(const fs::path& path, const std::string& name, const std::string& sidecar_of) {
     const FileStatus status = context_.files().open(path, Access::kRead)->status();
+    if (is_archive(status)) refuse_own_archive(path);
+    if (status.size_bytes == 0) refuse_empty(path.string());
     check_new_name(name);
     const auto [place, is_new] = by_name_.try_emplace(name, inputs_.size());
     if (is_new)

@@ -115,7 +115,8 @@ class Archive(Upkeep):
         return iter(self.list())
 
     def list(self) -> builtins.list[Session]:
-        return [Session(*fields) for fields in self._store.list()]
+        with self._warning() as store:
+            return [Session(*fields) for fields in store.list()]
 
     def add(
         self,
@@ -234,7 +235,8 @@ class Archive(Upkeep):
 
         With no model, it is one of those that have none recorded. `exact` passes over lossy ones.
         """
-        found = self._store.longest_prefix(as_tokens(tokens), native_or_none(model), exact)
+        with self._warning() as store:
+            found = store.longest_prefix(as_tokens(tokens), native_or_none(model), exact)
         return Prefix(*found) if found else None
 
     def find_prefix(
@@ -283,7 +285,8 @@ class Archive(Upkeep):
         if wanted and not 0 <= min(wanted) <= max(wanted) <= LAST_POSITION:
             raise InvalidArgumentError("layers are numbered from 0")
         identity, (first, end) = native_or_none(model), range_of(tokens)
-        ids = self._store.tokens(encoded(name), identity)
+        with self._warning() as store:
+            ids = store.tokens(encoded(name), identity)
         if min(first, end) < 0:
             if not ids.size:
                 raise InvalidArgumentError(

@@ -93,7 +93,8 @@ class Upkeep:
 
     def inspect(self) -> Inventory:
         """Tells where the bytes go, and each session's stored size, times, uses and origin."""
-        sessions, *totals = self._store.inspect()
+        with self._warning() as store:
+            sessions, *totals = store.inspect()
         return Inventory([SessionDetails(*fields) for fields in sessions], *totals)
 
     def label(
