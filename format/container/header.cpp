@@ -71,8 +71,8 @@ bool has_archive_magic(const Source& file) {
 Slots read_slots(const File& file) {
   const Slots slots{read_slot(file, 0), read_slot(file, 1)};
   if (!slots[0] && !slots[1] && !has_archive_magic(file)) {
-    fail(ErrorKind::kCorrupt, "{} is not a kvtrie archive{}; the archive is the first argument",
-         file.path().string(), file.size() == 0 ? ": it is empty" : "");
+    fail(ErrorKind::kCorrupt, "{} is not a kvtrie archive{}", file.path().string(),
+         file.size() == 0 ? ": it is empty" : "");
   }
   return slots;
 }

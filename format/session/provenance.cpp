@@ -63,7 +63,7 @@ class Witnesses {
     if (contained_ || !has_continued_ || has_trusted_) return contained_;
     return Origin::kContinued;
   }
-  bool has_verdict() const { return has_trusted_ || doubt(); }
+  bool has_verdict() const { return has_trusted_ || contained_; }
 
  private:
   Archive& archive_;

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "format/codecs/model/model_rows.h"
+#include "format/trie/model_levels.h"
 
 namespace kvtrie {
 namespace {

@@ -133,6 +133,7 @@ def test_a_backup_does_not_hide_lost_records():
     write("a.kvt", Path("a.kvt").read_bytes()[:-100])
     assert "repair" in run("copy", "a.kvt", "-o", "b.kvt", status=3).errors
     assert not Path("b.kvt").exists()
+    assert "more sessions may be lost" in run("repair", "a.kvt", "-o", "b.kvt").errors
 
 
 def test_a_plan_counts_the_profile_and_warns_before_the_archive_grows(trained):
@@ -152,3 +153,23 @@ def test_a_profile_that_repays_itself_evicts_nothing(trained):
         run("pack", "a.kvt", cache(model, f"s{seed}", seed, characters=1900), "-m", model)
     flags = ["--profile", profile, "--max-size", size("a.kvt") + 1000]
     assert ask("compact", "a.kvt", *flags)["evicted"] == []
+
+
+def test_a_profile_that_does_not_repay_itself_costs_no_session(trained):
+    model, profile = trained
+    run("pack", "a.kvt", cache(model, "small", 2, characters=100), "-m", model)
+    before = Path("a.kvt").read_bytes()
+    flags = ["--profile", profile, "--max-size", 2 * len(before)]
+    assert "do not repay" in run("compact", "a.kvt", *flags, status=4).errors
+    assert Path("a.kvt").read_bytes() == before
+
+
+def test_the_targets_labels_and_doubts_stay_unless_they_are_replaced():
+    run("pack", "a.kvt", write("one", slot(30)), "--meta", "topic=source", "--meta", "new=yes")
+    run("pack", "b.kvt", "one", "--meta", "topic=target")
+    run("label", "b.kvt", "one", "--origin", "shifted")
+    (copied,) = ask("copy", "a.kvt", "--into", "b.kvt")["sessions"]
+    assert copied == sessions("b.kvt")["one"]
+    assert (copied["meta"], copied["origin"]) == ({"topic": "target", "new": "yes"}, "shifted")
+    (copied,) = ask("copy", "a.kvt", "--into", "b.kvt", "--replace")["sessions"]
+    assert (copied["meta"], copied["origin"]) == ({"topic": "source", "new": "yes"}, "imported")

@@ -64,6 +64,7 @@ def test_compacting_recodes_and_checking_takes_the_model(tiny):
         archive.compact("m", codec="model", model=model)
     with kvtrie.open("m.kvt") as archive:
         assert archive.check().without_model == ["m"]
+        assert not archive.check()
         assert archive.check(quick=True).ok
         assert archive.verify(model=model) == []
 
@@ -80,6 +81,8 @@ def test_the_target_of_a_copy_may_be_open(archive):
     with kvtrie.open("b.kvt") as other:
         assert archive.copy_into(other, "b").names == ["b"]
         assert "b" in other
+    with pytest.raises(kvtrie.InvalidArgumentError, match="is an archive"):
+        archive.convert("a", "b.kvt", format="hdf5")
 
 
 def test_the_librarys_warnings_are_pythons(archive):

@@ -96,6 +96,9 @@ void Store::convert(const std::string& name, const std::filesystem::path& path,
                               model, files, state_->repository.notices());
     const StoredSession found = state_->session(name, options.model);
     check_output(files, *found.archive, path, true);
+    if (exporter.converts() && files.status(path) &&
+        has_archive_magic(*files.open(path, Access::kRead)))
+      fail(ErrorKind::kInvalidArgument, "{} is an archive; choose another output", path.string());
     const std::unique_ptr<File> file = files.create(path);
     SessionReader reader(*found.archive, state_->runtime);
     naming_damage("'" + name + "'", [&] {

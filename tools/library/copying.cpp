@@ -95,18 +95,31 @@ Counterpart counterpart_of(const SessionInfo& info, Archive& target, SessionRead
          target.path().string(), info.name, there.info.identity.describe(),
          info.identity.describe());
   }
+  if (there.info.codec != info.codec) {
+    fail(ErrorKind::kInvalidArgument, Remedy::kReplaceCopy,
+         "{} already has a session '{}', stored {}, and the one to copy is stored {}",
+         target.path().string(), info.name, traits(there.info.codec).manner,
+         traits(info.codec).manner);
+  }
   fail(ErrorKind::kInvalidArgument, Remedy::kReplaceCopy,
        "{} already has a session '{}' with other bytes", target.path().string(), info.name);
 }
 
-// What either copy of a session knows is kept, and so is any doubt that either has of its rows.
-void merge_copies(const SessionInfo& info, Use use, const Counterpart& there, ArchiveWriter& target,
-                  SessionWriter& writer) {
+// Returns the target's record of a session, completed by the source's. It keeps any doubt that
+// either has of the rows.
+SessionInfo completed(SessionInfo info, const SessionInfo& source) {
+  info.labels.insert(source.labels.begin(), source.labels.end());
+  if (!info.identity.is_known() && source.identity.is_known()) info.identity = source.identity;
+  if (source.origin > Origin::kImported) info.origin = std::max(source.origin, info.origin);
+  return info;
+}
+
+// Updates a session that has the same bytes in both archives.
+void merge_copies(const SessionInfo& info, Use use, const Counterpart& there, bool replace,
+                  ArchiveWriter& target, SessionWriter& writer) {
   Session session = target.read_session(target.require_session(info.name));
-  SessionInfo merged = there.info;
-  for (const auto& [key, value] : info.labels) merged.labels[key] = value;
-  if (!merged.identity.is_known() && info.identity.is_known()) merged.identity = info.identity;
-  if (info.origin > Origin::kImported) merged.origin = std::max(info.origin, merged.origin);
+  SessionInfo merged = completed(there.info, info);
+  if (replace) std::tie(merged.labels, merged.origin) = std::tie(info.labels, info.origin);
   if (std::exchange(session.info, merged) != merged) writer.put(session);
   use = merged_use(use, there.use);
   if (use.count > target.read_use(info.name).count) target.put_use(info.name, use);
@@ -160,10 +173,12 @@ CopyReport Repository::copy_into(Names names, Repository& target, bool replace) 
           if (!from->find_session(stale.name)) writer.remove(stale.name);
         }
       } else if (counterparts[s].kind != Counterpart::Kind::kMissing) {
-        merge_copies(report.sessions[s], from->read_use(name), counterparts[s], *to, writer);
+        merge_copies(report.sessions[s], from->read_use(name), counterparts[s], replace, *to,
+                     writer);
       }
     }
   });
+  for (SessionInfo& info : report.sessions) info = to->read_info(to->require_session(info.name));
   report.were_present = sessions.size() - missing.size();
   report.archive_bytes = to->size_bytes();
   return report;
@@ -195,6 +210,12 @@ CopyReport Repository::repair(const fs::path& path, bool overwrite) {
                 [&](const SessionEntry& entry) { return lost_names.contains(entry.name); });
   CopyReport report = write_new_archive(*this, archive, sessions, path, overwrite);
   report.lost = std::move(lost);
+  if (archive.health().commits_lost || archive.health().records_lost)
+    notices().warn(fmt::format(
+        "{} is cut short or has lost records, so more sessions may be lost than can be named",
+        path_.string()));
+  // It would be no use to advise a repair now.
+  reported_ = archive.health();
 
   return report;
 }

@@ -51,6 +51,13 @@ class Compaction {
            fresh->size_bytes() > policy_.max_bytes.value_or(UINT64_MAX)) {
       const uint64_t size_bytes = fresh->size_bytes();
       fresh.reset();
+      if (profile_bytes_ != 0 && size_bytes > kept_bytes_) {
+        fail(ErrorKind::kUnsupported,
+             "the profile takes {}, which these sessions do not repay, so the archive would have "
+             "{} and pass "
+             "the limit; it is unchanged, so compact it without the profile",
+             human_size(profile_bytes_), human_size(size_bytes));
+      }
       if (!evict_down_to(kept_bytes_ - std::min(size_bytes - *policy_.max_bytes, kept_bytes_)))
         refuse_size(size_bytes);
       decide();
@@ -129,7 +136,7 @@ class Compaction {
   }
 
   // Returns false if even the pinned sessions alone are larger. A new profile is not counted, since
-  // it may repay itself, and `run` evicts more if it does not.
+  // it may repay itself, and `run` refuses it if it does not.
   bool evict_down_to(uint64_t target_bytes) {
     for (; kept_bytes_ > target_bytes && evictions_ < order_.size(); ++evictions_)
       kept_bytes_ = order_[evictions_].remaining_bytes;
@@ -219,8 +226,11 @@ class Compaction {
     repository_.notices().warn(fmt::format(
         "the profile takes {}, which these sessions may not repay, so the archive may grow from {} "
         "to "
-        "as much as {}",
-        human_size(profile_bytes_), human_size(report_.bytes_before), human_size(estimate())));
+        "as much as {}{}",
+        human_size(profile_bytes_), human_size(report_.bytes_before), human_size(estimate()),
+        estimate() > policy_.max_bytes.value_or(UINT64_MAX)
+            ? "; if that passes the limit, nothing is changed"
+            : ""));
   }
 
   std::unique_ptr<ArchiveWriter> build(const std::filesystem::path& path) try {

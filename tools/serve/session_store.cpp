@@ -151,6 +151,12 @@ void SessionStore::shrink(std::shared_ptr<ArchiveWriter> archive, uint64_t file_
                 .copy_limit_bytes = copy_bytes,
                 .on_plan = require_gain});
   const size_t count = report.evicted.size();
+  if (report.pinned != 0 && report.kept == report.pinned) {
+    counters_.warn(
+        fmt::format("the sessions that serve did not make take {}, which leaves no room to keep "
+                    "any of its own; raise --max-size",
+                    human_size(report.bytes_after)));
+  }
   counters_.add(Counter::kEvictions, count);
   counters_.add(Counter::kArchiveBytes, report.bytes_after);
   counters_.note(

@@ -14,14 +14,6 @@ bool can_be_modelled(const ModelShape& model, const CacheLayout& layout,
              tokens, [&](Token token) { return static_cast<uint32_t>(token) < model.vocabulary; });
 }
 
-uint32_t layers_at_level(size_t all_layers, int level) {
-  return static_cast<uint32_t>((all_layers * level + kHighestLevel - 1) / kHighestLevel);
-}
-
-int level_for_layers(size_t all_layers, uint32_t layers) {
-  return std::max(static_cast<int>(layers * size_t{kHighestLevel} / all_layers), 1);
-}
-
 void ModelRows::follow(const Session& session, std::span<const Piece> pieces) {
   PortableModel& model = runtime_.models.model_for(session.info);
   const std::vector<PlaneShape> shapes = session.layout.sections[kModelledSection].plane_shapes();

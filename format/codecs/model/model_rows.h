@@ -1,6 +1,7 @@
 #pragma once
 
 #include "format/codecs/session_codec.h"
+#include "format/trie/model_levels.h"
 
 namespace kvtrie {
 
@@ -10,11 +11,6 @@ constexpr size_t kModelledSection = 1;
 // Returns whether the model can predict the layout's rows from these tokens.
 bool can_be_modelled(const ModelShape& model, const CacheLayout& layout,
                      std::span<const Token> tokens);
-
-// The first returns how many layers a coding level runs, and the second a coding level that runs
-// `layers`.
-uint32_t layers_at_level(size_t all_layers, int level);
-int level_for_layers(size_t all_layers, uint32_t layers);
 
 // Decodes the rows of sessions of the `model` codec. A modelled segment needs all the rows before
 // it, so those of one path are kept in memory, where they also serve the next session that shares

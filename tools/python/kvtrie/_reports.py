@@ -59,6 +59,9 @@ class Checked:
     index_damaged: bool
     records_lost: bool
 
+    def __bool__(self) -> bool:
+        return self.ok
+
 
 @dataclass(frozen=True)
 class Compacted:
