@@ -31,7 +31,7 @@ add_subdirectory(release)
 find_package(Catch2 3 REQUIRED)
 sources_below(sources)
 list(FILTER sources INCLUDE REGEX "_test\\.cpp$")
-add_executable(kvtrie_tests ${sources})
+add_executable(kvtrie_tests ${sources} serve/fake_server.cpp)
 target_compile_definitions(kvtrie_tests PRIVATE KVTRIE_TEST_DIR="${CMAKE_CURRENT_SOURCE_DIR}")
 target_link_libraries(kvtrie_tests
   PRIVATE kvtrie_cli kvtrie_regression kvtrie_test_support Catch2::Catch2WithMain)

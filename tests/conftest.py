@@ -24,7 +24,7 @@ def own_folder(tmp_path, monkeypatch):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "current" in item.fixturenames:
+        if {"current", "build"} & set(item.fixturenames):
             item.add_marker("current")
 
 
@@ -32,13 +32,14 @@ def pytest_collection_modifyitems(items):
 def current():
     """A llama-server that writes ggsq 4."""
     if not CURRENT_SERVER:
-        pytest.skip("NOT TESTED against a current llama-server; `./run test-current` builds one")
+        pytest.skip("NOT TESTED against a current llama-server; `./run test` builds one")
     return CURRENT_SERVER
 
 
-@pytest.fixture(params=["conda", pytest.param("current", marks=pytest.mark.current)])
+@pytest.fixture(params=["9222", "current"])
 def build(request):
-    return "llama-server" if request.param == "conda" else request.getfixturevalue("current")
+    """Each llama-server in turn. The proxy's other tests run only with the current one."""
+    return "llama-server" if request.param == "9222" else request.getfixturevalue("current")
 
 
 @pytest.fixture(scope="session")

@@ -42,7 +42,8 @@ void describe_cache(const CacheLayout& layout, Footprint::Holder& holder) {
 
 class Survey {
  public:
-  explicit Survey(Archive& archive) : archive_(archive), tree_(archive) {}
+  Survey(Archive& archive, Granularity granularity)
+      : archive_(archive), keeps_segments_(granularity == Granularity::kSegments), tree_(archive) {}
 
   Footprint run(std::span<const SessionEntry> sessions) {
     std::vector<std::optional<Pending>> all(sessions.size());
@@ -112,7 +113,7 @@ class Survey {
   uint32_t share_of(Digest id, Content content) {
     const auto [place, is_new] = share_by_id_.try_emplace(id, result_.shares.size());
     if (is_new) {
-      result_.shares.push_back({.content = content});
+      result_.shares.push_back({.content = content, .id = id});
       ids_.push_back(id);
     }
     return place->second;
@@ -156,7 +157,10 @@ class Survey {
       const SpanTree::Run& run = tree_.run(node);
       const SpanTree::Entry& entry = tree_.entry(run.segment);
       const Coding& coding = entry.segment->coding;
-      Footprint::Share share{.rows = run.end - run.begin, .depth = entry.rows_above + run.end};
+      Footprint::Share share{
+          .rows = run.end - run.begin, .depth = entry.rows_above + run.end, .id = entry.id};
+      // A segment that stays whole is charged to its first run.
+      if (keeps_segments_ && node != entry.first_run) share.needs.push_back(entry.first_run);
       if (entry.shapes == token_shapes_) share.content = Content::kTokens;
       if (coding.is_modelled()) share.content = Content::kModelledRows;
       if (coding.lossy)
@@ -216,7 +220,8 @@ class Survey {
         kRecordHeaderBytes + encode_segment(segment).size() + kIndexEntryBytes +
         kLinkEntryBytes * ((segment.source.rows != 0 ? 2 : 1) + segment.anchors.size());
     for (const Band& band : segment.bands) size_bytes += block_bytes(band.block);
-    if (segment.parent.rows == 0 || segment.rows >= kShortRows || segment.coding.is_modelled())
+    if (keeps_segments_ || segment.parent.rows == 0 || segment.rows >= kShortRows ||
+        segment.coding.is_modelled())
       return size_bytes;
     const BlockShape raw{.planes = *entry.shapes, .rows = segment.rows};
     return std::min(size_bytes,
@@ -242,7 +247,8 @@ class Survey {
       const SpanTree::Entry& entry = tree_.entry(segment);
       if (std::exchange(measured, segment) != segment) size_bytes = segment_bytes(entry);
       Footprint::Share& share = result_.shares[node];
-      share.size_bytes = size_bytes * share.rows / entry.segment->rows;
+      share.size_bytes = keeps_segments_ ? std::exchange(size_bytes, 0)
+                                         : size_bytes * share.rows / entry.segment->rows;
     }
     for (const Digest id : ids_) {
       const uint32_t number = share_by_id_.at(id);
@@ -269,6 +275,7 @@ class Survey {
   }
 
   Archive& archive_;
+  bool keeps_segments_;
   SpanTree tree_;
   Footprint result_;
   const std::vector<PlaneShape>* token_shapes_ = nullptr;
@@ -308,8 +315,9 @@ std::vector<Footprint::SessionBytes> Footprint::bytes_by_session() const {
   return all;
 }
 
-Footprint measure_footprint(Archive& archive, std::span<const SessionEntry> sessions) {
-  return Survey(archive).run(sessions);
+Footprint measure_footprint(Archive& archive, std::span<const SessionEntry> sessions,
+                            Granularity granularity) {
+  return Survey(archive, granularity).run(sessions);
 }
 
 }  // namespace kvtrie

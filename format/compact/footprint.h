@@ -34,6 +34,7 @@ struct Footprint {
     uint32_t rows = 0;
     uint64_t depth = 0;  // A run ends this many rows below the root.
     std::vector<uint32_t> needs;
+    Digest id;  // This is that of its segment, chunk or profile. A path has none.
   };
   struct Holder {
     SessionInfo info;
@@ -68,6 +69,11 @@ struct Footprint {
   std::vector<SessionBytes> bytes_by_session() const;
 };
 
-Footprint measure_footprint(Archive& archive, std::span<const SessionEntry> sessions);
+// A compaction cuts unused rows out of a segment. Freeing in place keeps it whole while any is
+// used.
+enum class Granularity : uint8_t { kRows, kSegments };
+
+Footprint measure_footprint(Archive& archive, std::span<const SessionEntry> sessions,
+                            Granularity granularity = Granularity::kRows);
 
 }  // namespace kvtrie

@@ -1,10 +1,11 @@
 #pragma once
 
-// An archive is only ever appended to, so space is freed by writing the live sessions to a new one.
+// A compaction frees space by writing the live sessions to a new archive.
 // This folder has the means, and tools/library decides when to use them and what to keep.
 //
 //   footprint.h     says beforehand which sessions hold which bytes;
 //   ownership.h     follows what each session holds alone, while others are given up;
+//   live_records.h  finds the whole records that must stay, if space is freed in place instead;
 //   rewrite_plan.h  decides which old rows go to which new segments;
 //   recoding.h      handles the sessions that must be decoded and packed again;
 //   rewrite.h       carries both plans out, into an empty archive;

@@ -28,16 +28,20 @@ SessionEntry entry_from(const std::string& value) {
   return {.name = std::string(text_of(in.rest())), .offset = offset};
 }
 
+std::optional<Commit> newest_of(const Slots& slots) {
+  return slots[1] && (!slots[0] || slots[1]->sequence > slots[0]->sequence) ? slots[1] : slots[0];
+}
+
 }  // namespace
 
 Archive::Archive(std::unique_ptr<File> file) : file_(std::move(file)), slots_(read_slots(*file_)) {
   // A writer may have been writing a commit slot just as it was read.
   if (!slots_[0] || !slots_[1]) slots_ = read_slots(*file_);
-  std::optional<Commit> newest = slots_[0];
-  if (slots_[1] && (!newest || slots_[1]->sequence > newest->sequence)) newest = slots_[1];
+  const std::optional<Commit> newest = newest_of(slots_);
   health_.commits_lost = !newest || newest->end > file_->size();
   health_.slot_damaged = !health_.commits_lost && (!slots_[0] || !slots_[1]);
   commit_ = newest && !health_.commits_lost ? *newest : last_whole_commit();
+  opened_end_ = commit_.end;
   reset();
 }
 
@@ -59,10 +63,83 @@ Commit Archive::last_whole_commit() const {
 }
 
 void Archive::reset() {
+  open_index();
+  segments_.clear();
+}
+
+void Archive::open_index() {
   end_ = commit_.end;
   features_ = commit_.features;
-  index_ = Index(file_.get(), commit_.index_root, commit_.end);
-  segments_.clear();
+  index_ = Index(file_.get(), commit_.index_root, commit_.end, [this, end = commit_.end] {
+    if (freeing_after(end)) throw FreedError(path());
+  });
+}
+
+std::optional<Archive::Freeing> Archive::freeing_after(uint64_t end) const {
+  if (holds_lock_ || health_.commits_lost) return std::nullopt;
+  for (std::optional<Commit> tried;;) {
+    const std::optional<Commit> newest = newest_of(read_slots(*file_));
+    if (!newest || newest == tried || newest->end <= end ||
+        (newest->features & kFreedSpaceFeature) == 0)
+      return std::nullopt;
+    uint64_t offset = 0;
+    // If this index cannot be read, yet another commit may have freed it.
+    const bool sound = survives_damage([&] {
+      Index index(file_.get(), newest->index_root, newest->end);
+      if (const auto value = index.find({IndexTable::kFreedSpace, {}}))
+        offset = entry_from(*value).offset;
+    });
+    if (sound && offset < end) return std::nullopt;
+    if (sound) return Freeing{.commit = *newest, .record_offset = offset};
+    tried = newest;
+  }
+}
+
+bool Archive::was_freed_since_opened() const { return freeing_after(opened_end_).has_value(); }
+
+void Archive::check_not_freed(std::optional<uint64_t> offset) const {
+  const std::optional<Freeing> freeing =
+      tells_freed_records_ ? freeing_after(opened_end_) : std::nullopt;
+  if (!freeing) return;
+  // If that list cannot be read, yet another commit has freed it.
+  bool is_freed = true;
+  survives_damage([&] {
+    const auto header = read_record_header(*file_, freeing->record_offset, freeing->commit.end);
+    Scratch<uint8_t> scratch;
+    if (offset && header)
+      is_freed = FreedSpace::decode(read_payload(*file_, *header, scratch), header->offset)
+                     .contains(*offset);
+  });
+  if (is_freed) throw FreedError(path());
+}
+
+ByteView Archive::read_record(const RecordHeader& header, Scratch<uint8_t>& scratch) const try {
+  return read_payload(*file_, header, scratch);
+} catch (const Error& error) {
+  if (error.kind() == ErrorKind::kCorrupt) check_not_freed(header.offset);
+  throw;
+}
+
+uint64_t Archive::occupied_bytes() {
+  uint64_t hole_bytes = 0;
+  survives_damage([&] {
+    if ((features_ & kFreedSpaceFeature) == 0) return;
+    const std::optional<std::string> value = look_up(IndexTable::kFreedSpace, {});
+    if (!value) return;
+    ByteReader in(bytes_of(*value), "the index");
+    in.varint();
+    hole_bytes = in.bounded(end_.load(), "size of the holes");
+  });
+  return std::max(file_->size(), end_.load()) - hole_bytes;
+}
+
+FreedSpace Archive::read_freed_space() {
+  if ((features_ & kFreedSpaceFeature) == 0 || !look_up(IndexTable::kFreedSpace, {})) return {};
+  const std::optional<RecordHeader> header =
+      find_record(IndexTable::kFreedSpace, RecordKind::kFree, {});
+  if (!header) fail(ErrorKind::kCorrupt, "the list of freed space is unreadable");
+  Scratch<uint8_t> scratch;
+  return FreedSpace::decode(read_record(*header, scratch), header->offset);
 }
 
 void Archive::enter(const RecordHeader& header, ByteView payload) {
@@ -107,6 +184,10 @@ void Archive::enter(const RecordHeader& header, ByteView payload) {
       }
       return;
     }
+    case RecordKind::kFree:
+      return put(IndexTable::kFreedSpace, {},
+                 offset_value(header.offset) +
+                     offset_value(FreedSpace::decode(payload, header.offset).hole_bytes()));
     case RecordKind::kIndex:
     case RecordKind::kCommit:
       return;
@@ -114,21 +195,31 @@ void Archive::enter(const RecordHeader& header, ByteView payload) {
 }
 
 void Archive::rebuild_index() {
-  Index old = std::exchange(index_, Index());
-  uint64_t removals = 0;
-  uint64_t expected_offset = kFirstRecordOffset;
-  uint64_t last_break = 0;
+  std::vector<RecordHeader> records;
+  FreedSpace freed;
   Scratch<uint8_t> scratch;
   scan_records(*file_, commit_.end, [&](const RecordHeader& header) {
-    if (header.offset != expected_offset) last_break = header.offset;
+    records.push_back(header);
+    if (header.kind != RecordKind::kFree || (commit_.features & kFreedSpaceFeature) == 0) return;
+    survives_damage(
+        [&] { freed = FreedSpace::decode(read_payload(*file_, header, scratch), header.offset); });
+  });
+  Index old = std::exchange(index_, Index());
+  uint64_t removals = freed.removals;
+  uint64_t expected_offset = kFirstRecordOffset;
+  uint64_t last_break = 0;
+  for (const RecordHeader& header : records) {
+    if (freed.contains(header.offset)) continue;
+    if (!freed.covers({.begin = expected_offset, .end = header.offset})) last_break = header.offset;
     expected_offset = header.end();
     if (header.kind == RecordKind::kRemoval) ++removals;
     const bool is_session = header.kind == RecordKind::kSession;
-    const bool needs_payload =
-        is_session || header.kind == RecordKind::kSegment || header.kind == RecordKind::kProfile;
+    const bool needs_payload = is_session || header.kind == RecordKind::kSegment ||
+                               header.kind == RecordKind::kProfile ||
+                               header.kind == RecordKind::kFree;
     const bool sound = survives_damage(
         [&] { enter(header, needs_payload ? read_payload(*file_, header, scratch) : ByteView()); });
-    if (sound || !is_session) return;
+    if (sound || !is_session) continue;
     // The session stays, as a damaged one, under its own name if the old index still has that.
     const IndexKey key(IndexTable::kSessions, header.key);
     std::string name = "unnamed-" + to_hex(header.key);
@@ -136,7 +227,11 @@ void Archive::rebuild_index() {
       if (const std::optional<std::string> value = old.find(key)) name = entry_from(*value).name;
     });
     index_.put(key, offset_value(header.offset, name));
-  });
+  }
+  if (freeing_after(commit_.end)) {
+    open_index();
+    throw FreedError(path());
+  }
   if (expected_offset != commit_.end) last_break = commit_.end;
   uint64_t sessions = 0;
   index_.for_each([&](const IndexKey&, const std::string&) { ++sessions; }, IndexTable::kSessions);
@@ -148,13 +243,20 @@ void Archive::rebuild_index() {
 template <class Work>
 auto Archive::with_index(const Work& work) {
   const std::scoped_lock lock(index_mutex_);
-  try {
-    return work();
-  } catch (const Error&) {
-    if (!index_.is_damaged() || !rebuilds_on_damage_) throw;
+  while (true) {
+    try {
+      return work();
+    } catch (const FreedError&) {
+      // The live records have not moved, so the newest index leads to them too.
+      const std::optional<Freeing> freeing = freeing_after(commit_.end);
+      if (!freeing) throw;
+      commit_ = freeing->commit;
+      open_index();
+    } catch (const Error&) {
+      if (!index_.is_damaged() || !rebuilds_on_damage_) throw;
+      rebuild_index();
+    }
   }
-  rebuild_index();
-  return work();
 }
 
 void Archive::check_index() {
@@ -217,9 +319,10 @@ ByteView Archive::session_payload(const SessionEntry& entry, Scratch<uint8_t>& s
   }
   const std::optional<RecordHeader> header = read_record_header(*file_, entry.offset, end_);
   if (!header || header->kind != RecordKind::kSession || header->key != session_key(entry.name)) {
+    check_not_freed(entry.offset);
     fail(ErrorKind::kCorrupt, "its record at byte {} is unreadable", entry.offset);
   }
-  return read_payload(*file_, *header, scratch);
+  return read_record(*header, scratch);
 }
 
 SessionInfo Archive::read_info(const SessionEntry& entry) {
@@ -249,25 +352,30 @@ void Archive::check_session_limit(const SessionInfo& info) const {
 
 std::optional<RecordHeader> Archive::find_record(IndexTable table, RecordKind kind, Digest key) {
   const std::optional<std::string> value = look_up(table, key);
-  if (!value) return std::nullopt;
   const std::optional<RecordHeader> header =
-      read_record_header(*file_, entry_from(*value).offset, end_);
-  return header && header->kind == kind && header->key == key ? header : std::nullopt;
+      value ? read_record_header(*file_, entry_from(*value).offset, end_) : std::nullopt;
+  if (header && header->kind == kind && header->key == key) return header;
+  if (value) check_not_freed(entry_from(*value).offset);
+  // A key can be missing for that reason only from a later index, and many sessions have no use.
+  if (!value && end_ != opened_end_ && table != IndexTable::kUses) check_not_freed(std::nullopt);
+  return std::nullopt;
 }
 
-Use Archive::read_use(std::string_view name) {
+Use Archive::read_use(std::string_view name) try {
   Use use;
   if (const auto header = find_record(IndexTable::kUses, RecordKind::kUse, session_key(name))) {
     Scratch<uint8_t> scratch;
-    survives_damage([&] { use = decode_use(read_payload(*file_, *header, scratch)); });
+    survives_damage([&] { use = decode_use(read_record(*header, scratch)); });
   }
   return use;
+} catch (const FreedError&) {
+  return {};  // A count of uses is not worth starting again for.
 }
 
 ByteView Archive::hashed_payload(const std::optional<RecordHeader>& header, std::string_view what,
                                  Scratch<uint8_t>& scratch) const {
   if (!header) fail(ErrorKind::kCorrupt, "the record of a {} is missing or unreadable", what);
-  const ByteView payload = read_payload(*file_, *header, scratch);
+  const ByteView payload = read_record(*header, scratch);
   if (!digest_matches(digest_of(payload), header->key))
     fail(ErrorKind::kCorrupt, "the {} at byte {} does not match its id", what, header->offset);
   return payload;
@@ -298,7 +406,7 @@ std::optional<RecordHeader> Archive::find_block(Digest id) {
 ByteView Archive::read_block(Digest id, Scratch<uint8_t>& scratch) {
   const std::optional<RecordHeader> header = find_block(id);
   if (!header) fail(ErrorKind::kCorrupt, "the record of a block is missing or unreadable");
-  return read_payload(*file_, *header, scratch);
+  return read_record(*header, scratch);
 }
 
 }  // namespace kvtrie

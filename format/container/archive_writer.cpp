@@ -55,7 +55,9 @@ std::unique_ptr<ArchiveWriter> ArchiveWriter::draft(std::unique_ptr<File> empty,
 }
 
 ArchiveWriter::ArchiveWriter(std::unique_ptr<File> file, FileSystem& system)
-    : Archive(std::move(file)), system_(system) {}
+    : Archive(std::move(file)), system_(system) {
+  holds_lock_ = true;
+}
 
 ArchiveWriter::~ArchiveWriter() {
   try {
@@ -101,6 +103,7 @@ uint64_t ArchiveWriter::attempt(const std::function<void()>& change) {
          path().string());
   }
   rebuilds_on_damage_ = false;
+  was_full_ = false;
   pending_ = commit_;
   const uint64_t size_before = remove_if_unused_ ? 0 : commit_.end;
   if (file_->size() > commit_.end) file_->truncate(commit_.end);  // what a killed writer left
@@ -120,6 +123,7 @@ void ArchiveWriter::append(RecordKind kind, Digest key, ByteView payload) {
     fail(ErrorKind::kUnsupported, "{} has reached its size limit", path().string());
   }
   write_record(*file_, offset, kind, key, payload);
+  bytes_written_ += size;
   if ((offset + size) / kWriteBehindBytes != offset / kWriteBehindBytes) file_->start_sync();
   const std::scoped_lock lock(index_mutex_);
   enter({.kind = kind,

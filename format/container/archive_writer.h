@@ -45,6 +45,13 @@ class ArchiveWriter final : public Archive {
   // A change that would make the file larger fails, and `was_full` tells that this is why.
   void set_size_limit(uint64_t size_bytes) { limit_bytes_ = size_bytes; }
   bool was_full() const { return was_full_; }
+  // This counts the records of changes that failed, too.
+  uint64_t bytes_written() const { return bytes_written_; }
+
+  bool can_punch_holes();
+  // Gives the committed freed space back to the disk. It is harmless to do that again, which
+  // finishes what a kill has left undone.
+  void punch_holes();
 
   // The functions below belong inside `transact`. Those for blocks may be called from several
   // threads.
@@ -62,6 +69,13 @@ class ArchiveWriter final : public Archive {
   void put_session(const Session& session);
   void remove_session(std::string_view name);
   void put_use(std::string_view name, Use use);
+  // Stores another archive's block, segment or profile as it is.
+  void copy_record(const RecordHeader& header, ByteView payload) {
+    append(header.kind, header.key, payload);
+  }
+  // Writes the index anew, with only the sessions and these records, and lists all else as freed.
+  // `punch_holes` must follow the commit.
+  void free_all_but(const LiveRecords& live);
 
  private:
   ArchiveWriter(std::unique_ptr<File> file, FileSystem& system);
@@ -79,6 +93,7 @@ class ArchiveWriter final : public Archive {
   bool slots_touched_ = false;
   uint64_t limit_bytes_ = UINT64_MAX;
   std::atomic<bool> was_full_ = false;
+  std::atomic<uint64_t> bytes_written_ = 0;
   Commit pending_;
   std::unordered_set<Digest, DigestHash> claimed_;
 };

@@ -47,7 +47,8 @@ void flush_subtree(Child& subtree, const std::function<uint64_t(const IndexNode&
 
 }  // namespace
 
-Index::Index(const Source* file, uint64_t root, uint64_t end) : file_(file), end_(end) {
+Index::Index(const Source* file, uint64_t root, uint64_t end, std::function<void()> on_unreadable)
+    : file_(file), end_(end), on_unreadable_(std::move(on_unreadable)) {
   root_.is_leaf = false;
   root_.offset = root;
   if (root == 0) root_.node = std::make_unique<IndexNode>();
@@ -67,6 +68,7 @@ IndexNode& Index::node_of(Child& child, int parent_depth) {
     child.key = node.prefix;
     child.node = std::make_unique<IndexNode>(std::move(node));
   } catch (const Error& error) {
+    if (error.kind() == ErrorKind::kCorrupt && on_unreadable_) on_unreadable_();
     damaged_ = damaged_ || error.kind() == ErrorKind::kCorrupt;
     throw;
   }

@@ -18,7 +18,8 @@ struct IndexEntry {
 class Index {
  public:
   Index() : Index(nullptr, 0, 0) {}
-  Index(const Source* file, uint64_t root, uint64_t end);
+  // `on_unreadable` is called before a node is held to be damaged, and may throw instead.
+  Index(const Source* file, uint64_t root, uint64_t end, std::function<void()> on_unreadable = {});
 
   std::optional<std::string> find(const IndexKey& key);
   // Returns the entry with the least key that is not below `key`.
@@ -51,6 +52,7 @@ class Index {
 
   const Source* file_;
   uint64_t end_;
+  std::function<void()> on_unreadable_;
   Child root_;
   bool damaged_ = false;
 };

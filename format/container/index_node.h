@@ -20,7 +20,8 @@ enum class IndexTable : uint8_t {
   kAnchors,
   kTokens,
   kProfiles,
-  kProfileChoices
+  kProfileChoices,
+  kFreedSpace
 };
 
 // Keys order by table, then by the digest as a number.

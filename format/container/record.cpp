@@ -15,7 +15,7 @@ std::optional<RecordHeader> parse_header(ByteView bytes, uint64_t offset, uint64
   ByteReader in(bytes, "a record");
   RecordHeader header{};
   header.kind = static_cast<RecordKind>(in.u8());
-  if (header.kind < RecordKind::kBlock || header.kind > RecordKind::kProfile) return std::nullopt;
+  if (header.kind < RecordKind::kBlock || header.kind > RecordKind::kFree) return std::nullopt;
   header.payload_bytes = in.u32();
   header.offset = offset;
   if (header.payload_bytes > kMaxPayloadBytes || header.end() > end) return std::nullopt;
@@ -30,11 +30,11 @@ std::optional<RecordHeader> parse_header(ByteView bytes, uint64_t offset, uint64
 // Returns the offset of the next sound header, or `end`.
 uint64_t find_header(const Source& file, uint64_t offset, uint64_t end) {
   Bytes window(size_t{1} << 16);
-  while (end - offset >= kRecordHeaderBytes) {
+  while ((offset = std::min(file.skip_hole(offset), end)) + kRecordHeaderBytes <= end) {
     const ByteSpan bytes = ByteSpan(window).first(std::min<uint64_t>(window.size(), end - offset));
     file.read(offset, bytes);
     for (size_t i = 0; i + kRecordHeaderBytes <= bytes.size(); ++i, ++offset) {
-      if (parse_header(bytes.subspan(i), offset, end)) return offset;
+      if (bytes[i] != 0 && parse_header(bytes.subspan(i), offset, end)) return offset;
     }
   }
   return end;

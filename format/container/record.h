@@ -17,7 +17,8 @@ enum class RecordKind : uint8_t {
   kUse,
   kIndex,
   kCommit,
-  kProfile
+  kProfile,
+  kFree
 };
 
 constexpr uint64_t kRecordHeaderBytes = 33;

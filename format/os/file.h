@@ -11,6 +11,7 @@
 //   signals.h        Ctrl-C and its like, for a program's `main`;
 //   library.h        loads modules, which module_path.h finds;
 //   processors.h     counts the cores that the process may use;
+//   resources.h      the memory, threads and descriptors that a server has to share out;
 //   socket.h         the calls that the HTTP library leaves to its user.
 //
 // descriptor.h, local_file.h, file_lock.h and temporary_file.h are private to the folder.
@@ -38,6 +39,8 @@ class Source {
   virtual void read(uint64_t offset, ByteSpan bytes) const = 0;
   // Returns the number by which this folder can pass the file to the system, or -1 if it has none.
   virtual int descriptor() const { return -1; }
+  // Returns an offset, not below the given one, up to which the bytes are known to be a hole.
+  virtual uint64_t skip_hole(uint64_t offset) const { return offset; }
 };
 
 class Sink {
@@ -72,6 +75,9 @@ class File : public Source, public Sink {
   // Sets the size, and also claims the disk space where the file system can.
   virtual void allocate(uint64_t size_bytes) = 0;
   virtual void truncate(uint64_t size_bytes) = 0;
+  // Gives the space of these bytes back, so that they read as zeros, and keeps the file's size.
+  // Returns false if the file system cannot.
+  virtual bool punch_hole(uint64_t offset, uint64_t size_bytes) = 0;
   virtual void set_modified(int64_t time_ns) = 0;
   virtual void copy_permissions_of(const std::filesystem::path& other) = 0;
 
@@ -103,6 +109,8 @@ class FileSystem {
   // Follows symbolic links, and returns nothing if there is no such file.
   virtual std::optional<FileStatus> status(const std::filesystem::path& path) = 0;
   virtual void remove(const std::filesystem::path& path) = 0;
+  // Replaces any file of the new name, in one step.
+  virtual void rename(const std::filesystem::path& from, const std::filesystem::path& to) = 0;
   // Makes the name `path` durable.
   virtual void sync_name(const std::filesystem::path& path) = 0;
   virtual uint64_t free_bytes_beside(const std::filesystem::path& path) = 0;

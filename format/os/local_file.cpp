@@ -139,6 +139,20 @@ class LocalFile final : public File {
     if (ftruncate(descriptor_, static_cast<off_t>(size_bytes)) != 0) fail_io("resize", path_);
   }
 
+  bool punch_hole(uint64_t offset, uint64_t size_bytes) override {
+    while (fallocate(descriptor_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
+                     static_cast<off_t>(offset), static_cast<off_t>(size_bytes)) != 0) {
+      if (errno == EOPNOTSUPP || errno == ENOSYS) return false;
+      if (errno != EINTR) fail_io("free space in", path_);
+    }
+    return true;
+  }
+
+  uint64_t skip_hole(uint64_t offset) const override {
+    const off_t data = lseek(descriptor_, static_cast<off_t>(offset), SEEK_DATA);
+    return data < 0 ? offset : static_cast<uint64_t>(data);
+  }
+
   void set_modified(int64_t time_ns) override {
     const int64_t rest = time_ns % kNanosecondsPerSecond;
     const timespec time{.tv_sec = time_ns / kNanosecondsPerSecond - (rest < 0 ? 1 : 0),
@@ -288,6 +302,10 @@ class LocalFileSystem final : public FileSystem {
 
   void remove(const fs::path& path) override {
     if (unlink(path.c_str()) != 0) fail_io("remove", path);
+  }
+
+  void rename(const fs::path& from, const fs::path& to) override {
+    if (::rename(from.c_str(), to.c_str()) != 0) fail_io("create", to);
   }
 
   void sync_name(const fs::path& path) override {

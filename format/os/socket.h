@@ -1,7 +1,9 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <optional>
+#include <string_view>
 
 namespace kvtrie {
 
@@ -15,6 +17,12 @@ std::optional<int> free_loopback_port();
 
 // Lets the socket bind a port that a closed server has just left, but not one that is in use.
 void allow_address_reuse(SocketHandle socket);
+
+// Sends a short message without waiting, and tells the peer that no more will come.
+void send_last_message(SocketHandle socket, std::string_view message);
+// Discards what the peer sends until it closes or the deadline passes, and then closes the socket.
+// Closing at once would reset the connection, and the peer might never read that message.
+void drain_and_close(SocketHandle socket, std::chrono::steady_clock::time_point deadline);
 
 // Lets one thread break a connection on which another is blocked. It keeps a handle of its own,
 // because the number of the original may pass to another socket as soon as that is closed.

@@ -17,7 +17,7 @@ LoadedBlock checked(const BandShape& band, ByteView content) {
 
 bool has_good_block(Archive& archive, Digest id, Workspace& space) {
   const std::optional<RecordHeader> stored = archive.find_block(id);
-  return stored && survives_damage([&] { read_payload(archive.file(), *stored, space.coded); });
+  return stored && survives_damage([&] { archive.read_record(*stored, space.coded); });
 }
 
 bool GoodBlocks::have(std::vector<Digest> blocks) {

@@ -24,7 +24,7 @@ SpanTree::Node SpanTree::node_of(Digest id, Kind& kind) {
       fail(ErrorKind::kUnsupported, "{} uses its segments in more shapes than can be checked",
            archive_.path().string());
     }
-    Entry& entry = unknown.emplace_back(next, Entry{.shapes = &kind.shapes}).second;
+    Entry& entry = unknown.emplace_back(next, Entry{.id = next, .shapes = &kind.shapes}).second;
     entry.damage = damage_in([&] { entry.segment = archive_.read_segment(next); });
     if (!entry.segment || entry.segment->parent.rows == 0) break;
     next = entry.segment->parent.segment;

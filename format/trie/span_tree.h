@@ -20,6 +20,7 @@ class SpanTree {
 
   // An entry is a segment, as sections of one shape use it.
   struct Entry {
+    Digest id;
     std::shared_ptr<const Segment> segment;  // This is null if its record is damaged.
     std::string damage;                      // This says why it, or else its parent, is missing.
     const std::vector<PlaneShape>* shapes = nullptr;

@@ -4,14 +4,15 @@ from collections.abc import Iterator
 
 from .census import meet
 from .conventions import Cursor, h128
+from .freed_space import read_freed_space
 from .index import Table, check_tokens, read_index
 from .profiles import Profile, read_profile
 from .rebuilding import TABLES, last_commit, rebuild
-from .records import RecordKind, read_record
+from .records import Record, RecordKind, read_record
 from .rules import Rejected, Rule, require
 from .segments import Segment, read_segment
 from .sessions import Session, read_session
-from .slots import FP8_FEATURE, read_state
+from .slots import FP8_FEATURE, FREED_FEATURE, read_state
 
 
 class Archive:
@@ -38,17 +39,22 @@ class Archive:
         else:
             self.index = read_index(self.file, commit.index_root)
             check_tokens(self.index)
+            if self.features & FREED_FEATURE and (Table.FREED, 0) in self.index:
+                read_freed_space(self.record(RecordKind.FREE, 0))
 
     def keys(self, table: Table) -> list[int]:
         return [digest for number, digest in self.index if number == table]
 
-    def payload(self, kind: RecordKind, key: int) -> bytes:
+    def record(self, kind: RecordKind, key: int) -> Record:
         require((TABLES[kind], key) in self.index, Rule.RECORD_MISSING)
         record = read_record(self.file, Cursor(self.index[TABLES[kind], key]).v())
         require((record.kind, record.key) == (kind, key), Rule.INDEX_TARGET)
         if kind == RecordKind.SESSION:
             require(record.offset >= self.doubtful_before, Rule.SESSION_DOUBTFUL)
-        return record.payload()
+        return record
+
+    def payload(self, kind: RecordKind, key: int) -> bytes:
+        return self.record(kind, key).payload()
 
     def block(self, key: int) -> bytes:
         return self.payload(RecordKind.BLOCK, key)

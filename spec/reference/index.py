@@ -18,6 +18,7 @@ class Table(IntEnum):
     TOKENS = 6
     PROFILES = 7
     CHOICES = 8
+    FREED = 9
 
 
 # From a table's number and a digest to a value.

@@ -1,12 +1,15 @@
 """format.md, "Rebuilding": the index, and the last commit, from the records alone."""
 
+from contextlib import suppress
 from typing import NamedTuple
 
 from .census import meet
 from .conventions import Cursor, h64, v_bytes
+from .freed_space import FreedSpace, read_freed_space
 from .index import Index, Table
 from .records import RecordKind, search
-from .slots import FIRST_RECORD, Commit, read_commit
+from .rules import Rejected
+from .slots import FIRST_RECORD, FREED_FEATURE, Commit, read_commit
 
 TABLES: dict[int, Table] = {
     RecordKind.BLOCK: Table.BLOCKS,
@@ -14,6 +17,7 @@ TABLES: dict[int, Table] = {
     RecordKind.SESSION: Table.SESSIONS,
     RecordKind.USE: Table.USES,
     RecordKind.PROFILE: Table.PROFILES,
+    RecordKind.FREE: Table.FREED,
 }
 
 
@@ -33,12 +37,24 @@ def last_commit(file: bytes) -> Commit | None:
     return found
 
 
+def last_freed_space(file: bytes) -> FreedSpace:
+    found = FreedSpace()
+    for record in search(file):
+        if record.kind == RecordKind.FREE:
+            with suppress(Rejected):
+                found = read_freed_space(record)
+    return found
+
+
 def rebuild(file: bytes, commit: Commit) -> Rebuilt:
     index: Index = {}
-    removals, expected, unreadable = 0, FIRST_RECORD, 0
+    freed = last_freed_space(file) if commit.features & FREED_FEATURE else FreedSpace()
+    removals, expected, unreadable = freed.removals, FIRST_RECORD, 0
     for record in search(file):
-        if record.offset != expected:
-            unreadable = expected
+        if freed.contains(record.offset):
+            continue
+        if record.offset != freed.skip(expected):
+            unreadable = record.offset
         expected = record.end
         meet("record", record.kind)
         if record.kind == RecordKind.REMOVAL:
@@ -48,7 +64,7 @@ def rebuild(file: bytes, commit: Commit) -> Rebuilt:
         elif record.kind in TABLES:
             index[TABLES[record.kind], record.key] = v_bytes(record.offset)
     if expected != len(file):
-        unreadable = expected
+        unreadable = len(file)
     sessions = sum(table == Table.SESSIONS for table, _ in index)
     lost = (sessions, removals) != (commit.sessions, commit.removals)
     return Rebuilt(index, lost, unreadable if removals < commit.removals else 0)

@@ -20,6 +20,7 @@ class RecordKind(IntEnum):
     INDEX = 6
     COMMIT = 7
     PROFILE = 8
+    FREE = 9
 
 
 class Record(NamedTuple):

@@ -52,6 +52,7 @@ class Rule(Enum):
     NODE_NIBBLES = "Each child MUST agree with the nibbles that lead to it"
     INDEX_TARGET = "A record that the index points to MUST have the kind and key looked for"
     SESSION_DOUBTFUL = "may have been replaced, and MUST NOT be returned as if it were current"
+    FREED_RANGE = "Each range MUST end by the free record's own offset"
     TOKEN_EDGE_DEPTH = "`v` depth, which MUST be greater"
 
     # Sessions

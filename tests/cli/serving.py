@@ -9,16 +9,22 @@ import subprocess
 import threading
 from pathlib import Path
 
+import harness
 import openai
 import pytest
-from harness import PROGRAM, Server, prose, stock_server, wait_until
+from harness import CURRENT_SERVER, PROGRAM, SMALL_SERVER, Server, prose, wait_until
 
 ARCHIVE = "a.kvt"
+SERVER = CURRENT_SERVER or "llama-server"
 # The tiny models have no template, and the default one ignores tools.
 TEMPLATE = """{% if tools %}<tools>{{ tools | tojson }}{% endif %}
 {% for m in messages %}<{{ m.role }}>{{ m.content }}
 {%- for c in m.tool_calls or [] %}<call>{{ c.function | tojson }}</call>{% endfor %}</>
 {% endfor %}{% if add_generation_prompt %}<assistant>{% endif %}"""
+
+
+def stock_server(*words, program=SERVER, **options):
+    return harness.stock_server(*words, program=program, **options)
 
 
 class Chats(Server):
@@ -49,13 +55,23 @@ class Chats(Server):
 
 
 class Proxy(Chats):
-    def __init__(self, *words, key=None):
+    def __init__(self, *words, key=None, before=()):
         self.log = Path("proxy.log")
         with self.log.open("a") as log:
             start = log.tell()
-            command = [PROGRAM, "serve", ARCHIVE, "--port", "0", "-t", "1", *map(str, words)]
+            command = [
+                *before,
+                PROGRAM,
+                "serve",
+                ARCHIVE,
+                "--port",
+                "0",
+                "-t",
+                "1",
+                *map(str, words),
+            ]
             self.process = subprocess.Popen(command, stderr=log)
-        address = re.compile(rb"kvtrie: listening on http://127.0.0.1:(\d+)\n")
+        address = re.compile(rb"kvtrie: listening on http://[\d.]+:(\d+)\n")
         found = wait_until(lambda: address.search(self.log.read_bytes(), start), self.process)
         super().__init__(int(found[1]), key)
 
@@ -134,6 +150,15 @@ def served(model, *server_flags, flags=(), **options):
         with proxy_for(server, *flags) as proxy:
             yield proxy
         assert not list(Path("slots").iterdir())
+
+
+def supervising(model, *flags, server_flags=("-np", "2"), program=SERVER, **options):
+    """A proxy that runs the server itself."""
+    proxy = Proxy(
+        "--model", model, "--server", program, *flags, "--", *SMALL_SERVER, *server_flags, **options
+    )
+    proxy.children = Path(f"/proc/{proxy.process.pid}/task/{proxy.process.pid}/children")
+    return proxy
 
 
 def warnings():

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from harness import ask, names, prose, run, stock_server, wait_until
+from harness import ask, names, prose, run, wait_until
 from serving import (
     ARCHIVE,
     Judge,
@@ -15,6 +15,7 @@ from serving import (
     conversation,
     proxy_for,
     served,
+    stock_server,
     warnings,
     with_last,
 )
@@ -68,16 +69,16 @@ def test_a_hybrid_slot_is_never_asked_for_just_its_own_tokens(tiny, build):
 
 
 @pytest.mark.parametrize("slots", [[], ["-np", "1"], ["-np", "2"], ["--no-cache-idle-slots"]])
-def test_interleaved_conversations_keep_their_prefixes(tiny, build, slots):
+def test_interleaved_conversations_keep_their_prefixes(tiny, slots):
     model, judge, known = tiny("llama"), Judge(), {}
     for turns in ((1, 2), (3,)):
-        with served(model, *slots, program=build) as proxy:
+        with served(model, *slots) as proxy:
             for turn, seed in ((turn, seed) for turn in turns for seed in range(1, 6)):
                 reply = judge.chat(proxy, conversation(seed, turn))
                 assert reply.reused >= known.get(seed, 300 if known else 0)
                 known[seed] = reply.usage.prompt_tokens
     assert not warnings()
-    judge.check(model, program=build)
+    judge.check(model)
 
 
 @pytest.mark.parametrize(
@@ -160,8 +161,8 @@ def test_saves_come_when_idle_and_on_ctrl_c_but_not_at_every_turn(tiny):
     assert {"host": "here"} in [s["meta"] for s in ask("list", ARCHIVE)["sessions"]]
 
 
-def test_what_a_killed_proxy_left_unsaved_is_rescued(tiny, build):
-    with stock_server(tiny("llama"), "slots", program=build) as server:
+def test_what_a_killed_proxy_left_unsaved_is_rescued(tiny):
+    with stock_server(tiny("llama"), "slots") as server:
         with proxy_for(server) as proxy:
             live = proxy.chat(conversation(1))
             proxy.stop(signal.SIGKILL)
@@ -188,16 +189,16 @@ def test_a_server_that_restarts_or_sleeps_behind_the_proxy(tiny, build):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_caches_survive_other_flags(tiny, build, kind):
+def test_caches_survive_other_flags(tiny, kind):
     model, judge, known = tiny(kind), Judge(), 0
     changes = (["-np", "1", "-fa", "on"], ["-np", "2", "-fa", "off", "-ub", "16"], ["-fa", "on"])
     for turn, flags in enumerate(changes, 1):
-        with served(model, *flags, program=build) as proxy:
+        with served(model, *flags) as proxy:
             reply = judge.chat(proxy, conversation(1, turn))
             assert reply.reused >= known - 40
             known = reply.usage.prompt_tokens
     assert not warnings()
-    judge.check(model, program=build)
+    judge.check(model)
 
 
 @pytest.mark.parametrize("kind", [*KINDS, "q8_0"])
@@ -215,10 +216,10 @@ def test_caches_survive_an_upgrade(tiny, current, kind):
     judge.check(model, *flags, tolerance=0.1 if flags else 0.02)
 
 
-def test_a_captured_session_is_restored(tiny, build):
+def test_a_captured_session_is_restored(tiny):
     text = prose(1, 400)
     run("capture", ARCHIVE, "--model", tiny("llama"), "--name", "manual", "--prompt", text)
-    with served(tiny("llama"), program=build) as proxy:
+    with served(tiny("llama")) as proxy:
         assert proxy.complete(text + " and so", 4)["timings"]["cache_n"] >= 400
 
 

@@ -13,20 +13,28 @@ from pathlib import Path
 import openai
 import pytest
 from harness import (
-    SMALL_SERVER,
     STRESS,
     ask,
     free_port,
     names,
     refused,
     run,
-    slot,
-    stock_server,
     wait_until,
     write,
     write_adapter,
 )
-from serving import ARCHIVE, Judge, Proxy, Relay, conversation, proxy_for, served, warnings
+from reference.slots import read_state
+from serving import (
+    ARCHIVE,
+    Judge,
+    Relay,
+    conversation,
+    proxy_for,
+    served,
+    stock_server,
+    supervising,
+    warnings,
+)
 
 
 def first_turn(model, *flags):
@@ -104,12 +112,16 @@ def test_a_damaged_archive_means_a_plain_prefill(tiny, harm):
 
 def test_a_save_waits_for_another_writer(tiny):
     known = first_turn(tiny("llama"))
-    with served(tiny("llama"), flags=["--save-idle", "0"]) as proxy:
+    with served(tiny("llama"), "-np", "1", flags=["--save-idle", "0"]) as proxy:
         with open(ARCHIVE) as held:
             fcntl.flock(held, fcntl.LOCK_EX)
             assert proxy.chat(conversation(1, 2)).reused >= known
             wait_until(warnings)
-        proxy.wait_for_saves(1)
+            # The slot file waits, and serves meanwhile.
+            proxy.chat(conversation(3))
+            assert proxy.chat(conversation(1, 3)).reused > known + 100
+            assert proxy.counter("saves") == 0
+        proxy.wait_for_saves(2)
         run("compact", ARCHIVE)
         assert proxy.chat(conversation(2)).reused > 300
     assert "another command is writing" in warnings()[0]
@@ -140,57 +152,6 @@ def test_a_failed_save_is_not_stored(tiny, fault):
     assert set(modes) == {0o600}
 
 
-def disk_bytes(pid):
-    """Of the archive, the slot files, and the files that the proxy has yet to name."""
-    sizes = {}
-    with contextlib.suppress(FileNotFoundError):
-        for path in [Path(ARCHIVE), *Path("slots").iterdir(), *Path(f"/proc/{pid}/fd").iterdir()]:
-            if path.resolve().is_relative_to(Path.cwd()) and path.resolve().suffix != ".log":
-                sizes[path.stat().st_ino] = path.stat().st_size
-    return sum(sizes.values())
-
-
-@pytest.mark.parametrize("kind", ["llama", "qwen35"])
-def test_max_size_bounds_the_peak(tiny, build, kind):
-    limit, peak = 6 << 20, [0]
-    run("pack", ARCHIVE, write("mine", slot(100)))
-    with served(tiny(kind), "-np", "1", flags=["--max-size", limit], program=build) as proxy:
-
-        def watch():
-            while proxy.process.poll() is None:
-                # Stopped, so that the sizes are of one moment.
-                proxy.process.send_signal(signal.SIGSTOP)
-                peak.append(disk_bytes(proxy.process.pid))
-                proxy.process.send_signal(signal.SIGCONT)
-                threading.Event().wait(0.002)
-
-        watcher = threading.Thread(target=watch)
-        watcher.start()
-        for seed in range(1, 12):
-            known = proxy.chat(conversation(seed, 2)).usage.prompt_tokens
-        proxy.chat(conversation(20))
-        assert proxy.chat(conversation(seed, 3)).reused >= known - 40
-        assert proxy.counter("evicted_sessions") > 0
-    watcher.join()
-    assert limit / 2 < max(peak) <= limit
-    assert "mine" in names(ARCHIVE) and not warnings()
-    run("verify", ARCHIVE)
-
-
-def test_too_small_a_max_size_is_named(tiny):
-    with stock_server(tiny("llama"), "slots") as server:
-        with proxy_for(server, "--max-size", "100K") as proxy:
-            assert proxy.chat(conversation(1)).text and proxy.chat(conversation(2)).text
-            assert proxy.stop() != 0
-        assert "--max-size leaves no room" in warnings()[0]
-
-
-def supervising(model, *flags):
-    proxy = Proxy("--model", model, "--save-idle", "0", *flags, "--", *SMALL_SERVER, "-np", "2")
-    proxy.children = Path(f"/proc/{proxy.process.pid}/task/{proxy.process.pid}/children")
-    return proxy
-
-
 def has_ended(pid):
     with contextlib.suppress(FileNotFoundError, ProcessLookupError):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "Z"
@@ -198,8 +159,8 @@ def has_ended(pid):
 
 
 def test_one_command_runs_the_server_too(tiny, build):
-    flags = ["--server", build, "--rope-freq-base", "20000"]
-    with supervising(tiny("llama"), *flags) as proxy:
+    flags = ["--rope-freq-base", "20000"]
+    with supervising(tiny("llama"), "--save-idle", "0", *flags, program=build) as proxy:
         assert Path(ARCHIVE + ".slots").stat().st_mode & 0o777 == 0o700
         known = proxy.chat(conversation(1)).usage.prompt_tokens
         proxy.wait_for_saves(1)
@@ -210,16 +171,22 @@ def test_one_command_runs_the_server_too(tiny, build):
         assert proxy.stop(signal.SIGINT) == 0
     assert has_ended(child) and not Path(ARCHIVE + ".slots").exists()
     # The flag reached the server, and is the same identity on either side of the dashes.
-    with Proxy("--model", tiny("llama"), *flags[:2], "--", *SMALL_SERVER, *flags[2:]) as proxy:
+    with supervising(tiny("llama"), server_flags=flags, program=build) as proxy:
         assert proxy.chat(conversation(1, 3)).reused > known
+
+
+def removals_in(archive):
+    return read_state(Path(archive).read_bytes()[:8192]).removals
 
 
 @pytest.mark.stress
 @pytest.mark.parametrize("kind", ["llama", "qwen35"])
-def test_kills_at_random_moments(tiny, build, kind):
-    model, judge, rng, committed = tiny(kind), Judge(), random.Random(1), set()
+def test_kills_at_random_moments(tiny, kind):
+    model, judge, rng = tiny(kind), Judge(), random.Random(1)
+    committed, removals = set(), 0
     for number in range(100 if STRESS else 5):
-        with supervising(model, "--server", build, "--level", "2") as proxy:
+        # The sessions outgrow this limit, so some kills fall into an eviction.
+        with supervising(model, "--save-idle", "0", "--level", "2", "--max-size", "24M") as proxy:
             if number % 4 == 1:  # a slow machine would else be killed before it saved anything
                 judge.chat(proxy, conversation(30 + number))
                 proxy.wait_for_saves(1)
@@ -233,12 +200,19 @@ def test_kills_at_random_moments(tiny, build, kind):
             killer.join()
             proxy.stop(signal.SIGKILL)
         wait_until(lambda child=child: has_ended(child))
-        log = Path("proxy.log").read_text()
-        committed |= {line.split("'")[1] for line in log.splitlines() if ": saved " in line}
-        assert not committed or committed <= set(names(ARCHIVE))
-    assert committed
+        lines = Path("proxy.log").read_text().splitlines()
+        Path("proxy.log").unlink()
+        committed |= {line.split("'")[1] for line in lines if ": saved " in line}
+        if not committed:
+            continue
+        # Each session that is gone must have had a removal committed for it.
+        kept, now = set(names(ARCHIVE)), removals_in(ARCHIVE)
+        assert len(committed - kept) <= now - removals
+        committed, removals = kept, now
+        run("verify", ARCHIVE, "--quick")
+    assert committed and (removals or not STRESS)
     run("verify", ARCHIVE)
-    judge.check(model, program=build)
+    judge.check(model)
 
 
 def test_a_wrong_set_up_is_named_at_once(tiny):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import openai
 import pytest
-from harness import free_port, prose, stock_server, wait_until
+from harness import free_port, prose, wait_until
 from serving import (
     ARCHIVE,
     TEMPLATE,
@@ -17,6 +17,7 @@ from serving import (
     conversation,
     proxy_for,
     served,
+    stock_server,
     warnings,
 )
 
@@ -119,7 +120,7 @@ def test_what_cannot_be_cached_costs_no_slot_its_state(tiny, build):
         assert proxy.chat(conversation(1, 4), cache_prompt=False).reused == 0
 
 
-def test_errors_are_the_servers_own(tiny, build):
+def test_errors_are_the_servers_own(tiny):
     bad = [
         ("/v1/chat/completions", b"{not json"),
         ("/v1/chat/completions", b"{}"),
@@ -130,7 +131,7 @@ def test_errors_are_the_servers_own(tiny, build):
         ("/nowhere", {"a": 1}),
         ("/nowhere", None),
     ]
-    with stock_server(tiny("llama"), "slots", program=build) as server, proxy_for(server) as proxy:
+    with stock_server(tiny("llama"), "slots") as server, proxy_for(server) as proxy:
         known = proxy.chat(conversation(1)).usage.prompt_tokens
         answers = [status_of(proxy, *request) for request in bad]
         assert proxy.chat(conversation(1, 2)).reused >= known
@@ -162,9 +163,9 @@ def test_a_client_without_the_key_causes_no_cache_work(tiny, build):
 
 
 @pytest.mark.parametrize("stream", [True, False])
-def test_a_client_that_leaves_ends_the_generation(tiny, build, stream):
+def test_a_client_that_leaves_ends_the_generation(tiny, stream):
     flags = ["-np", "1", "--context-shift"]
-    with stock_server(tiny("llama"), "slots", *flags, program=build) as server:
+    with stock_server(tiny("llama"), "slots", *flags) as server:
         with proxy_for(server) as proxy:
             body = {"prompt": prose(1, 100), "ignore_eos": True, "stream": stream}
             connection = http.client.HTTPConnection("127.0.0.1", proxy.port)

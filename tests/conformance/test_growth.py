@@ -25,7 +25,7 @@ def draft():
 
 @pytest.mark.parametrize("slot", [0, 4096])
 @pytest.mark.parametrize(
-    "field", [{"version": u(32, 2)}, {"features": u(32, 2)}], ids=["version", "feature"]
+    "field", [{"version": u(32, 2)}, {"features": u(32, 2**31)}], ids=["version", "feature"]
 )
 def test_a_version_or_a_feature_in_either_slot_leaves_the_archive_untouched(draft, field, slot):
     draft.commit()
@@ -70,7 +70,7 @@ def test_a_feature_is_read_from_the_newer_slot(draft):
 
 
 def test_a_new_kind_of_record_lasts_until_compaction(draft):
-    draft.append(9, 1, LATER)
+    draft.append(255, 1, LATER)
     write("x.kvt", draft.finish())
     run("pack", "x.kvt", "more")
     assert ask("verify", "x.kvt")["ok"] and LATER in Path("x.kvt").read_bytes()
@@ -80,7 +80,7 @@ def test_a_new_kind_of_record_lasts_until_compaction(draft):
 
 
 def test_rebuilding_passes_over_a_new_kind_of_record(draft):
-    draft.append(9, 1, LATER)
+    draft.append(255, 1, LATER)
     draft.session(name=b"after", more_bytes=4)
     draft.node_edits[""] = {"checksum": bytes(4)}
     result = ask("verify", write("x.kvt", draft.finish()), status=3)
@@ -89,7 +89,7 @@ def test_rebuilding_passes_over_a_new_kind_of_record(draft):
 
 
 def test_a_new_table_lasts_until_compaction(draft):
-    draft.index[index_key(9, 1)] = LATER
+    draft.index[index_key(15, 1)] = LATER
     size = len(write("x.kvt", draft.finish()).read_bytes())
     run("pack", "x.kvt", "more")
     # The root is written anew, and holds the leaf.

@@ -92,20 +92,24 @@ Slot random_slot(std::mt19937_64& random, const std::map<std::string, Slot>& sto
   return slot;
 }
 
-TEST_CASE("random packs, removals and compactions agree with a plain map", "[stress]") {
+TEST_CASE("random packs, removals and all ways of freeing space agree with a plain map",
+          "[stress]") {
   const ProfileFile profile = echo_profile({.tokens = {1}, .layers = 1, .width = 16, .window = 12});
   for (size_t seed = 0; seed < sweep(150, 10000); ++seed) {
     INFO("seed " << seed);
     std::mt19937_64 random(seed);
     TestArchive archive;
     std::map<std::string, Slot> stored;
-    for (int step = 0; step < 14; ++step) {
+    for (int step = 0; step < 18; ++step) {
       const std::string name = std::to_string(random() % 5);
-      const uint64_t action = random() % 6;
+      const uint64_t action = random() % 8;
       archive.options = {.level = random() % 4 == 0 ? 1 : kDefaultLevel,
                          .profile = random() % 4 == 0 ? &profile : nullptr};
       if (action == 0 && step != 0) {
         archive.compact(random() % 3 == 0 ? &archive.options : nullptr);
+      } else if (action >= 6 && step != 0) {
+        action == 6 && random() % 2 == 0 ? archive.copy_live_records() : archive.free_in_place();
+        REQUIRE(archive.damaged().empty());
       } else if (action <= 2 && stored.erase(name) != 0) {
         archive.remove(name);
       } else {
@@ -113,7 +117,11 @@ TEST_CASE("random packs, removals and compactions agree with a plain map", "[str
         archive.pack(name, (stored[name] = slot).bytes());
       }
     }
-    REQUIRE(Archive(TestArchive::kPath, archive.files).sessions().size() == stored.size());
+    Archive rebuilt(TestArchive::kPath, archive.files);
+    REQUIRE(rebuilt.sessions().size() == stored.size());
+    rebuilt.rebuild_index();
+    REQUIRE_FALSE(rebuilt.health().records_lost);
+    REQUIRE(rebuilt.sessions().size() == stored.size());
     for (const auto& [name, slot] : stored) REQUIRE((archive.unpack(name) == slot.bytes()));
   }
 }

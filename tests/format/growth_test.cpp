@@ -86,7 +86,7 @@ TEST_CASE("housekeeping reads in step with the turns") {
     const auto plan_eviction = [&] {
       Archive archive(TestArchive::kPath, chat.files);
       Runtime runtime;
-      eviction_order(archive, runtime, measure_footprint(archive, archive.sessions()), {}, 0);
+      eviction_order(archive, runtime, measure_footprint(archive, archive.sessions()), {});
     };
     return std::array{chat.calls_in([&] { chat.damaged(); }), chat.calls_in(plan_eviction),
                       chat.calls_in([&] { chat.compact(); })};

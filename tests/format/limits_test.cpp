@@ -113,7 +113,7 @@ TEST_CASE("a later version or an unknown feature is refused, and the archive is 
     TestArchive archive;
     sound_session(archive);
     Bytes bytes = archive.bytes();
-    bytes[field] += 2;
+    bytes[field + 3] += 0x80;
     store(checksum_of(ByteView(bytes).first(56)), &bytes[56]);
     archive.files.put(TestArchive::kPath, bytes);
     CHECK(error_of([&] { archive.unpack("a"); }) == ErrorKind::kUnsupported);

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <cstdlib>
 
+#include "format/compact/live_records.h"
 #include "format/compact/rewrite.h"
 #include "format/session/verify.h"
 #include "tests/support/bases.h"
@@ -16,6 +17,7 @@
 #include "tools/formats/gguf/gguf_weights.h"
 #include "tools/formats/gguf/model_fit.h"
 #include "tools/formats/llama/llama_restore.h"
+#include "tools/formats/parsing/json_shape.h"
 #include "tools/formats/text/chat_file.h"
 #include "tools/formats/text/text_file.h"
 #include "tools/library/eviction.h"
@@ -95,6 +97,8 @@ std::vector<Bytes> archive_seeds() {
     ++near.jitter;
   }
   archive.remove("a");
+  seeds.push_back(archive.bytes());
+  archive.free_in_place();
   seeds.push_back(archive.bytes());
   const ProfileFile bases = lossy_profile(near);
   TestArchive lossy{.options = {.codec = Codec::kLossy, .profile = &bases, .max_kl = 0.05F}};
@@ -350,7 +354,12 @@ void fuzz_archive(ByteView input) {
         restore(reader, session, 9);
       });
     }
-    eviction_order(archive, runtime, measure_footprint(archive, sessions), {}, 0);
+    eviction_order(archive, runtime, measure_footprint(archive, sessions), {});
+    const Footprint whole = measure_footprint(archive, sessions, Granularity::kSegments);
+    if (whole.unreadable.empty())
+      occupied_after_freeing(archive, find_live_records(archive, whole, Ownership(whole)),
+                             sessions);
+    archive.read_freed_space();
     rewrite(archive, sessions, *ArchiveWriter::draft("new", files), runtime);
   });
   accepted([&] {
@@ -463,6 +472,7 @@ void fuzz_model(ByteView input) {
 }
 
 void fuzz_chat(ByteView input) {
+  promise(shape_of(text_of(input)).values <= input.size() + 1);
   for (const char* const path : {"-", "chats.jsonl"}) {
     accepted([&] {
       const std::string text = clean_text(input, path);

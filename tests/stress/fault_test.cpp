@@ -73,9 +73,12 @@ MemoryFiles starting_files() {
   files.put("/memory/branch", slot.bytes());
   files.put("/memory/b", random_bytes(3000, 3));
   files.put("/memory/c", random_bytes(100, 4));
+  // Once it is removed, this leaves whole sectors to be punched.
+  files.put("/memory/large", random_bytes(13000, 5));
   REQUIRE(run(files, {"pack", kArchive, "/memory/a", "/memory/b", "/memory/c", "/memory/longer"})
               .status == 0);
-  REQUIRE(run(files, {"remove", kArchive, "c"}).status == 0);
+  REQUIRE(run(files, {"pack", kArchive, "/memory/large"}).status == 0);
+  REQUIRE(run(files, {"remove", kArchive, "c", "large"}).status == 0);
   return files;
 }
 
@@ -88,6 +91,8 @@ std::vector<Arguments> writing_commands() {
           {"remove", kArchive, "a", "b"},
           {"compact", kArchive},
           {"compact", kArchive, "--max-size", "12000"},
+          {"compact", kArchive, "--in-place"},
+          {"compact", kArchive, "--in-place", "--max-size", "31000"},
           {"compact", kArchive, "--profile", "/memory/profile"},
           {"copy", kArchive, "a", "-o", "/memory/new"},
           {"repair", kArchive, "-o", "/memory/new"},
@@ -196,7 +201,9 @@ TEST_CASE("at every moment of a write, a reader sees one whole version", "[stres
   const auto first_new =
       std::ranges::find_if(seen, [&](const auto& state) { return state != before; });
   CHECK(std::all_of(first_new, seen.end(), [&](const auto& state) { return state == after; }));
-  // One that began earlier keeps its version, even of a file that compaction replaced.
+  // One that began earlier keeps its version, even of a file that compaction replaced. Only freeing
+  // in place can take a session from it.
+  if (command.size() > 3 && command[2] == "--in-place") return;
   Runtime runtime;
   CHECK(SessionReader(early, runtime)
             .equals(early.read_session(early.require_session("a")),

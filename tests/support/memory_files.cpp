@@ -60,6 +60,14 @@ class MemoryFiles::OpenFile final : public File {
     change({.offset = size_bytes, .bytes = {}});
   }
 
+  bool punch_hole(uint64_t offset, uint64_t size_bytes) override {
+    const std::scoped_lock lock(system_.mutex_);
+    system_.begin_call("free space in", path_);
+    if (system_.has_holes_ && offset < node_->data.size())
+      change({.offset = offset, .bytes = Bytes(std::min(size_bytes, node_->data.size() - offset))});
+    return system_.has_holes_;
+  }
+
   void set_modified(int64_t /*time_ns*/) override {}
   void copy_permissions_of(const fs::path& other) override { system_.begin_call("examine", other); }
   void start_sync() override {}
@@ -104,7 +112,8 @@ class MemoryFiles::OpenFile final : public File {
   bool holds_lock_ = false;
 };
 
-MemoryFiles::MemoryFiles(const MemoryFiles& other) : inodes_(other.inodes_) {
+MemoryFiles::MemoryFiles(const MemoryFiles& other)
+    : inodes_(other.inodes_), has_holes_(other.has_holes_) {
   std::map<const Node*, std::shared_ptr<Node>> copies;
   const auto copy = [&](const Names& from, Names& to) {
     for (const auto& [path, node] : from) {
@@ -220,6 +229,14 @@ std::optional<FileStatus> MemoryFiles::status(const fs::path& path) {
 void MemoryFiles::remove(const fs::path& path) {
   begin_call("remove", path);
   names_.erase(path);
+}
+
+void MemoryFiles::rename(const fs::path& from, const fs::path& to) {
+  begin_call("create", to);
+  names_[to] = names_.at(from);
+  names_.erase(from);
+  // A rename is one step, so a power cut never leaves the file under both names.
+  durable_names_.erase(from);
 }
 
 void MemoryFiles::sync_name(const fs::path& path) {

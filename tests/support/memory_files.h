@@ -33,6 +33,7 @@ class MemoryFiles final : public FileSystem {
   bool has_failed() const { return calls_ > failing_call_; }
   // Runs before each call, with that call's name. It may use the file system itself.
   void before_each_call(std::function<void(std::string_view)> hook) { hook_ = std::move(hook); }
+  void forbid_holes() { has_holes_ = false; }
   void set_free_bytes(uint64_t bytes) { free_bytes_ = bytes; }
 
   // Of what was never synced, each 512-byte sector is lost, kept or torn, in any order.
@@ -42,6 +43,7 @@ class MemoryFiles final : public FileSystem {
   std::unique_ptr<File> create(const std::filesystem::path& path) override;
   std::optional<FileStatus> status(const std::filesystem::path& path) override;
   void remove(const std::filesystem::path& path) override;
+  void rename(const std::filesystem::path& from, const std::filesystem::path& to) override;
   void sync_name(const std::filesystem::path& path) override;
   uint64_t free_bytes_beside(const std::filesystem::path& path) override;
 
@@ -72,6 +74,7 @@ class MemoryFiles final : public FileSystem {
   Names names_;
   Names durable_names_;
   uint64_t inodes_ = 0;
+  bool has_holes_ = true;
   size_t calls_ = 0;
   size_t failing_call_ = SIZE_MAX;
   Fault fault_ = Fault::kOnce;

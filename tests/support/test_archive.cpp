@@ -4,6 +4,7 @@
 #include "format/session/verify.h"
 #include "tests/support/models.h"
 #include "tools/formats/cache_format.h"
+#include "tools/library/background_copy.h"
 
 namespace kvtrie::test {
 
@@ -46,6 +47,19 @@ void TestArchive::compact(const CodingOptions* recoding) {
   const Recoding all{.options = recoding != nullptr ? *recoding : CodingOptions()};
   rewrite(from, from.sessions(), *to, runtime, recoding != nullptr ? &all : nullptr);
   to->publish(true);
+}
+
+void TestArchive::free_in_place() {
+  Runtime runtime = make_runtime();
+  Repository(kPath, runtime, {.files = &files}).compact({.in_place = true});
+}
+
+void TestArchive::copy_live_records() {
+  Runtime runtime = make_runtime();
+  Repository repository(kPath, runtime, {.files = &files});
+  BackgroundCopy copy(repository);
+  while (!copy.advance(UINT64_MAX, [] { return true; })) {
+  }
 }
 
 Bytes TestArchive::unpack(const std::string& name) {

@@ -24,6 +24,9 @@ struct TestArchive {
   uint64_t pack(const std::string& name, ByteView file, PackResult* result = nullptr);
   void remove(const std::string& name);
   void compact(const CodingOptions* recoding = nullptr);
+  void free_in_place();
+  // Does a whole BackgroundCopy.
+  void copy_live_records();
 
   Bytes unpack(const std::string& name);
   // Empty if it is damaged or missing.

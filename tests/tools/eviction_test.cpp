@@ -33,8 +33,8 @@ struct UsedArchive : TestArchive {
   std::vector<Eviction> order(const std::set<std::string>& pinned = {}) {
     Archive archive(kPath, files);
     Runtime runtime;
-    return eviction_order(archive, runtime, measure_footprint(archive, archive.sessions()), pinned,
-                          kNow);
+    return eviction_order(archive, runtime, measure_footprint(archive, archive.sessions()),
+                          {.pinned = pinned, .now_s = kNow});
   }
   // A superseded session is in brackets.
   std::string names(const std::set<std::string>& pinned = {}) {

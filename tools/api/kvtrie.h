@@ -171,6 +171,7 @@ struct CompactOptions {
   std::filesystem::path profile;
   std::vector<std::string> names;
   std::optional<Model> model;
+  bool in_place = false;  // Holes are punched in the file, and nothing is copied.
 };
 
 struct Compacted {

@@ -43,23 +43,26 @@ Store::~Store() = default;
 
 std::vector<Entry> Store::list() {
   return state_->call([&] {
-    std::vector<Entry> entries;
-    if (!state_->repository.exists()) return entries;
-    Archive& archive = state_->repository.read();
-    for (const SessionEntry& entry : archive.sessions())
-      entries.push_back(naming_damage("'" + entry.name + "'",
-                                      [&] { return entry_of(archive.read_info(entry)); }));
-    return entries;
+    return retry_if_freed([&] {
+      std::vector<Entry> entries;
+      if (!state_->repository.exists()) return entries;
+      Archive& archive = state_->repository.read();
+      for (const SessionEntry& entry : archive.sessions())
+        entries.push_back(naming_damage("'" + entry.name + "'",
+                                        [&] { return entry_of(archive.read_info(entry)); }));
+      return entries;
+    });
   });
 }
 
 std::optional<Entry> Store::find(const std::string& name) {
-  return state_->call([&]() -> std::optional<Entry> {
+  const auto look_up = [&]() -> std::optional<Entry> {
     if (!state_->repository.exists()) return std::nullopt;
     Archive& archive = state_->repository.read();
     const std::optional<SessionEntry> entry = archive.find_session(name);
     return entry ? std::optional(entry_of(archive.read_info(*entry))) : std::nullopt;
-  });
+  };
+  return state_->call([&] { return retry_if_freed(look_up); });
 }
 
 std::vector<Added> Store::add(std::span<const NewEntry> entries, const AddOptions& options) {

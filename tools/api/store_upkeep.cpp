@@ -89,6 +89,7 @@ Compacted Store::compact(const CompactOptions& options) {
            "a quality is for the codec lossy, which is never the default");
     const RetentionPolicy policy{.max_bytes = options.max_bytes,
                                  .pins = options.pins,
+                                 .in_place = options.in_place,
                                  .coding = coding,
                                  .names = options.names};
     Repository& repository = state_->repository;

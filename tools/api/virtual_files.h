@@ -28,6 +28,7 @@ class VirtualFile : public File {
   FileStatus status() const override { return {.size_bytes = size_bytes_}; }
   void allocate(uint64_t /*size_bytes*/) override {}
   void truncate(uint64_t size_bytes) override { size_bytes_ = size_bytes; }
+  bool punch_hole(uint64_t /*offset*/, uint64_t /*size_bytes*/) override { return false; }
   void set_modified(int64_t /*time_ns*/) override {}
   void copy_permissions_of(const std::filesystem::path& /*other*/) override {}
   void start_sync() override {}

@@ -22,6 +22,8 @@ import policies
 import prediction
 import restoring
 import scale
+import serve_reuse
+import serve_space
 import serving
 import training
 from report import Report
@@ -36,6 +38,8 @@ PARTS: dict[str, Callable[[Setting], None]] = {
     "agent": agent.run,
     "restore": restoring.run,
     "serve": serving.run,
+    "serve-reuse": lambda setting: serve_reuse.run(setting.report, setting.workloads.corpus),
+    "serve-space": lambda setting: serve_space.run(setting.report),
     "lossy": lossy.run,
     "lossy-rounds": lossy.run_rounds,
     "model": model_codecs.run,

@@ -40,9 +40,9 @@ std::unique_ptr<ArchiveWriter> copy_to_draft(Repository& repository, Archive& fr
   return draft;
 }
 
-// A writer of the file that is replaced must finish first, or its commit would vanish. NFS locks
+// Waits for the file's writer, and keeps others away. NFS locks
 // only files that are open for writing, and a file that cannot be opened so has no writer of ours.
-std::unique_ptr<File> lock_replaced(FileSystem& files, const fs::path& path) {
+std::unique_ptr<File> lock_if_writable(FileSystem& files, const fs::path& path) {
   std::unique_ptr<File> file;
   try {
     file = files.open(path, Access::kWrite);
@@ -53,14 +53,28 @@ std::unique_ptr<File> lock_replaced(FileSystem& files, const fs::path& path) {
   return file;
 }
 
+// A long copy might lose every race with a writer that evicts. So after two, it keeps writers
+// waiting.
+template <class Work>
+CopyReport copy_steadily(Repository& source, const Work& work) {
+  constexpr int kUnlockedAttempts = 2;
+  std::unique_ptr<File> lock;
+  int attempts = 0;
+  return retry_if_freed([&] {
+    if (attempts++ == kUnlockedAttempts) lock = lock_if_writable(source.files(), source.path());
+    return work();
+  });
+}
+
 CopyReport write_new_archive(Repository& repository, Archive& from,
                              std::span<const SessionEntry> sessions, const fs::path& path,
                              bool overwrite) {
   const std::unique_ptr<ArchiveWriter> draft = copy_to_draft(repository, from, sessions, path);
   CopyReport report{.archive_bytes = draft->size_bytes(), .bytes_added = draft->size_bytes()};
   for (const SessionEntry& entry : sessions) report.sessions.push_back(from.read_info(entry));
+  // A writer of the file that is replaced must finish first, or its commit would vanish.
   const std::unique_ptr<File> replaced =
-      overwrite ? lock_replaced(repository.files(), path) : nullptr;
+      overwrite ? lock_if_writable(repository.files(), path) : nullptr;
   if (!draft->publish(overwrite)) refuse_existing(path);
   return report;
 }
@@ -128,19 +142,25 @@ void merge_copies(const SessionInfo& info, Use use, const Counterpart& there, bo
 }  // namespace
 
 CopyReport Repository::copy_to(Names names, const fs::path& path, bool overwrite) {
-  Archive& archive = read();
   try {
-    check_output(files(), archive, path, overwrite);
+    check_output(files(), read(), path, overwrite);
   } catch (const RemediableError&) {
     if (!files().status(path) || !has_archive_magic(*files().open(path, Access::kRead))) throw;
     fail(ErrorKind::kInvalidArgument, Remedy::kCopyInto,
          "{} exists, and is an archive whose sessions overwriting would lose", path.string());
   }
-  return write_new_archive(*this, archive, sessions_to_copy(archive, names, runtime_), path,
-                           overwrite);
+  return copy_steadily(*this, [&] {
+    Archive& archive = read();
+    return write_new_archive(*this, archive, sessions_to_copy(archive, names, runtime_), path,
+                             overwrite);
+  });
 }
 
 CopyReport Repository::copy_into(Names names, Repository& target, bool replace) {
+  return copy_steadily(*this, [&] { return copy_once_into(names, target, replace); });
+}
+
+CopyReport Repository::copy_once_into(Names names, Repository& target, bool replace) {
   const std::shared_ptr<Archive> from = snapshot();
   const std::optional<FileStatus> status = target.files().status(target.path());
   if (status && status->is_same_file(from->file().status())) {
@@ -180,11 +200,15 @@ CopyReport Repository::copy_into(Names names, Repository& target, bool replace) 
   });
   for (SessionInfo& info : report.sessions) info = to->read_info(to->require_session(info.name));
   report.were_present = sessions.size() - missing.size();
-  report.archive_bytes = to->size_bytes();
+  report.archive_bytes = to->occupied_bytes();
   return report;
 }
 
 CopyReport Repository::repair(const fs::path& path, bool overwrite) {
+  return copy_steadily(*this, [&] { return repair_once(path, overwrite); });
+}
+
+CopyReport Repository::repair_once(const fs::path& path, bool overwrite) {
   // The doubtful sessions that are accepted here must not be seen by later calls. So the reader is
   // not kept, and one that cannot be opened again accepts none.
   release();

@@ -14,6 +14,9 @@ namespace {
 constexpr double kTurnSeconds = 60;
 // A conversation is in use for as long as a person may take to read a reply and write the next.
 constexpr double kInUseSeconds = 300;
+// Many requests never have a next turn, so among the sessions in use, one that has had one counts
+// as this many times more recent. It is a rule of thumb.
+constexpr double kResumedWeight = 4;
 // A file with no tokens is taken for a cache of a middling model.
 constexpr double kGuessedBytesPerToken = 100e3;
 
@@ -22,11 +25,11 @@ enum class Tier : uint8_t { kSuperseded, kIdle, kInUse };
 class Ranking {
  public:
   Ranking(Archive& archive, Runtime& runtime, const Footprint& footprint,
-          const std::set<std::string>& pinned, int64_t now_s)
+          const EvictionSetting& setting)
       : footprint_(footprint),
         ownership_(footprint),
         supply_(archive, runtime, footprint),
-        now_s_(now_s) {
+        setting_(setting) {
     for (const Footprint::Holder& holder : footprint.sessions) {
       Use use = archive.read_use(holder.info.name);
       use.last_s = std::max(use.last_s, holder.info.stored_s);
@@ -37,7 +40,7 @@ class Ranking {
         candidates_[ownership_.owner(s)].own_bytes += footprint.shares[s].size_bytes;
     }
     for (uint32_t s = 0; s < candidates_.size(); ++s) {
-      if (pinned.contains(footprint.sessions[s].info.name)) continue;
+      if (setting.pinned.contains(footprint.sessions[s].info.name)) continue;
       candidates_[s].loss = supply_.loss_without(s);
       queue_.insert(rank_of(s));
     }
@@ -86,9 +89,14 @@ class Ranking {
   Rank rank_of(uint32_t session) const {
     const SessionInfo& info = footprint_.sessions[session].info;
     const Candidate& candidate = candidates_[session];
-    const double idle_s =
-        std::max(static_cast<double>(now_s_) - static_cast<double>(candidate.use.last_s), 0.0);
-    Tier tier = candidate.use.count != 0 && idle_s < kInUseSeconds ? Tier::kInUse : Tier::kIdle;
+    const double idle_s = std::max(
+        static_cast<double>(setting_.now_s) - static_cast<double>(candidate.use.last_s), 0.0);
+    const bool was_resumed = candidate.use.count != 0;
+    if (!candidate.loss.successor && idle_s < kInUseSeconds && setting_.is_serving) {
+      return {Tier::kInUse, (was_resumed ? kResumedWeight : 1) / (1 + idle_s), info.modified_ns,
+              session};
+    }
+    Tier tier = was_resumed && idle_s < kInUseSeconds ? Tier::kInUse : Tier::kIdle;
     double tokens = info.tokens ? candidate.loss.tokens
                                 : static_cast<double>(info.source_bytes) / kGuessedBytesPerToken;
     // Superseded sessions lose nothing, so among them those that free the most go first.
@@ -109,7 +117,7 @@ class Ranking {
   const Footprint& footprint_;
   Ownership ownership_;
   PrefixSupply supply_;
-  int64_t now_s_;
+  const EvictionSetting& setting_;
   std::vector<Candidate> candidates_;
   std::set<Rank> queue_;
 };
@@ -117,8 +125,20 @@ class Ranking {
 }  // namespace
 
 std::vector<Eviction> eviction_order(Archive& archive, Runtime& runtime, const Footprint& footprint,
-                                     const std::set<std::string>& pinned, int64_t now_s) {
-  return Ranking(archive, runtime, footprint, pinned, now_s).run();
+                                     const EvictionSetting& setting) {
+  return Ranking(archive, runtime, footprint, setting).run();
+}
+
+std::map<std::string, Use> inherited_uses(Archive& archive, std::span<const Eviction> evicted) {
+  std::map<std::string, Use> passed;
+  for (const Eviction& eviction : evicted) {
+    const Use use = merged_use(archive.read_use(eviction.name), passed[eviction.name]);
+    passed.erase(eviction.name);
+    if (eviction.successor.empty() || use.count == 0) continue;
+    Use& heir = passed[eviction.successor];
+    heir = merged_use(merged_use(heir, use), archive.read_use(eviction.successor));
+  }
+  return passed;
 }
 
 }  // namespace kvtrie

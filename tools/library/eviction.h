@@ -4,6 +4,7 @@
 // would really be lost (prefix_supply.h) against the bytes that would really be freed
 // (format/compact/ownership.h). Both change as other sessions go.
 
+#include <map>
 #include <set>
 #include <string>
 #include <vector>
@@ -27,6 +28,14 @@ struct Eviction {
   std::string successor;
 };
 
+struct EvictionSetting {
+  std::set<std::string> pinned;
+  int64_t now_s = 0;
+  // While clients are being served, any session of the last five minutes may be about to go on.
+  // Those go last, the least recent first, and one that has been resumed counts as more recent.
+  bool is_serving = false;
+};
+
 // Returns every session that is not pinned, in the order in which they should go. Superseded ones
 // come first, and conversations in use come last: those that have been resumed, and were stored or
 // resumed in the last five minutes. Within each of the three groups, the session goes first that is
@@ -36,6 +45,10 @@ struct Eviction {
 //
 // A shared prefix counts for no session while two hold it, so it stays to the last.
 std::vector<Eviction> eviction_order(Archive& archive, Runtime& runtime, const Footprint& footprint,
-                                     const std::set<std::string>& pinned, int64_t now_s);
+                                     const EvictionSetting& setting);
+
+// The uses of superseded sessions pass to their successors, along any chain of those. Returns the
+// new use of each successor that gains one.
+std::map<std::string, Use> inherited_uses(Archive& archive, std::span<const Eviction> evicted);
 
 }  // namespace kvtrie

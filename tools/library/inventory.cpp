@@ -6,7 +6,7 @@ namespace kvtrie {
 
 ArchiveInventory take_inventory(Archive& archive) {
   ArchiveInventory inventory{.footprint = measure_footprint(archive, archive.sessions()),
-                             .archive_bytes = archive.file().size()};
+                             .archive_bytes = archive.occupied_bytes()};
   const Footprint& footprint = inventory.footprint;
   inventory.bytes_by_content = footprint.bytes_by_content();
   inventory.reclaimable_bytes =

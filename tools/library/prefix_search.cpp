@@ -116,7 +116,8 @@ class PrefixSearch {
 }  // namespace
 
 std::optional<FoundPrefix> Repository::find_prefix(const PrefixQuery& query) {
-  return exists() ? PrefixSearch(*this, query).run() : std::nullopt;
+  if (!exists()) return std::nullopt;
+  return retry_if_freed([&] { return PrefixSearch(*this, query).run(); });
 }
 
 }  // namespace kvtrie

@@ -18,11 +18,11 @@ void add_findings(const Health& found, Health& all) {
 template <class Opened>
 std::shared_ptr<Opened> Repository::adopt(std::unique_ptr<Opened> archive) {
   archive->set_session_limit(options_.session_limit_bytes);
-  archive->keep_profiles_in(&shared_->profiles);
+  archive->keep_profiles_in(options_.profiles.get());
   // Damage may be found at any time while the archive is open, so it is collected at the end.
-  const auto close = [shared = shared_](Opened* closed) {
+  const auto close = [health = health_, profiles = options_.profiles](Opened* closed) {
     const std::unique_ptr<Opened> owner(closed);
-    add_findings(closed->health(), shared->health);
+    add_findings(closed->health(), *health);
   };
   return {archive.release(), close};
 }
@@ -51,6 +51,11 @@ std::shared_ptr<Archive> Repository::snapshot() {
 
 void Repository::release() {
   if (!is_fixed_) reader_.reset();
+}
+
+fs::path Repository::real_path() const {
+  std::error_code ignored;
+  return fs::is_symlink(path_, ignored) ? fs::weakly_canonical(path_) : path_;
 }
 
 void Repository::require_writable() const {
@@ -86,7 +91,7 @@ std::unique_ptr<ArchiveWriter> Repository::draft(const fs::path& path) const {
 }
 
 void Repository::report_health() {
-  Health health = shared_->health;
+  Health health = *health_;
   if (reader_) add_findings(reader_->health(), health);
   for (bool Health::* const finding : kFindings)
     health.*finding = health.*finding && !(reported_.*finding);
@@ -110,12 +115,14 @@ void Repository::report_health() {
 }
 
 StoredSession Repository::session(const std::string& name, const ModelSpec& model) {
-  StoredSession found{.archive = snapshot()};
-  const SessionEntry entry = found.archive->require_session(name);
-  found.session =
-      naming_damage("'" + name + "'", [&] { return found.archive->read_session(entry); });
-  model.check_same(found.session.info);
-  return found;
+  return retry_if_freed([&] {
+    StoredSession found{.archive = snapshot()};
+    const SessionEntry entry = found.archive->require_session(name);
+    found.session =
+        naming_damage("'" + name + "'", [&] { return found.archive->read_session(entry); });
+    model.check_same(found.session.info);
+    return found;
+  });
 }
 
 std::vector<std::string> Repository::remove(Names names) {

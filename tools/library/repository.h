@@ -10,6 +10,7 @@
 //   ingest         turns files into sessions, and records their model and origin;
 //   prefix_search  finds the longest prefix of a prompt that can be trusted;
 //   retention      evicts, in the order of eviction.h, recodes and compacts;
+//   freeing        evicts and frees space in place, or leaves that to a background_copy;
 //   copying        copies sessions into another archive, and repairs a damaged one;
 //   verification, inventory, labelling and file_export do what their names say.
 //
@@ -37,6 +38,8 @@ struct RepositoryOptions {
   Notices notices;
   // This is called before waiting for another writer. It may throw instead.
   std::function<void()> on_wait;
+  // Repositories on several threads may share these, so that a profile is loaded only once.
+  std::shared_ptr<LoadedProfiles> profiles = std::make_shared<LoadedProfiles>();
 };
 
 // A session, and the commit from which its rows must be read.
@@ -77,7 +80,9 @@ class Repository {
   CopyReport repair(const std::filesystem::path& path, bool overwrite);
 
   VerifyReport verify(const VerifyPolicy& policy);
-  ArchiveInventory inspect() { return take_inventory(read()); }
+  ArchiveInventory inspect() {
+    return retry_if_freed([&] { return take_inventory(read()); });
+  }
   // Throws if the session is missing, or is recorded as another model's.
   StoredSession session(const std::string& name, const ModelSpec& model);
 
@@ -87,8 +92,11 @@ class Repository {
   std::shared_ptr<ArchiveWriter> try_lock(bool create);
   IngestReport add(ArchiveWriter& archive, std::span<const NewSession> sessions,
                    const IngestPolicy& policy);
-  // The writer is of no more use afterwards, since its file has been replaced.
-  CompactionReport compact(ArchiveWriter& archive, const RetentionPolicy& policy);
+  // Evicts in one commit, and frees the space in place if the file system can. If it cannot, a
+  // BackgroundCopy must follow.
+  CompactionReport evict(ArchiveWriter& archive, const RetentionPolicy& policy);
+  // Records the pending uses, unless that fails.
+  void try_to_commit_uses(ArchiveWriter& archive);
 
   // Throws if the archive was given as a file that can only be read.
   void require_writable() const;
@@ -105,6 +113,8 @@ class Repository {
   void report_health();
 
   const std::filesystem::path& path() const { return path_; }
+  // A new file must take the place of a link's target, and not of the link.
+  std::filesystem::path real_path() const;
   Runtime& runtime() const { return runtime_; }
   FileSystem& files() const { return *options_.files; }
   const Notices& notices() const { return options_.notices; }
@@ -114,18 +124,15 @@ class Repository {
   std::shared_ptr<Opened> adopt(std::unique_ptr<Opened> archive);
   std::shared_ptr<ArchiveWriter> open_writer(const ArchiveWriter::Options& options);
   void write_uses(ArchiveWriter& archive) const;
-  void try_to_commit_uses(ArchiveWriter& archive);
-
-  // What the archives that this opens share, and may hold on to for longer than it lives.
-  struct Shared {
-    LoadedProfiles profiles;
-    Health health;
-  };
+  CompactionReport plan_freeing(Archive& archive, const RetentionPolicy& policy);
+  CopyReport copy_once_into(Names names, Repository& target, bool replace);
+  CopyReport repair_once(const std::filesystem::path& path, bool overwrite);
 
   std::filesystem::path path_;
   Runtime& runtime_;
   RepositoryOptions options_;
-  std::shared_ptr<Shared> shared_ = std::make_shared<Shared>();
+  // The archives that this opens report here, and may live for longer than it does.
+  std::shared_ptr<Health> health_ = std::make_shared<Health>();
   bool is_fixed_ = false;  // The file was given, and has no path to be opened by.
   std::shared_ptr<Archive> reader_;
   FileStatus reader_status_;

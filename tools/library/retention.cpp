@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "tools/library/background_copy.h"
 #include "tools/library/recoding_notices.h"
 #include "tools/library/repository.h"
 #include "tools/library/verified_copy.h"
@@ -16,13 +17,8 @@ class Compaction {
  public:
   Compaction(Repository& repository, Archive& archive, const RetentionPolicy& policy, bool dry_run)
       : repository_(repository), archive_(archive), policy_(policy), coding_(policy.coding) {
-    archive.check_index();
-    sessions_ = archive.sessions();
-    if (archive.health().commits_lost || archive.health().records_lost) {
-      fail(ErrorKind::kCorrupt, Remedy::kRepair, "{} has lost records, which compacting would hide",
-           archive.path().string());
-    }
-    find_pinned();
+    sessions_ = sessions_to_retain(archive);
+    pinned_ = policy.pinned_among(archive, sessions_);
     profile_bytes_ = new_profile_bytes();
     plan();
     check_profile();
@@ -35,10 +31,7 @@ class Compaction {
   const CompactionReport& report() const { return report_; }
 
   void run() {
-    // The new file must take the place of a link's target, and not of the link.
-    std::filesystem::path path = repository_.path();
-    if (std::error_code error; std::filesystem::is_symlink(path, error))
-      path = std::filesystem::canonical(path);
+    const std::filesystem::path path = repository_.real_path();
     const uint64_t free_bytes = repository_.files().free_bytes_beside(path);
     if (free_bytes < estimate() && !coding_.shrinks_rows()) {
       fail(ErrorKind::kIo, Remedy::kFreeSpace,
@@ -78,42 +71,26 @@ class Compaction {
     const Footprint footprint = measure_footprint(archive_, sessions_);
     if (policy_.evicts_damaged) evict_damaged(footprint.unreadable);
     // Copying makes no archive larger, whatever the estimate says.
-    kept_bytes_ = std::min(footprint.size_bytes(), archive_.size_bytes());
+    kept_bytes_ = std::min(footprint.size_bytes(), archive_.occupied_bytes());
     exact_row_bytes_ = footprint.bytes_by_content()[static_cast<size_t>(Content::kRows)];
     evictions_ = 0;
     if (policy_.max_bytes) {
-      order_ = eviction_order(archive_, repository_.runtime(), footprint, pinned_, now_s());
+      order_ =
+          eviction_order(archive_, repository_.runtime(), footprint,
+                         {.pinned = pinned_, .now_s = now_s(), .is_serving = policy_.is_serving});
       if (!evict_down_to(*policy_.max_bytes) && policy_.max_is_promised) refuse_size(kept_bytes_);
     }
     decide();
   }
 
-  // The uses of superseded sessions pass to their successors, along any chain of those.
   void pass_on_uses(ArchiveWriter& fresh) const {
-    std::map<std::string, Use> passed;
-    for (const Eviction& eviction : report_.evicted) {
-      if (eviction.successor.empty()) continue;
-      const Use use = merged_use(archive_.read_use(eviction.name), passed[eviction.name]);
-      passed[eviction.successor] = merged_use(passed[eviction.successor], use);
-    }
-    std::erase_if(passed, [&](const auto& one) {
-      return one.second.count == 0 || !fresh.find_session(one.first);
-    });
+    const std::map<std::string, Use> passed = inherited_uses(archive_, report_.evicted);
     if (passed.empty()) return;
     fresh.transact([&] {
-      for (const auto& [name, use] : passed)
-        fresh.put_use(name, merged_use(fresh.read_use(name), use));
+      for (const auto& [name, use] : passed) {
+        if (fresh.find_session(name)) fresh.put_use(name, use);
+      }
     });
-  }
-
-  void find_pinned() {
-    if (!policy_.pins.empty()) {
-      for (const SessionEntry& entry : select_sessions(archive_, policy_.pins, true))
-        pinned_.insert(entry.name);
-    }
-    for (const SessionEntry& entry : sessions_) {
-      if (policy_.is_pinned && policy_.is_pinned(entry.name)) pinned_.insert(entry.name);
-    }
   }
 
   // A profile is compressed as it is stored, so only coding it tells its size.
@@ -190,7 +167,7 @@ class Compaction {
     recoding_ = {.options = coding_.options(), .only = names_to_recode()};
     report_ = {.evicted = damaged_,
                .pinned = pinned_.size(),
-               .bytes_before = archive_.file().size(),
+               .bytes_before = archive_.occupied_bytes(),
                .bytes_after = estimate(),
                .estimated_bytes = estimate(),
                .recodes = coding_.any_given() && !reduces_evicted()};
@@ -236,7 +213,6 @@ class Compaction {
   std::unique_ptr<ArchiveWriter> build(const std::filesystem::path& path) try {
     while (true) {
       std::unique_ptr<ArchiveWriter> fresh = repository_.draft(path);
-      fresh->set_size_limit(policy_.copy_limit_bytes);
       const std::vector<std::string> damaged =
           try_copying(archive_, kept_, *fresh, repository_.runtime(),
                       coding_.any_given() ? &recoding_ : nullptr);
@@ -272,6 +248,8 @@ class Compaction {
 
 void check_policy(const RetentionPolicy& policy) {
   const CodingSpec& coding = policy.coding;
+  if (policy.in_place && coding.any_given())
+    fail(ErrorKind::kInvalidArgument, "recoding writes a new file, and cannot be done in place");
   if (!policy.names.empty() && (!coding.options().codec || policy.max_bytes))
     fail(ErrorKind::kInvalidArgument, "names are for a change of codec, and not for a size limit");
   if (policy.max_bytes && coding.codec().keeps_rows && coding.shrinks_rows()) {
@@ -284,21 +262,52 @@ void check_policy(const RetentionPolicy& policy) {
 
 }  // namespace
 
+std::set<std::string> RetentionPolicy::pinned_among(Archive& archive,
+                                                    std::span<const SessionEntry> sessions) const {
+  std::set<std::string> pinned;
+  if (!pins.empty()) {
+    for (const SessionEntry& entry : select_sessions(archive, pins, true))
+      pinned.insert(entry.name);
+  }
+  for (const SessionEntry& entry : sessions) {
+    if (is_pinned && is_pinned(entry.name)) pinned.insert(entry.name);
+  }
+  return pinned;
+}
+
+std::vector<SessionEntry> sessions_to_retain(Archive& archive) {
+  archive.check_index();
+  std::vector<SessionEntry> sessions = archive.sessions();
+  if (archive.health().commits_lost || archive.health().records_lost) {
+    fail(ErrorKind::kCorrupt, Remedy::kRepair, "{} has lost records, which compacting would hide",
+         archive.path().string());
+  }
+  return sessions;
+}
+
 CompactionReport Repository::plan_compaction(const RetentionPolicy& policy) {
   check_policy(policy);
-  return Compaction(*this, read(), policy, true).report();
+  return retry_if_freed([&] {
+    return policy.in_place ? plan_freeing(read(), policy)
+                           : Compaction(*this, read(), policy, true).report();
+  });
 }
 
 CompactionReport Repository::compact(const RetentionPolicy& policy) {
   check_policy(policy);
-  return compact(*lock(false), policy);
-}
-
-CompactionReport Repository::compact(ArchiveWriter& archive, const RetentionPolicy& policy) {
+  const std::shared_ptr<ArchiveWriter> archive = lock(false);
+  if (policy.in_place) {
+    if (archive->can_punch_holes()) return evict(*archive, policy);
+    fail(ErrorKind::kUnsupported,
+         "the file system of {} cannot punch holes, so it can only be compacted into a new file",
+         path_.string());
+  }
   // Eviction must know of every use. Near a size limit there may be no room to record them.
-  try_to_commit_uses(archive);
-  Compaction compaction(*this, archive, policy, false);
+  try_to_commit_uses(*archive);
+  Compaction compaction(*this, *archive, policy, false);
   if (policy.on_plan) policy.on_plan(compaction.report());
+  // A copy that was left half done may hold what has been removed since.
+  BackgroundCopy::discard(*this);
   compaction.run();
   return compaction.report();
 }

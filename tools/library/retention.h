@@ -1,7 +1,8 @@
 #pragma once
 
 // Retention decides what an archive keeps. A compaction plans which sessions stay, in the order of
-// eviction.h, writes those into a new file, verifies it, and puts it in the old one's place.
+// eviction.h, writes those into a new file, verifies it, and puts it in the old one's place. Or it
+// removes the others, and frees their records in place (freeing.cpp).
 
 #include "tools/library/coding_spec.h"
 #include "tools/library/eviction.h"
@@ -34,15 +35,24 @@ struct RetentionPolicy {
   // Otherwise a damaged session stops the compaction.
   bool evicts_damaged = false;
 
+  // Space is freed in place, so nothing is copied or recoded, and only a new index needs room.
+  bool in_place = false;
+  // This changes the order of eviction, as EvictionSetting says.
+  bool is_serving = false;
+
   // If this gives anything, rows are recoded by it: those of `names`, or else all. With
   // `max_bytes`, a codec that keeps no rows is for the sessions that would be evicted.
   CodingSpec coding;
   std::vector<std::string> names;
 
-  // The new file may never grow past this, even for a moment.
-  uint64_t copy_limit_bytes = UINT64_MAX;
   // This sees the plan before anything is written. It may throw to stop the compaction.
   std::function<void(const CompactionReport&)> on_plan;
+
+  std::set<std::string> pinned_among(Archive& archive,
+                                     std::span<const SessionEntry> sessions) const;
 };
+
+// Returns the live sessions, once it is sure that freeing space would hide no loss.
+std::vector<SessionEntry> sessions_to_retain(Archive& archive);
 
 }  // namespace kvtrie

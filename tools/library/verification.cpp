@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "format/session/token_index.h"
+#include "format/trie/section_path.h"
 #include "tools/library/repository.h"
 
 namespace kvtrie {
@@ -53,6 +54,26 @@ std::vector<SessionEntry> sessions_to_verify(Archive& archive, const VerifyPolic
   return {archive.require_session(policy.against->filename().string())};
 }
 
+// Replaces the report's damaged sessions, and adds to its sound ones.
+void check_sessions(Repository& repository, Archive& archive,
+                    std::span<const SessionEntry> sessions, const VerifyPolicy& policy,
+                    VerifyReport& report) {
+  Runtime& runtime = repository.runtime();
+  report.damaged = policy.against ? compare(repository, archive, sessions, *policy.against)
+                                  : find_damaged(archive, runtime, sessions, policy.depth);
+  std::set<std::string> damaged;
+  for (const DamagedSession& session : report.damaged) damaged.insert(session.name);
+  for (const SessionEntry& entry : sessions) {
+    if (damaged.contains(entry.name)) continue;
+    std::string cause = damage_in([&] { report.sound.push_back(archive.read_info(entry)); });
+    if (!cause.empty()) {
+      report.damaged.push_back({.name = entry.name, .cause = std::move(cause)});
+    } else if (policy.depth == VerifyDepth::kContent && lacks_model(runtime, report.sound.back())) {
+      report.without_model.push_back(entry.name);
+    }
+  }
+}
+
 }  // namespace
 
 fs::path original_of(const fs::path& against, const std::string& name) {
@@ -71,28 +92,43 @@ void VerifyReport::require_complete(const fs::path& archive, const Runtime& runt
 }
 
 VerifyReport Repository::verify(const VerifyPolicy& policy) {
-  release();  // Nothing that an earlier call has read may stand in for the file.
-  Archive& archive = read();
-  if (policy.names.empty()) {
-    archive.check_index();
-    TokenIndex::check(archive);
-  }
-  const std::vector<SessionEntry> sessions = sessions_to_verify(archive, policy);
-  VerifyReport report{.source_bytes = source_bytes_of(archive, sessions)};
+  VerifyReport report;
+  std::shared_ptr<Archive> archive;
+  const auto open = [&] {
+    release();  // Nothing that an earlier call has read may stand in for the file.
+    archive = snapshot();
+  };
+  std::vector<SessionEntry> sessions = retry_if_freed([&] {
+    open();
+    if (policy.names.empty()) {
+      archive->check_index();
+      TokenIndex::check(*archive);
+      report.index_damaged = !survives_damage([&] { archive->read_freed_space(); });
+    }
+    std::vector<SessionEntry> all = sessions_to_verify(*archive, policy);
+    report.source_bytes = source_bytes_of(*archive, all);
+    return all;
+  });
   runtime_.progress.begin("verifying", report.source_bytes);
-  report.damaged = policy.against ? compare(*this, archive, sessions, *policy.against)
-                                  : find_damaged(archive, runtime_, sessions, policy.depth);
-  runtime_.progress.end();
-  std::set<std::string_view> damaged;
-  for (const DamagedSession& session : report.damaged) damaged.insert(session.name);
-  for (const SessionEntry& entry : sessions) {
-    if (damaged.contains(entry.name)) continue;
-    const SessionInfo& info = report.sound.emplace_back(archive.read_info(entry));
-    if (policy.depth == VerifyDepth::kContent && lacks_model(runtime_, info))
-      report.without_model.push_back(entry.name);
+  // Sessions that are evicted meanwhile look damaged. They are sought again in the newest commit,
+  // so that an eviction does not undo the work on the others.
+  while (true) {
+    if (!is_fixed_) archive->take_freed_records_for_damage();
+    check_sessions(*this, *archive, sessions, policy, report);
+    const Health& health = archive->health();
+    report.index_damaged = report.index_damaged || health.index_rebuilt;
+    report.records_lost = report.records_lost || health.commits_lost || health.records_lost;
+    if (report.damaged.empty() || is_fixed_ || !archive->was_freed_since_opened()) break;
+    open();
+    sessions.clear();
+    for (const DamagedSession& suspect : report.damaged) {
+      const std::optional<SessionEntry> entry = archive->find_session(suspect.name);
+      if (entry) sessions.push_back(*entry);
+      if (!entry && (policy.against || !policy.names.empty())) throw FreedError(path_);
+    }
   }
-  report.index_damaged = archive.health().index_rebuilt;
-  report.records_lost = archive.health().commits_lost || archive.health().records_lost;
+  runtime_.progress.end();
+  release();
   return report;
 }
 

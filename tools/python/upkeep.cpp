@@ -56,7 +56,7 @@ nb::list label(Store& store, const NameList& names, const optional<Model>& model
 nb::tuple compact(Store& store, const NameList& names, optional<uint64_t> max_bytes,
                   const NameList& pins, bool dry_run, const optional<std::string>& codec,
                   const optional<std::string>& quality, optional<int> level,
-                  const optional<fs::path>& profile, const optional<Model>& model) {
+                  const optional<fs::path>& profile, const optional<Model>& model, bool in_place) {
   const CompactOptions options{.max_bytes = max_bytes,
                                .pins = bytes(pins),
                                .dry_run = dry_run,
@@ -65,7 +65,8 @@ nb::tuple compact(Store& store, const NameList& names, optional<uint64_t> max_by
                                .level = level,
                                .profile = profile.value_or(""),
                                .names = bytes(names),
-                               .model = model};
+                               .model = model,
+                               .in_place = in_place};
   const Compacted done = unlocked([&] { return store.compact(options); });
   return nb::make_tuple(texts(done.evicted), texts(done.reduced), done.sessions_kept,
                         done.bytes_before, done.archive_bytes);
@@ -113,7 +114,7 @@ void bind_upkeep(nb::class_<Store>& store) {
       .def("local_path", local_path)
       .def("label", label, given, or_none, given, or_none, or_none, given)
       .def("compact", compact, given, or_none, given, given, or_none, or_none, or_none, or_none,
-           or_none)
+           or_none, given)
       .def("copy", copy<&Store::copy>, given, given, or_none, given)
       .def("copy_into", copy<&Store::copy_into>, given, given, or_none, given)
       .def("repair", copy<&Store::repair>, given, given, or_none, given)

@@ -20,6 +20,8 @@ constexpr auto kNames = std::to_array<std::pair<const char*, const char*>>({
     {"evicted_sessions", "Sessions evicted to keep within the size limit."},
     {"warnings", "Saves and restores that failed, and other trouble."},
     {"server_restarts", "Times that the supervised server was started again."},
+    {"housekeeping_written_bytes", "Those of the archive's bytes that hold no new session."},
+    {"refused_requests", "Requests and connections that were past a limit."},
 });
 
 }  // namespace
@@ -30,7 +32,7 @@ bool Counters::attempt(std::string_view outcome, const std::function<void()>& wo
     return true;
   } catch (const std::exception& error) {
     const auto* const ours = dynamic_cast<const Error*>(&error);
-    if (ours != nullptr && ours->kind() == ErrorKind::kInterrupted) throw;
+    if (ours != nullptr && ours->kind() == ErrorKind::kInterrupted) return false;
     warn(fmt::format("{}: {}", outcome, explain(error.what(), remedy_of(error))));
     return false;
   }

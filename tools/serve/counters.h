@@ -25,6 +25,8 @@ enum class Counter : uint8_t {
   kEvictions,
   kWarnings,
   kRestarts,
+  kHousekeepingBytes,
+  kRefusals,
 };
 
 // Holds the proxy's log and its metrics. Any thread may use it.
@@ -51,7 +53,7 @@ class Counters {
   }
 
   // Runs `work`. If that throws, this logs a warning of `outcome` and the cause, and returns false.
-  // Only kInterrupted passes through.
+  // Work that was interrupted gets no warning.
   bool attempt(std::string_view outcome, const std::function<void()>& work);
 
   std::vector<std::pair<std::string, double>> values() const;
@@ -62,7 +64,7 @@ class Counters {
   Line note_;
   Line warn_;
   RemedyWording wording_;
-  std::array<std::atomic<double>, static_cast<size_t>(Counter::kRestarts) + 1> values_{};
+  std::array<std::atomic<double>, static_cast<size_t>(Counter::kRefusals) + 1> values_{};
 };
 
 }  // namespace kvtrie

@@ -6,62 +6,80 @@
 //
 // The parts, from the outside in:
 //
-//   Proxy         answers a client, and passes the server's reply through;
-//   SlotKeeper    is the scheduler: it decides which slot a request gets, and when slots are saved;
-//   SlotMover     carries out one save or restore, and checks it;
-//   Slot          is what the proxy believes that one of the server's slots holds;
-//   SessionStore  is the archive as the proxy uses it: lookup, commit and the size limit;
-//   Supervisor    runs llama-server, unless the user does;
-//   Counters      holds the log and the metrics;
-//   llama/        knows llama-server's routes, request bodies, slot files and quirks;
-//   http/         is the HTTP client and server.
+//   Proxy       answers a client, and passes the server's reply through;
+//   Executor    feeds the scheduler its events, and has its actions carried out;
+//   scheduler/  decides which slot a request gets, and when slots are saved and restored;
+//   Backend     is what carries those actions out, and llama/ has the one for llama-server;
+//   store/      is the archive as the proxy uses it: lookup, storing and the size limit;
+//   Supervisor  runs llama-server, unless the user does;
+//   Counters    holds the log and the metrics;
+//   http/       is the HTTP client and server, with the limits on connections and memory.
 //
-// The life of a request, all on the thread of its connection:
+// The life of a request, on the thread of its connection:
 //
-//   1. Proxy::answer passes it straight on if it cannot touch a slot.
-//   2. SlotRequest::read has the server tokenize the prompt, with the client's own credentials. If
-//      the server refuses those, the request is passed on and nothing else is done for it.
-//   3. SlotKeeper::admit waits for the scheduler's lock and for a free slot. It saves whatever the
-//      request would overwrite, and restores the longest stored prefix of the prompt if that is
-//      quicker than prefilling it.
-//   4. The request goes to the server with `id_slot` added. The reply is streamed back, and
-//      ReplyCounts notes its token counts on the way.
-//   5. However the reply ends, SlotKeeper::finish is called, and the next holder of the lock
-//      updates the Slot. The slot is saved later: once it is idle, before it is reused, or at exit.
+//   1. Before its body is read, the server is asked for its properties with the client's own
+//      credentials. If it refuses those, the client gets that answer.
+//   2. A request that cannot touch a slot is passed straight on. For any other, the server
+//      tokenizes the prompt.
+//   3. The request waits in the scheduler's queue. The slot that it would overwrite is saved, and
+//      the longest stored prefix of its prompt is restored if that is quicker than prefilling it.
+//   4. It goes to the server, usually with `id_slot` added. The reply is streamed back, and its
+//      token counts are noted on the way.
+//   5. However the reply ends, the scheduler hears of it. The slot is saved later: once it is idle,
+//      before it is reused, or at exit.
 //
 // Invariants:
 //
-//   - A client gets the server's own bytes, and `id_slot` is the only change to its request.
+//   - A client gets the server's own bytes, and `id_slot` is the only change to its body.
 //   - Trouble with the archive costs a warning and a plain prefill, never a reply.
 //   - The server compares tokens itself, so a wrong belief about a slot's tokens costs only time.
-//     It does not check rows, so the proxy does that before every restore (llama/row_check.h).
-//   - Only the holder of the scheduler's lock touches the slots' state or the archive. The lock is
-//     given out in order of arrival, and is not held while a reply is generated.
-//   - A slot that is running a request is never saved, restored or erased.
+//     It does not check rows, so the proxy does that for any that it did not compute itself
+//     (llama/row_check.h).
 
-#include "tools/serve/slot_keeper.h"
+#include "tools/serve/executor.h"
+#include "tools/serve/llama/llama_backend.h"
 
 namespace kvtrie {
+
+struct ProxyOptions {
+  HttpAddress upstream;
+  // Otherwise the network reaches the server's tools only if the server demands a key.
+  bool allows_unauthenticated_tools = false;
+};
 
 // Answers a client with the server's own reply, after preparing a slot for the request. Any thread
 // may call it.
 class Proxy {
  public:
-  Proxy(HttpAddress upstream, SlotKeeper& keeper, Counters& counters)
-      : upstream_(std::move(upstream)), keeper_(keeper), counters_(counters) {}
+  Proxy(ProxyOptions options, Executor& executor, LlamaBackend& backend, Counters& counters);
 
+  // Returns the limits that this process's memory and descriptors allow.
+  HttpServer::Limits limits();
   // Returns status 503 if the server cannot be reached.
-  HttpReply answer(HttpRequest request);
+  HttpReply answer(HttpRequest& request, const HttpServer::ReadBody& read_body);
 
  private:
   class SlotLease;
 
-  HttpReply answer_in_slot(HttpRequest request, std::string_view route);
-  HttpReply metrics(const HttpRequest& request);
+  // This is what the server says before a request is sent.
+  struct ServerCheck {
+    std::optional<HttpReply> refusal;
+    std::optional<ServerProps> props;
+  };
 
-  HttpAddress upstream_;
-  SlotKeeper& keeper_;
+  ServerCheck check_server(const LlamaClient& client);
+  bool must_check_server(const HttpRequest& request, std::string_view route) const;
+  bool exposes_tools(const HttpRequest& request, std::string_view route) const;
+  HttpReply answer_in_slot(HttpRequest& request, std::string_view route, const LlamaClient& client,
+                           const std::optional<ServerProps>& props);
+  HttpReply metrics(HttpRequest& request);
+
+  ProxyOptions options_;
+  Executor& executor_;
+  LlamaBackend& backend_;
   Counters& counters_;
+  MemoryBudget budget_;
+  std::atomic<Clock::time_point> checked_at_;
 };
 
 }  // namespace kvtrie

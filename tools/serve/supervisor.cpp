@@ -19,6 +19,10 @@ constexpr Clock::duration kLongestDelay = 30s;
 constexpr auto kSteadyRun = 10s;
 // The server gets this long to end before it is killed. Its slots have been saved by then.
 constexpr auto kStopTimeout = 10s;
+// The server listens before it loads its model, and answers 503 meanwhile. So it is never silent
+// for this long, however large the model.
+constexpr auto kSilenceTimeout = 120s;
+constexpr auto kReadyInterval = 50ms;
 
 }  // namespace
 
@@ -67,6 +71,33 @@ std::optional<std::string> Supervisor::reap() {
   child_.reset();
   return end->by_signal ? fmt::format("{} was ended by signal {}", command_.front(), end->code)
                         : fmt::format("{} ended with status {}", command_.front(), end->code);
+}
+
+void Supervisor::wait_until_ready(const HttpAddress& address, const Abandoned& is_stopping) {
+  const HttpRequest request{.method = "GET",
+                            .target = address.prefix + "/health",
+                            .is_abandoned = is_stopping,
+                            .timeout = 5s};
+  for (Clock::time_point heard = Clock::now(); !is_stopping();
+       std::this_thread::sleep_for(kReadyInterval)) {
+    if (const std::optional<std::string> end = reap())
+      fail(ErrorKind::kIo, "{} before it was ready; its own lines above say why", *end);
+    int status = 0;
+    try {
+      status = send_request(address, request).status;
+    } catch (const Error& error) {
+      if (Clock::now() < heard + kSilenceTimeout) continue;
+      fail(ErrorKind::kIo, "{}; llama-server must serve plain HTTP there", error.what());
+    }
+    // Under a prefix even this route wants the key, which is checked only once the model is loaded.
+    if (status == kHttpOk || status == kHttpUnauthorized || status == kHttpForbidden) return;
+    if (status != kHttpUnavailable) {
+      fail(ErrorKind::kIo, "{} answers /health with status {}; give any --api-prefix after --",
+           address.url(), status);
+    }
+    heard = Clock::now();
+  }
+  fail(ErrorKind::kInterrupted, "interrupted");
 }
 
 void Supervisor::keep_running() {

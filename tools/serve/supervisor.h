@@ -4,7 +4,8 @@
 
 #include "format/os/child_process.h"
 #include "tools/serve/counters.h"
-#include "tools/serve/fair_mutex.h"
+#include "tools/serve/http/http.h"
+#include "tools/serve/scheduler/messages.h"
 
 namespace kvtrie {
 
@@ -24,13 +25,16 @@ class Supervisor {
   // Returns a free port of the loopback address. Throws if there is none.
   static int free_port();
 
-  // Returns a sentence on how the server ended, if it has ended since the last call.
-  std::optional<std::string> reap();
+  // Returns once the server has loaded its model. Throws if it ends first, or is not to be found at
+  // that address.
+  void wait_until_ready(const HttpAddress& address, const Abandoned& is_stopping);
   // Restarts the server if it has ended, with exponential backoff. Call this regularly.
   void keep_running();
 
  private:
   void start();
+  // Returns a sentence on how the server ended, if it has ended since the last call.
+  std::optional<std::string> reap();
 
   std::vector<std::string> command_;
   Counters& counters_;

@@ -148,6 +148,17 @@ def compacted(w: Workshop) -> None:
     w.do("compact")
 
 
+def freed(w: Workshop) -> None:
+    """Space is freed twice, around a shared prefix, and a session is removed after that."""
+    w.pack("long", slot(Attention(range(12))))
+    w.pack("large", slot(Attention(range(96), seed="large")))
+    w.pack("short", slot(Attention(range(4))))
+    for name in ("large", "long"):
+        w.do("remove", name)
+        w.do("compact", "--in-place")
+    removal(w)
+
+
 def use(w: Workshop) -> None:
     w.use_model("narrow")
     w.capture("a", "tide")
@@ -238,6 +249,7 @@ WRITTEN: dict[str, Callable[[Workshop], bytes | None]] = {
     "near_copy": near_copy,
     "removal": removal,
     "compacted": compacted,
+    "freed": freed,
     "use": use,
     "damaged_slot": damaged_slot,
     "trailing_bytes": trailing_bytes,

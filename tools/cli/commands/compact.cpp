@@ -33,6 +33,8 @@ class Compact final : public Command {
     options.values(
         "pin", "NAME", [this](const std::string& name) { policy_.pins.push_back(name); },
         "never evict this session, or reduce it to its tokens");
+    options.flag("in-place", policy_.in_place,
+                 "punch holes in the file and copy nothing; release 1.0 then cannot open it");
     options.flag("dry-run", dry_run_, "show the plan, and change nothing");
     coding_.declare(options);
     model_.declare(options);
@@ -42,7 +44,7 @@ class Compact final : public Command {
     policy_.coding = coding_.load(context, model_.load(context));
     policy_.names.assign(operands.begin() + 1, operands.end());
     policy_.on_plan = [&](const CompactionReport& plan) {
-      if (!context.wants_json() && !policy_.coding.shrinks_rows())
+      if (!context.wants_json() && !policy_.coding.shrinks_rows() && !policy_.in_place)
         context.note(fmt::format("compacting needs about {} of free space",
                                  human_size(plan.estimated_bytes)));
     };
@@ -80,11 +82,11 @@ class Compact final : public Command {
     const std::string before = human_size(report.bytes_before);
     const std::string after = human_size(report.bytes_after);
     const bool shrinks = report.recodes && policy_.coding.options().level > 2;
-    context.report(
-        dry_run_
-            ? fmt::format("Would keep {} and go from {} to {} {}, which is the free space needed",
-                          kept, before, shrinks ? "less than" : "about", after)
-            : fmt::format("Kept {} and went from {} to {}", kept, before, after));
+    context.report(dry_run_
+                       ? fmt::format("Would keep {} and go from {} to {} {}{}", kept, before,
+                                     shrinks ? "less than" : "about", after,
+                                     policy_.in_place ? "" : ", which is the free space needed")
+                       : fmt::format("Kept {} and went from {} to {}", kept, before, after));
   }
 
   RetentionPolicy policy_;

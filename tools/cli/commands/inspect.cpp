@@ -34,6 +34,11 @@ class Inspect final : public Command {
   }
 
   void run(Operands operands, Context& context) override {
+    retry_if_freed([&] { inspect(operands, context); });
+  }
+
+ private:
+  void inspect(Operands operands, Context& context) {
     if (nearest_ && html_) fail(ErrorKind::kInvalidArgument, "give --nearest or --html, not both");
     if (nearest_)
       return print_nearest(context.read(operands[0]), *nearest_, all_ ? SIZE_MAX : kUsualNeighbours,
@@ -67,7 +72,6 @@ class Inspect final : public Command {
       fail(ErrorKind::kCorrupt, "the records of {} are damaged", list_names(footprint.unreadable));
   }
 
- private:
   static uint64_t stored_tokens(const std::vector<TrieEdge>& edges) {
     uint64_t tokens = 0;
     for (const TrieEdge& edge : edges) tokens += edge.tokens;

@@ -29,6 +29,11 @@ class List final : public Command {
   }
 
   void run(Operands operands, Context& context) override {
+    retry_if_freed([&] { list(operands, context); });
+  }
+
+ private:
+  static void list(Operands operands, Context& context) {
     Archive& archive = context.read(operands[0]);
     Json sessions = Json::array();
     std::vector<std::vector<std::string>> rows;

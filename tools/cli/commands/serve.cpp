@@ -1,10 +1,14 @@
+#include <cmath>
 #include <thread>
 
+#include "format/os/resources.h"
 #include "tools/cli/flags/served_model.h"
+#include "tools/cli/flags/server_flags.h"
 #include "tools/cli/flags/store_flags.h"
 #include "tools/cli/remedies.h"
 #include "tools/cli/terminal/json.h"
 #include "tools/cli/terminal/text.h"
+#include "tools/serve/llama/server_guards.h"
 #include "tools/serve/proxy.h"
 #include "tools/serve/supervisor.h"
 
@@ -15,6 +19,8 @@ namespace fs = std::filesystem;
 
 constexpr std::chrono::milliseconds kTick{50};
 constexpr const char* kLoopback = "127.0.0.1";
+// Slots are saved within this part of the time after which the server sleeps.
+constexpr double kSavedWithinSleep = 0.3;
 
 // The slot folder of a supervised server, if the user names none.
 class PrivateFolder {
@@ -56,7 +62,8 @@ class Serve final : public Command {
   void declare(Options& options) override {
     options.text("upstream", "URL", upstream_, "the address of a running llama-server");
     options.text("slot-dir", "DIR", slot_folder_,
-                 "its --slot-save-path (default, if kvtrie starts it: ARCHIVE.slots)");
+                 "its --slot-save-path (default, if kvtrie starts it: ARCHIVE.slots, with the "
+                 "files in memory where they fit)");
     options.text("server", "PATH", program_,
                  "the llama-server to start (default: the one on the PATH)");
     options.text("host", "ADDRESS", host_, "where to listen (default: 127.0.0.1)");
@@ -69,6 +76,8 @@ class Serve final : public Command {
         [this](const std::string& word) { store_.max_bytes = parse_size(word, "--max-size"); },
         "evict the sessions that serve made, so that the archive, slot files and compaction never "
         "take more disk");
+    options.flag("allow-unauthenticated-tools", allows_tools_,
+                 "let the network reach the tools of a server that has no API key");
     declare_trust(options, store_.trust,
                   "which sessions may be restored; the default, imported, leaves out lossy ones "
                   "unless the codec is "
@@ -80,15 +89,18 @@ class Serve final : public Command {
 
   void run(Operands operands, Context& context) override {
     const Operands arguments = operands.subspan(1);
+    const ServerFlags flags(arguments);
     store_.path = operands[0];
     check_usage(arguments);
+    economise_on_threads();
     HttpServer listener(host(), port_);
-    const HttpAddress upstream = upstream_address(arguments, listener.port());
+    const HttpAddress upstream = upstream_address(flags, listener.port());
     model_.load(arguments, coding_, context);
     store_.coding = coding_.spec();
+    store_.threads = context.runtime().pool.threads();
     check_archive(context);
     std::optional<PrivateFolder> own_folder;
-    const fs::path folder = slot_folder(arguments, own_folder);
+    const fs::path folder = slot_folder(flags, own_folder);
 
     std::mutex log;
     Counters counters(
@@ -105,37 +117,48 @@ class Serve final : public Command {
                               uint32_t context_tokens) {
       return model_.identify(path, adapters, context_tokens, counters, context);
     };
-    SessionStore store(store_, context.runtime(), counters);
-    SlotKeeper keeper({.upstream = upstream,
-                       .slot_folder = folder,
-                       .save_idle = std::chrono::duration<double>(save_idle_s_),
-                       .identify = identify},
-                      store, context.runtime(), counters);
+    const auto shared_cells = [&](uint32_t slots) {
+      return upstream_ ? 0 : flags.shared_cells(slots);
+    };
+    DiskBudget budget(store_.max_bytes);
+    SlotFolder slots(folder, !slot_folder_ && !flags.value({"--slot-save-path"}), store_.path,
+                     budget);
+    SessionFinder finder(store_, counters);
+    Archivist archivist(store_, budget, counters);
+    LlamaBackend backend(
+        {.upstream = upstream,
+         .identify = identify,
+         .shared_cells = shared_cells,
+         .min_chunk = upstream_ ? std::nullopt : std::optional(flags.min_chunk())},
+        {.folder = slots, .finder = finder, .archivist = archivist, .counters = counters});
     const Abandoned is_stopping = [&] {
       const std::atomic<bool>* const interrupted = context.environment().interrupted;
       return interrupted != nullptr && *interrupted;
     };
     std::optional<Supervisor> supervisor;
     if (!upstream_)
-      wait_for(supervisor.emplace(command(arguments, upstream, folder), counters), upstream,
-               is_stopping);
-    attach(keeper, counters);
+      supervisor.emplace(command(arguments, upstream, folder), counters)
+          .wait_until_ready(upstream, is_stopping);
+    Executor executor(backend,
+                      {.save_idle = save_idle(flags),
+                       .own_codec = store_.coding.options().codec.value_or(Codec::kExact)},
+                      counters);
+    executor.post(attach(backend, counters, is_stopping));
 
-    Proxy proxy(upstream, keeper, counters);
+    const bool allows_tools = allows_tools_ || (!upstream_ && flags.allows_unauthenticated_tools());
+    Proxy proxy({.upstream = upstream, .allows_unauthenticated_tools = allows_tools}, executor,
+                backend, counters);
+    listener.start(std::bind_front(&Proxy::answer, &proxy), proxy.limits());
     counters.note(
         fmt::format("listening on {}", HttpAddress{.host = host(), .port = listener.port()}.url()));
-    listener.start([&](HttpRequest request) { return proxy.answer(std::move(request)); });
-    std::thread saver([&] {
-      for (; !is_stopping(); std::this_thread::sleep_for(kTick)) keeper.save_if_idle(is_stopping);
-    });
     for (; !is_stopping(); std::this_thread::sleep_for(kTick)) {
       if (supervisor) supervisor->keep_running();
     }
     counters.note("saving the slots; a second signal ends that");
     listener.stop();
-    saver.join();
-    const bool saved = keeper.save_all();
-    store.commit_uses();
+    archivist.begin_to_finish();
+    bool saved = executor.stop();
+    saved = archivist.finish() && saved;
     Json totals = Json::object();
     for (const auto& [name, value] : counters.values()) totals[name] = value;
     if (context.wants_json()) context.print_json(totals);
@@ -147,7 +170,14 @@ class Serve final : public Command {
  private:
   std::string host() const { return host_.value_or(kLoopback); }
 
+  Clock::duration save_idle(const ServerFlags& flags) const {
+    const double seconds =
+        std::min(save_idle_s_, kSavedWithinSleep * flags.sleep_seconds().value_or(HUGE_VAL));
+    return std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(seconds));
+  }
+
   void check_usage(Operands arguments) const {
+    const ServerFlags flags(arguments);
     const auto require = [](bool holds, std::string_view otherwise) {
       if (!holds) fail(ErrorKind::kInvalidArgument, "{}", otherwise);
     };
@@ -163,15 +193,19 @@ class Serve final : public Command {
             "serve takes one archive; the server's flags go after --");
     require(coding_.codec().keeps_rows, "--codec tokens keeps no cache to restore; choose another");
     for (const char* flag : {"-m", "--model", "--host"})
-      require(!server_flag(arguments, flag),
+      require(!flags.value({flag}),
               fmt::format("give {} to kvtrie, before --, and not to the server", flag));
+    require(
+        upstream_ || is_loopback(host()) || allows_tools_ || !flags.has_unguarded_tools(),
+        "the server's tools or MCP would be open to the network with no key; give it --api-key, "
+        "listen on 127.0.0.1, or on a trusted network give --allow-unauthenticated-tools");
   }
 
-  HttpAddress upstream_address(Operands arguments, int own_port) const {
-    const std::optional<std::string> port = server_flag(arguments, "--port");
+  HttpAddress upstream_address(const ServerFlags& flags, int own_port) const {
+    const std::optional<std::string> port = flags.value({"--port"});
     HttpAddress address = HttpAddress::parse(upstream_.value_or(
         fmt::format("{}:{}{}", kLoopback, port ? *port : std::to_string(Supervisor::free_port()),
-                    server_flag(arguments, "--api-prefix").value_or(""))));
+                    flags.api_prefix())));
     const bool is_here =
         address.host == host() || address.host == "localhost" || address.host == kLoopback;
     if (is_here && address.port == own_port)
@@ -199,8 +233,8 @@ class Serve final : public Command {
                                "a slot");
   }
 
-  fs::path slot_folder(Operands arguments, std::optional<PrivateFolder>& own) const {
-    std::optional<std::string> named = server_flag(arguments, "--slot-save-path");
+  fs::path slot_folder(const ServerFlags& flags, std::optional<PrivateFolder>& own) const {
+    std::optional<std::string> named = flags.value({"--slot-save-path"});
     if (!named) named = slot_folder_;
     const fs::path folder = named.value_or(store_.path.string() + ".slots");
     std::error_code ignored;
@@ -216,41 +250,23 @@ class Serve final : public Command {
     std::vector<std::string> words{program_.value_or(Supervisor::default_program()), "--model",
                                    fs::absolute(model_.given().settings().path.value_or("")),
                                    "--host", kLoopback};
-    if (!server_flag(arguments, "--port"))
+    const ServerFlags flags(arguments);
+    if (!flags.value({"--port"}))
       words.insert(words.end(), {"--port", std::to_string(upstream.port)});
-    if (!server_flag(arguments, "--slot-save-path"))
-      words.insert(words.end(), {"--slot-save-path", folder});
+    if (!flags.value({"--slot-save-path"})) words.insert(words.end(), {"--slot-save-path", folder});
     words.insert(words.end(), model_.arguments().begin(), model_.arguments().end());
     words.insert(words.end(), arguments.begin(), arguments.end());
     return words;
   }
 
-  static void wait_for(Supervisor& supervisor, const HttpAddress& upstream,
-                       const Abandoned& is_stopping) {
-    for (; !is_stopping(); std::this_thread::sleep_for(kTick)) {
-      if (const std::optional<std::string> end = supervisor.reap())
-        fail(ErrorKind::kIo, "{} before it was ready; its own lines above say why", *end);
-      try {
-        if (send_request(upstream, {.method = "GET", .target = upstream.prefix + "/health"})
-                .status == kHttpOk)
-          return;
-      } catch (const Error&) {
-        continue;
-      }
-    }
-    fail(ErrorKind::kInterrupted, "interrupted");
-  }
-
   // A server that is away, or wants a key, is met at the first request that it accepts.
-  static void attach(SlotKeeper& keeper, Counters& counters) {
-    try {
-      keeper.attach();
-    } catch (const Error& error) {
-      if (error.kind() != ErrorKind::kIo) throw;
-      counters.note(
-          fmt::format("caching begins with the first request that the server accepts; for now {}",
-                      error.what()));
-    }
+  static Met attach(LlamaBackend& backend, Counters& counters, const Abandoned& is_stopping) try {
+    return backend.attach(is_stopping);
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::kIo) throw;
+    counters.note(fmt::format(
+        "caching begins with the first request that the server accepts; for now {}", error.what()));
+    return {};
   }
 
   std::optional<std::string> upstream_;
@@ -259,6 +275,7 @@ class Serve final : public Command {
   std::optional<std::string> host_;
   int port_ = 8080;
   double save_idle_s_ = 10;
+  bool allows_tools_ = false;
   StoreOptions store_;
   CodingFlags coding_;
   ServedModelFlags model_;

@@ -230,12 +230,16 @@ class Train final : public Command {
     context.progress().begin("reading " + path.string(), source_bytes_of(archive, sessions));
     bool any = false;
     for (const SessionEntry& entry : sessions) {
-      naming_damage("'" + entry.name + "'", [&] {
-        const Session session = archive.read_session(entry);
-        if (!fits_model(archive, session, context)) return;
-        trainer.add(archive, session, rotation_of(session.info.identity));
-        any = true;
-      });
+      try {
+        naming_damage("'" + entry.name + "'", [&] {
+          const Session session = archive.read_session(entry);
+          if (!fits_model(archive, session, context)) return;
+          trainer.add(archive, session, rotation_of(session.info.identity));
+          any = true;
+        });
+      } catch (const FreedError&) {
+        context.note(fmt::format("'{}' was evicted meanwhile, and is passed over", entry.name));
+      }
     }
     if (!any) {
       fail(engine_.has_model() ? ErrorKind::kModelMismatch : ErrorKind::kInvalidArgument,

@@ -129,9 +129,10 @@ class Unpack final : public Command {
     }
     NewFolders folders;
     if (to_folder) folders.create(output);
+    takes_all_ = operands.size() == 1;
     context.progress().begin("unpacking", source_bytes_of(archive, sessions));
     write_files(archive, outputs, to_folder ? fs::path(output) : fs::path(), folders, context);
-    if (operands.size() == 1 && (archive.health().commits_lost || archive.health().records_lost)) {
+    if (takes_all_ && (archive.health().commits_lost || archive.health().records_lost)) {
       fail(ErrorKind::kCorrupt,
            "{} has lost records, so sessions may be missing; all others were unpacked",
            operands[0]);
@@ -170,6 +171,10 @@ class Unpack final : public Command {
                            {"path", output.path.string()},
                            {"source_bytes", session.info.source_bytes},
                            {"recomputed", session.info.is_tokens_only()}});
+      } catch (const FreedError&) {
+        if (!takes_all_) throw;
+        context.warn(fmt::format("'{}' was evicted or replaced meanwhile, and is not unpacked",
+                                 output.session.name));
       } catch (const Error& error) {
         if (error.kind() == ErrorKind::kModelMismatch) {
           if (!mismatch) mismatch = std::current_exception();
@@ -247,6 +252,7 @@ class Unpack final : public Command {
 
   std::optional<std::string> output_;
   bool force_ = false;
+  bool takes_all_ = false;
   UnpackFlags flags_;
 };
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <fstream>
 
+#include "tools/cli/flags/server_flags.h"
 #include "tools/formats/gguf/fingerprint.h"
 
 namespace kvtrie {
@@ -15,29 +16,15 @@ constexpr auto kOtherSettings =
                                                         {"--control-vector-scaled", 1},
                                                         {"--control-vector-layer-range", 2}});
 
-// llama.cpp reads underscores in a flag as dashes.
-std::string canonical(std::string word) {
-  if (word.starts_with("--")) std::ranges::replace(word, '_', '-');
-  return word;
-}
-
 bool is_readable(const std::string& path) { return std::ifstream(path).is_open(); }
 
 }  // namespace
-
-std::optional<std::string> server_flag(Operands arguments, std::string_view name) {
-  std::optional<std::string> value;
-  for (size_t i = 0; i + 1 < arguments.size(); ++i) {
-    if (canonical(arguments[i]) == name) value = arguments[i + 1];
-  }
-  return value;
-}
 
 void ServedModelFlags::load(Operands server_arguments, CodingFlags& coding, Context& context) {
   arguments_ = given_.arguments();
   std::vector<std::string> rope;
   for (size_t i = 0; i + 1 < server_arguments.size(); ++i) {
-    const std::string flag = canonical(server_arguments[i]);
+    const std::string flag = canonical_server_word(server_arguments[i]);
     if (flag.starts_with("--rope-") || flag.starts_with("--yarn-"))
       rope.insert(rope.end(), {flag, server_arguments[i + 1]});
     for (const auto& [name, values] : kOtherSettings) {
@@ -95,7 +82,6 @@ ServedModel ServedModelFlags::identify(const std::string& path,
   // path may mean another file to the server.
   if (settings.path == path && std::filesystem::path(path).is_absolute()) settings.any_shape = true;
   const auto spec = std::make_shared<const ModelSpec>(std::move(settings), context.runtime());
-  spec->offer_to(context.runtime());
   return {.spec = spec,
           .identity = spec->identity(),
           .window = spec->window(),

@@ -7,9 +7,6 @@
 
 namespace kvtrie {
 
-// The last value of one of llama-server's flags.
-std::optional<std::string> server_flag(Operands arguments, std::string_view name);
-
 // Finds out which model a server runs: from its own files where they can be read, else from the
 // flags.
 class ServedModelFlags {
@@ -21,7 +18,7 @@ class ServedModelFlags {
   const ModelFlags& given() const { return given_; }
   // The flags that were given here, and not to the server.
   const std::vector<std::string>& arguments() const { return arguments_; }
-  // Also offers that model to the codecs. Throws if it cannot be known.
+  // Throws if the model cannot be known.
   ServedModel identify(const std::string& path, const std::vector<Adapter>& adapters,
                        uint32_t context_tokens, Counters& counters, Context& context);
 

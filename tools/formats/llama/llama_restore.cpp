@@ -83,16 +83,33 @@ class StateWriter {
     out_.u64(checkpoint.tokens);
     out_.u32(first_position);
     out_.u32(checkpoint.tokens - 1);
+    add_blob([&] { add_sections(checkpoint.tokens, engine_.body.size() - part.size()); });
     out_.u64(0);
-    end_fields(0);
-    const size_t header = written_.size() - 1;
-    const uint64_t start = size_bytes_;
-    out_.u32(kLlamaBlobMagic);
-    out_.u32(0);
-    add_sections(checkpoint.tokens, engine_.body.size() - part.size());
-    const uint64_t size = size_bytes_ + fields_.size() - start;
-    std::ranges::copy(bytes_of(std::span(&size, 1)), written_[header].second.end() - sizeof(size));
     out_.u64(0);
+  }
+
+  // Adds the draft model's state, if the session has one that fits `like`. The server does without
+  // it otherwise, and its drafts are then accepted less often.
+  void add_draft(uint32_t tokens, const LlamaBody& like) {
+    const std::vector<const CellGroup*> groups = stored_.draft_groups_for(tokens);
+    if (groups.empty() || groups.size() != like.size()) return;
+    const LlamaBody& body = stored_.state.trailer_bodies[*stored_.state.draft_body];
+    try {
+      for (size_t s = 0; s < like.size(); ++s) {
+        if (like[s].groups.size() != 1 || like[s].recurrent != body[s].recurrent) return;
+        check_group(stored_, like[s].recurrent, *groups[s], like[s].groups.front());
+      }
+    } catch (const Error&) {
+      return;
+    }
+    out_.u32(kDraftTrailer);
+    out_.u32(1);
+    add_blob([&] {
+      for (size_t s = 0; s < like.size(); ++s) {
+        like[s].recurrent ? add_recurrent(tokens, *groups[s], like[s].groups.front())
+                          : add_attention(tokens, *groups[s], like[s], UINT32_MAX);
+      }
+    });
     out_.u64(0);
   }
 
@@ -114,6 +131,19 @@ class StateWriter {
     uint32_t first_row;
     Section target;
   };
+
+  // Adds a state as a blob of a trailer, which begins with its size.
+  void add_blob(const std::function<void()>& add_body) {
+    out_.u64(0);
+    end_fields(0);
+    const size_t header = written_.size() - 1;
+    const uint64_t start = size_bytes_;
+    out_.u32(kLlamaBlobMagic);
+    out_.u32(0);
+    add_body();
+    const uint64_t size = size_bytes_ + fields_.size() - start;
+    std::ranges::copy(bytes_of(std::span(&size, 1)), written_[header].second.end() - sizeof(size));
+  }
 
   void add_attention(uint32_t tokens, const CellGroup& from, const LlamaSection& like,
                      uint32_t most_cells) {
@@ -202,7 +232,8 @@ class StateWriter {
 SlotDialect SlotDialect::of(const LlamaState& sample) {
   return {.version = sample.sequence_version(),
           .packed_tokens = sample.packed_tokens,
-          .engine = {.body = sample.body}};
+          .engine = {.body = sample.body},
+          .draft = sample.draft_body ? sample.trailer_bodies[*sample.draft_body] : LlamaBody()};
 }
 
 bool SlotDialect::describes(const LlamaState& state) const {
@@ -263,6 +294,7 @@ void write_slot_file(SessionReader& reader, const StoredState& stored, uint32_t 
         bytes_of(std::array{kCheckpointTrailer, 1U, static_cast<uint32_t>(checkpoints.size())}));
     for (const Checkpoint& checkpoint : checkpoints) writer.add_checkpoint(checkpoint);
   }
+  writer.add_draft(tokens, dialect.draft);
   writer.finish(reader, open);
 }
 

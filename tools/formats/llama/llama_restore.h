@@ -18,6 +18,7 @@ struct SlotDialect {
   bool packed_tokens = false;
   bool with_checkpoints = false;  // whether those within the tokens are written too
   EngineDialect engine;
+  LlamaBody draft;  // This is the state of the server's draft model, if it saves one.
 
   static SlotDialect of(const LlamaState& sample);
   // Returns whether the stored file is in this dialect as it is.

@@ -59,12 +59,14 @@ BodyReading read_context_body(SourceCursor& in, LlamaState& state) {
   return other.is_whole || other.end > reading.end ? other : reading;
 }
 
-// A blob that is no state, or none that can be read, is left to be stored as bytes.
-void read_trailer_blob(SourceCursor& in, LlamaState& state) {
+// Returns the index of the blob's state. A blob that is no state, or none that can be read, is left
+// to be stored as bytes.
+std::optional<size_t> read_trailer_blob(SourceCursor& in, LlamaState& state) {
+  const size_t index = state.trailer_bodies.size();
   const uint64_t size = in.u64();
   const uint64_t start = in.offset();
   in.skip(size);
-  if (size <= 8 || state.trailer_bodies.size() == kMostTrailerBodies) return;
+  if (size <= 8 || index == kMostTrailerBodies) return std::nullopt;
   const uint64_t file_end = in.end();
   in.seek(start);
   in.set_end(start + size);
@@ -76,6 +78,7 @@ void read_trailer_blob(SourceCursor& in, LlamaState& state) {
   in.set_end(file_end);
   in.seek(start + size);
   in.set_ran_out(false);
+  return state.trailer_bodies.size() > index ? std::optional(index) : std::nullopt;
 }
 
 void read_trailers(SourceCursor& in, LlamaState& state) {
@@ -86,18 +89,20 @@ void read_trailers(SourceCursor& in, LlamaState& state) {
       return in.seek(start);
     if (magic == kDraftTrailer) {
       state.has_draft = true;
-      for (int blob = 0; blob < 2; ++blob) read_trailer_blob(in, state);
+      state.draft_body = read_trailer_blob(in, state);
+      read_trailer_blob(in, state);
       continue;
     }
     for (uint32_t left = in.u32(); left > 0; --left, ++state.checkpoints) {
       const uint64_t tokens = in.u64();
       in.skip(8);  // its range of positions
-      const size_t body = state.trailer_bodies.size();
+      const std::optional<size_t> body = read_trailer_blob(in, state);
+      const std::optional<size_t> draft_body = read_trailer_blob(in, state);
       read_trailer_blob(in, state);
-      if (state.trailer_bodies.size() > body && tokens <= state.tokens)
+      if (body && tokens <= state.tokens) {
         state.readable_checkpoints.push_back(
-            {.tokens = static_cast<uint32_t>(tokens), .body = body});
-      for (int blob = 0; blob < 2; ++blob) read_trailer_blob(in, state);
+            {.tokens = static_cast<uint32_t>(tokens), .body = *body, .draft_body = draft_body});
+      }
     }
   }
 }

@@ -27,7 +27,8 @@ namespace kvtrie {
 // A checkpoint is the window or recurrent sections as they were after fewer tokens.
 struct Checkpoint {
   uint32_t tokens = 0;
-  size_t body = 0;  // an index into LlamaState::trailer_bodies
+  size_t body = 0;  // These two are indices into LlamaState::trailer_bodies.
+  std::optional<size_t> draft_body;
 };
 
 // This describes a file that llama.cpp saved: a server's slot (`ggsq`) or a whole context (`ggsn`).
@@ -43,6 +44,7 @@ struct LlamaState {
   uint32_t checkpoints = 0;
   std::vector<Checkpoint> readable_checkpoints;
   bool has_draft = false;
+  std::optional<size_t> draft_body;  // This indexes the next, if the draft's state could be read.
   std::vector<LlamaBody> trailer_bodies;  // the states inside trailers that could be read
   uint64_t tail_bytes = 0;                // after all that is understood
 

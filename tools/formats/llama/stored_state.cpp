@@ -152,6 +152,34 @@ std::vector<const CellGroup*> StoredState::groups_for(uint32_t count) const {
   return groups;
 }
 
+std::vector<const CellGroup*> StoredState::draft_groups_for(uint32_t count) const {
+  if (!state.draft_body) return {};
+  std::vector<const LlamaSection*> sections;
+  for (const LlamaSection& section : state.trailer_bodies[*state.draft_body])
+    sections.push_back(&section);
+  const auto checkpoint = std::ranges::find(state.readable_checkpoints, count, &Checkpoint::tokens);
+  if (checkpoint != state.readable_checkpoints.end() && checkpoint->draft_body) {
+    const LlamaBody& part = state.trailer_bodies[*checkpoint->draft_body];
+    for (size_t s = 0; s < part.size() && part.size() <= sections.size(); ++s)
+      sections[sections.size() - part.size() + s] = &part[s];
+  }
+  std::vector<const CellGroup*> groups;
+  try {
+    for (const LlamaSection* const section : sections) {
+      const uint32_t end = end_position(session, *section);
+      if (end < count ||
+          section->recurrent != state.trailer_bodies[*state.draft_body][groups.size()].recurrent)
+        return {};
+      const CellGroup& group = section->groups.front();
+      if (end != count && (section->recurrent || unbroken_start(group).first != 0)) return {};
+      groups.push_back(&group);
+    }
+  } catch (const Error&) {
+    return {};
+  }
+  return groups;
+}
+
 template <class List, class Test>
 size_t StoredState::index_in(const List& list, const Test& test) const {
   const auto found = std::ranges::find_if(list, test);

@@ -28,6 +28,8 @@ struct StoredState {
   uint32_t usable(uint32_t wanted, uint32_t window) const;
   // Returns for each section the cells from which `count` tokens are restored.
   std::vector<const CellGroup*> groups_for(uint32_t count) const;
+  // Returns the same for the draft model, or nothing if its state cannot be cut to that many.
+  std::vector<const CellGroup*> draft_groups_for(uint32_t count) const;
   // These return where the session's layout has these rows, and this record of a recurrent state.
   size_t section_index(const CellGroup& group) const;
   size_t array_index(const TensorRecord& record) const;

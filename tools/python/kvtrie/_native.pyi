@@ -94,6 +94,7 @@ class Store:
         level: int | None,
         profile: _Path | None,
         model: Model | None,
+        in_place: bool,
         /,
     ) -> _Fields: ...
     def copy(

@@ -125,6 +125,7 @@ class Upkeep:
         max_bytes: int | None = None,
         pins: str | Iterable[str] = (),
         dry_run: bool = False,
+        in_place: bool = False,
         codec: CodecName | None = None,
         quality: Quality | None = None,
         level: int | None = None,
@@ -134,6 +135,7 @@ class Upkeep:
         """Gives back the space of removed sessions, and evicts down to `max_bytes`.
 
         `codec`, `level` and `profile` recode the rows: those of `names`, or else all.
+        `in_place` punches holes in the file, and copies nothing.
         """
         with self._warning() as store:
             fields = store.compact(
@@ -146,6 +148,7 @@ class Upkeep:
                 whole(level, "level"),
                 profile,
                 native_or_none(model),
+                in_place,
             )
         return Compacted(*fields)
 

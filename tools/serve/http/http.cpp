@@ -13,11 +13,13 @@ namespace httplib::detail {
 
 #include <algorithm>
 #include <array>
+#include <set>
 #include <stop_token>
 #include <thread>
 
 #include "codec/error.h"
-#include "format/os/socket.h"
+#include "tools/serve/http/connection_refuser.h"
+#include "tools/serve/task_threads.h"
 
 namespace kvtrie {
 namespace {
@@ -28,15 +30,13 @@ using namespace std::chrono_literals;
 constexpr auto kWatchInterval = 20ms;
 // The upstream is on this machine, so it accepts a connection at once or not at all.
 constexpr auto kConnectTimeout = 5s;
-// These are generous, so that the proxy is never the first to give up. A long prompt on a CPU takes
-// hours before its reply begins.
+// A client may pause for this long while it sends a request or reads a reply, as llama-server's
+// may.
 constexpr auto kTransferTimeout = 10min;
-constexpr auto kReplyTimeout = 24h;
-// Each connection holds a thread, also while it waits for a slot, so the pool may grow large.
-constexpr size_t kMinThreads = 4;
-constexpr size_t kMaxThreads = 1024;
-// llama-server allows bodies of this size.
-constexpr size_t kMaxBodyBytes = size_t{100} << 20;
+// A body is also copied once, as it is sent on.
+constexpr uint64_t kCopiesOfBody = 2;
+// A handler may add this much to a body without moving it.
+constexpr size_t kSpareBodyBytes = 64;
 // This is the size of httplib's own receive buffer.
 constexpr size_t kPieceBytes = size_t{16} << 10;
 
@@ -63,8 +63,8 @@ class Exchange {
       : url_(address.url()), client_(address.host, address.port) {
     client_.set_tcp_nodelay(true);
     client_.set_connection_timeout(kConnectTimeout);
-    client_.set_write_timeout(kTransferTimeout);
-    client_.set_read_timeout(kReplyTimeout);
+    client_.set_write_timeout(request.timeout);
+    client_.set_read_timeout(request.timeout);
     client_.set_payload_max_length(SIZE_MAX);
     if (request.is_abandoned) watch(request.is_abandoned);
     httplib::Headers headers(request.headers.begin(), request.headers.end());
@@ -78,11 +78,10 @@ class Exchange {
   const httplib::Response& response() const { return *stream_.response; }
 
   std::string next() {
-    std::string piece(kPieceBytes, 0);
+    std::array<char, kPieceBytes> piece;
     const auto size = stream_.read(piece.data(), piece.size());
     if (size < 0 || (size == 0 && stream_.has_read_error())) refuse(httplib::Error::Read);
-    piece.resize(static_cast<size_t>(size));
-    return piece;
+    return {piece.data(), static_cast<size_t>(size)};
   }
 
  private:
@@ -105,8 +104,9 @@ class Exchange {
   [[noreturn]] void refuse(httplib::Error error) const {
     if (abandoned_) fail(ErrorKind::kInterrupted, "the request was abandoned");
     fail(ErrorKind::kIo, "{} {}", url_,
-         error == httplib::Error::Read || error == httplib::Error::Write ? "broke the connection"
-                                                                         : "does not answer");
+         error == httplib::Error::Read || error == httplib::Error::Write
+             ? "broke the connection, or fell silent"
+             : "does not answer");
   }
 
   std::string url_;
@@ -118,18 +118,127 @@ class Exchange {
   std::jthread watcher_;
 };
 
-// Returns false if the body cannot be read.
-bool read_body(const httplib::Request& from, const httplib::ContentReader& reader,
-               std::string& body) {
+// Does what HttpServer::ReadBody says. The body's memory is claimed before it is taken.
+int read_body(const httplib::Request& from, const httplib::ContentReader& reader,
+              MemoryBudget& budget, MemoryBudget::Claim& claim, std::string& body) {
+  const uint64_t declared = from.get_header_value_u64("Content-Length");
+  if (declared > kMaxBodyBytes) return kHttpTooLarge;
+  if (!budget.try_claim(kCopiesOfBody * declared)) return kHttpUnavailable;
+  // The memory is claimed only as the bytes come, so an upload that stalls holds little.
+  const auto make_room = [&](uint64_t size) {
+    if (size > kMaxBodyBytes) return kHttpTooLarge;
+    if (size + kSpareBodyBytes <= body.capacity()) return kHttpOk;
+    size = std::clamp<uint64_t>(2 * body.size(), size,
+                                std::max(size, declared != 0 ? declared : kMaxBodyBytes));
+    MemoryBudget::Claim larger = budget.try_claim(kCopiesOfBody * size);
+    if (!larger) return kHttpUnavailable;
+    body.reserve(size + kSpareBodyBytes);
+    claim = std::move(larger);
+    return kHttpOk;
+  };
+  int status = kHttpOk;
   // httplib would take a form apart or refuse an encoding, and a proxy wants the bytes.
   auto& headers = const_cast<httplib::Headers&>(from.headers);
   headers.erase("Content-Type");
   headers.erase("Content-Encoding");
-  return reader([&](const char* data, size_t size) {
-    body.append(data, size);
+  // The rest of a body that is refused on the way is still read, so that the next request is found.
+  const bool is_whole = reader([&](const char* data, size_t size) {
+    if (status == kHttpOk) status = make_room(body.size() + size);
+    if (status == kHttpOk) body.append(data, size);
     return true;
   });
+  return is_whole || status != kHttpOk               ? status
+         : body.size() + kPieceBytes > kMaxBodyBytes ? kHttpTooLarge
+                                                     : kHttpBadRequest;
 }
+
+// This gives each connection a thread, as far as the limit and the system allow, and turns the
+// others away. httplib's own pool would queue them, and ends the process if a thread cannot be
+// started.
+class LimitedServer final : public httplib::Server {
+ public:
+  LimitedServer() {
+    new_task_queue = [] { return new InlineQueue(); };
+  }
+
+  void limit(HttpServer::Limits limits) {
+    limits_ = std::move(limits);
+    std::string reply = fmt::format(
+        "HTTP/1.1 {} {}\r\nConnection: close\r\nContent-Length: {}\r\n", limits_.refusal.status,
+        httplib::status_message(limits_.refusal.status), limits_.refusal.body.size());
+    for (const auto& [name, value] : limits_.refusal.headers)
+      reply += fmt::format("{}: {}\r\n", name, value);
+    refuser_.emplace(reply + "\r\n" + limits_.refusal.body);
+  }
+
+  // Breaks the connections, also those whose clients have stalled, and waits for their threads.
+  void end_connections() {
+    {
+      const std::scoped_lock lock(mutex_);
+      for (const socket_t socket : sockets_) httplib::detail::shutdown_socket(socket);
+    }
+    threads_.join();
+  }
+
+ private:
+  struct InlineQueue : httplib::TaskQueue {
+    bool enqueue(std::function<void()> task) override {
+      task();
+      return true;
+    }
+    void shutdown() override {}
+  };
+
+  bool process_and_close_socket(socket_t socket) override {
+    try {
+      {
+        const std::scoped_lock lock(mutex_);
+        sockets_.insert(socket);
+      }
+      if (threads_.start([this, socket] { serve(socket); }, limits_.connections)) return true;
+      forget(socket);
+      limits_.on_refusal();
+      refuser_->turn_away(socket);
+    } catch (const std::bad_alloc&) {
+      forget(socket);
+      httplib::detail::close_socket(socket);
+    }
+    return false;
+  }
+
+  void forget(socket_t socket) {
+    const std::scoped_lock lock(mutex_);
+    sockets_.erase(socket);
+  }
+
+  void serve(socket_t socket) {
+    try {
+      std::string address;
+      int port = 0;
+      httplib::detail::get_local_ip_and_port(socket, address, port);
+      // Every request gets one handler, so its path is kept from httplib's recursive patterns.
+      const auto hide_path = [](httplib::Request& request) {
+        request.params = {{"path", std::exchange(request.path, "/")}};
+      };
+      httplib::detail::process_server_socket(
+          svr_sock_, socket, keep_alive_max_count_, keep_alive_timeout_sec_, read_timeout_sec_, 0,
+          write_timeout_sec_, 0, [&](httplib::Stream& stream, bool closes, bool& is_closed) {
+            return process_request(stream, {}, 0, address, port, closes, is_closed, hide_path);
+          });
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+      // Memory has run out, which costs this connection alone.
+    }
+    forget(socket);
+    httplib::detail::shutdown_socket(socket);
+    httplib::detail::close_socket(socket);
+  }
+
+  HttpServer::Limits limits_;
+  std::optional<ConnectionRefuser> refuser_;
+  std::mutex mutex_;
+  std::set<socket_t> sockets_;
+  TaskThreads threads_;
+};
 
 void write_reply(HttpReply reply, httplib::Response& to) {
   to.status = reply.status;
@@ -155,6 +264,13 @@ void write_reply(HttpReply reply, httplib::Response& to) {
 bool is_same_header(std::string_view a, std::string_view b) {
   const auto lower = [](char c) { return std::tolower(static_cast<unsigned char>(c)); };
   return std::ranges::equal(a, b, {}, lower, lower);
+}
+
+std::optional<std::string> HttpRequest::header(std::string_view name) const {
+  for (const auto& [key, value] : headers) {
+    if (is_same_header(key, name)) return value;
+  }
+  return std::nullopt;
 }
 
 HttpAddress HttpAddress::parse(const std::string& url) {
@@ -193,7 +309,7 @@ HttpReply send_request(const HttpAddress& address, const HttpRequest& request) {
 }
 
 struct HttpServer::State {
-  httplib::Server server;
+  LimitedServer server;
   int port = 0;
   std::atomic<bool> stopping = false;
   std::jthread listener;
@@ -201,7 +317,6 @@ struct HttpServer::State {
 
 HttpServer::HttpServer(const std::string& host, int port) : state_(std::make_unique<State>()) {
   httplib::Server& server = state_->server;
-  server.new_task_queue = [] { return new httplib::ThreadPool(kMinThreads, kMaxThreads); };
   server.set_tcp_nodelay(true);
   server.set_read_timeout(kTransferTimeout);
   server.set_write_timeout(kTransferTimeout);
@@ -225,29 +340,36 @@ HttpServer::~HttpServer() { stop(); }
 
 int HttpServer::port() const { return state_->port; }
 
-void HttpServer::start(const Handler& handler) {
-  const auto serve = [this, handler](const httplib::Request& from, httplib::Response& to,
-                                     const httplib::ContentReader* reader) {
-    HttpRequest request{.method = from.method,
-                        .target = from.target,
-                        .headers = end_to_end(from.headers),
-                        .is_abandoned = [this, closed = from.is_connection_closed] {
-                          return state_->stopping || closed();
-                        }};
+void HttpServer::start(const Handler& handler, Limits limits) {
+  const auto serve = [this, handler, bodies = limits.bodies](const httplib::Request& from,
+                                                             httplib::Response& to,
+                                                             const httplib::ContentReader* reader) {
+    MemoryBudget::Claim claim;
+    HttpRequest request{
+        .method = from.method,
+        .target = from.target,
+        .headers = end_to_end(from.headers),
+        .is_abandoned =
+            [this, closed = from.is_connection_closed] { return state_->stopping || closed(); },
+        .path = from.get_param_value("path"),
+        .local_address = from.local_addr,
+        .most_body_bytes = from.has_header("Transfer-Encoding")
+                               ? kMaxBodyBytes
+                               : from.get_header_value_u64("Content-Length")};
     const_cast<httplib::Ranges&>(from.ranges).clear();  // The upstream applies them.
-    if (reader != nullptr && !read_body(from, *reader, request.body)) {
-      to.status = std::max<int>(to.status, httplib::BadRequest_400);
-      return;
-    }
-    write_reply(handler(std::move(request)), to);
+    const ReadBody read = [&] {
+      return reader != nullptr ? read_body(from, *reader, *bodies, claim, request.body) : kHttpOk;
+    };
+    write_reply(handler(request, read), to);
   };
+  state_->server.limit(std::move(limits));
   const httplib::Server::Handler plain = [serve](const auto& from, auto& to) {
     serve(from, to, nullptr);
   };
   const httplib::Server::HandlerWithContentReader with_body =
       [serve](const auto& from, auto& to, const auto& reader) { serve(from, to, &reader); };
   httplib::Server& server = state_->server;
-  const std::string any = R"([\s\S]*)";
+  const std::string any = "/";
   server.Get(any, plain).Options(any, plain).Delete(any, plain).Post(any, plain);
   server.Post(any, with_body).Put(any, with_body).Patch(any, with_body).Delete(any, with_body);
   state_->listener = std::jthread([&server] { server.listen_after_bind(); });
@@ -259,6 +381,7 @@ void HttpServer::stop() {
   if (!state_->listener.joinable()) return;
   state_->server.stop();
   state_->listener.join();
+  state_->server.end_connections();
 }
 
 }  // namespace kvtrie

@@ -37,15 +37,24 @@ std::string without_stamp(std::string text) {
   return text;
 }
 
-// Text blocks become one text. Anything else stays a list.
+// A tool's result becomes one text, unless it has pictures or names other tools. The server drops
+// documents, and any other kind of block.
 Json joined(const Json& blocks) {
   if (!blocks.is_array()) return blocks.is_string() ? blocks : "";
   std::string text;
+  Json parts = Json::array();
+  bool is_text = true;
   for (const Json& block : blocks) {
-    if (block.value("type", "") != "text") return blocks;
-    text += block.value("text", "");
+    const std::string type = block.value("type", "");
+    if (type == "text") {
+      text += block.value("text", "");
+      parts.push_back(text_part(block.value("text", "")));
+    } else if (type == "tool_reference" || type == "image") {
+      is_text = false;
+      parts.push_back({{"type", type}, {"name", block.value("tool_name", "")}});
+    }
   }
-  return text;
+  return is_text ? Json(text) : parts;
 }
 
 void add_message(const Json& from, Json& messages) {
@@ -133,6 +142,18 @@ Json chat_of_messages(const Json& body) {
   copy_field(body, "/output_config/effort", chat, "reasoning_effort");
   merge_extras(body, chat);
   return chat;
+}
+
+bool drop_tool_references(Json& chat) {
+  bool had_any = false;
+  for (Json& message : chat.at("messages")) {
+    if (message.value("role", "") != "tool" || !message["content"].is_array()) continue;
+    std::string text;
+    for (const Json& part : message["content"]) text += part.value("text", "");
+    message["content"] = text;
+    had_any = true;
+  }
+  return had_any;
 }
 
 Json chat_of_responses(const Json& body) {

@@ -10,4 +10,8 @@ namespace kvtrie {
 nlohmann::ordered_json chat_of_messages(const nlohmann::ordered_json& body);
 nlohmann::ordered_json chat_of_responses(const nlohmann::ordered_json& body);
 
+// Older servers drop the references to tools from a tool's result, and their templates refuse them.
+// This drops them from a chat in the same way, and returns whether it had any.
+bool drop_tool_references(nlohmann::ordered_json& chat);
+
 }  // namespace kvtrie

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "tools/serve/llama/reply_counts.h"
+#include "tools/serve/llama/reply_scanner.h"
 
 namespace kvtrie {
 namespace {
@@ -15,6 +15,14 @@ constexpr std::array kCredentials{"Authorization", "X-Api-Key",      "Cookie",  
                                   "Origin",        "Sec-Fetch-Site", "Sec-Fetch-Mode"};
 // These statuses mean that the server refuses the credentials, or is not ready.
 constexpr std::array kRefusedOrNotReady{401, 403, 502, 503};
+
+// The server answers /props at once. Its other routes may wait for a batch, for a large file or for
+// the model to load, and a long prefill on a CPU takes many batches.
+constexpr std::chrono::seconds kPropsTimeout{5};
+constexpr std::chrono::seconds kCallTimeout{300};
+constexpr std::chrono::seconds kPrefillTimeout{3600};
+// Prefills of up to this many tokens are the proxy's probes.
+constexpr size_t kShortPrefillTokens = 128;
 
 std::string message_of(const HttpReply& reply) {
   const Json body = Json::parse(reply.body, nullptr, false);
@@ -35,21 +43,33 @@ LlamaClient::LlamaClient(HttpAddress address, const HttpHeaders& headers)
   credentials_.emplace_back("Content-Type", "application/json");
 }
 
+LlamaClient LlamaClient::until(Abandoned is_abandoned) const {
+  LlamaClient client = *this;
+  client.is_abandoned_ = std::move(is_abandoned);
+  return client;
+}
+
 HttpReply LlamaClient::send(const std::string& route, std::string body,
-                            const Abandoned& is_abandoned) const {
+                            std::chrono::seconds timeout) const {
+  if (is_abandoned_ && is_abandoned_()) fail(ErrorKind::kInterrupted, "interrupted");
   HttpReply reply = send_request(address_, {.method = body.empty() ? "GET" : "POST",
                                             .target = address_.prefix + route,
                                             .headers = credentials_,
                                             .body = std::move(body),
-                                            .is_abandoned = is_abandoned});
-  for (std::string piece; reply.next && !(piece = reply.next()).empty();) reply.body += piece;
-  if (std::ranges::count(kRefusedOrNotReady, reply.status) != 0)
-    fail(ErrorKind::kIo, "{} answers {} with {}", address_.url(), route, message_of(reply));
+                                            .is_abandoned = is_abandoned_,
+                                            .timeout = timeout});
+  const auto next = std::exchange(reply.next, nullptr);
+  for (std::string piece; next && !(piece = next()).empty();) reply.body += piece;
   return reply;
 }
 
-Json LlamaClient::call(const std::string& route, std::string body) const {
-  const HttpReply reply = send(route, std::move(body));
+void LlamaClient::require_served(const std::string& route, const HttpReply& reply) const {
+  if (std::ranges::count(kRefusedOrNotReady, reply.status) != 0)
+    fail(ErrorKind::kIo, "{} answers {} with {}", address_.url(), route, message_of(reply));
+}
+
+Json LlamaClient::json_of(const std::string& route, const HttpReply& reply) const {
+  require_served(route, reply);
   Json result = Json::parse(reply.body, nullptr, false);
   if (reply.status != kHttpOk || !result.is_structured()) {
     fail(ErrorKind::kUnsupported, "{} answers {} with {}", address_.url(), route,
@@ -58,8 +78,14 @@ Json LlamaClient::call(const std::string& route, std::string body) const {
   return result;
 }
 
-ServerProps LlamaClient::props() const {
-  const Json props = call("/props");
+Json LlamaClient::call(const std::string& route, std::string body) const {
+  return json_of(route, send(route, std::move(body), kCallTimeout));
+}
+
+HttpReply LlamaClient::ask_for_props() const { return send("/props", {}, kPropsTimeout); }
+
+ServerProps LlamaClient::read_props(const HttpReply& reply) const {
+  const Json props = json_of("/props", reply);
   return {
       .model_path = props.value("model_path", ""),
       .slots = props.value("total_slots", 0U),
@@ -77,18 +103,24 @@ std::vector<Adapter> LlamaClient::adapters() const {
   return adapters;
 }
 
-std::vector<int64_t> LlamaClient::last_tasks() const {
-  std::vector<int64_t> tasks;
-  for (const Json& slot : call("/slots")) tasks.push_back(slot.value("id_task", int64_t{-1}));
-  return tasks;
+std::vector<SlotReport> LlamaClient::slot_reports() const {
+  std::vector<SlotReport> reports;
+  for (const Json& slot : call("/slots")) {
+    reports.push_back({.is_busy = slot.value("is_processing", false),
+                       .task = slot.value("id_task", int64_t{-1})});
+    if (slot.contains("n_prompt_tokens"))
+      reports.back().tokens = slot["n_prompt_tokens"].get<uint32_t>();
+  }
+  return reports;
 }
 
-std::vector<Token> LlamaClient::tokenize(const Json& prompt) const {
-  return call("/tokenize", Json{{"content", prompt}, {"add_special", true}}.dump()).at("tokens");
+std::vector<Token> LlamaClient::tokenize(std::string_view prompt) const {
+  return call("/tokenize", fmt::format(R"({{"content":{},"add_special":true}})", prompt))
+      .at("tokens");
 }
 
 std::vector<Token> LlamaClient::tokenize_chat(const std::string& chat) const {
-  return tokenize(call("/apply-template", chat).at("prompt"));
+  return tokenize(call("/apply-template", chat).at("prompt").dump());
 }
 
 Json LlamaClient::act(uint32_t slot, std::string_view action, const std::string& file_name) const {
@@ -109,23 +141,27 @@ uint32_t LlamaClient::erase(uint32_t slot) const { return act(slot, "erase", "")
 
 // The server samples one token all the same, and reports an error if that is half a character. So
 // the status says nothing, and a save tells what the slot holds.
-uint32_t LlamaClient::prefill(uint32_t slot, std::span<const Token> tokens, bool reuse,
-                              const Abandoned& is_abandoned) const {
+uint32_t LlamaClient::prefill(uint32_t slot, std::span<const Token> tokens, bool reuse) const {
   const Json body{{"prompt", std::vector(tokens.begin(), tokens.end())},
                   {"id_slot", slot},
                   {"n_predict", 0},
                   {"cache_prompt", reuse},
                   {"n_cache_reuse", 0},
                   {"response_fields", Json::array({"timings"})}};
-  ReplyCounts counts;
-  counts.scan(send("/completion", body.dump(), is_abandoned).body);
-  return static_cast<uint32_t>(counts.reused_tokens.value_or(0));
+  const HttpReply reply =
+      send("/completion", body.dump(),
+           tokens.size() <= kShortPrefillTokens ? kCallTimeout : kPrefillTimeout);
+  require_served("/completion", reply);
+  ReplyScanner scanner;
+  scanner.scan(reply.body);
+  return static_cast<uint32_t>(scanner.counts().reused_tokens.value_or(0));
 }
 
 void LlamaClient::send_message(uint32_t slot) const {
   const Json message{{"role", "user"}, {"content", "."}};
   send("/v1/messages",
-       Json{{"messages", Json::array({message})}, {"max_tokens", 1}, {"id_slot", slot}}.dump());
+       Json{{"messages", Json::array({message})}, {"max_tokens", 1}, {"id_slot", slot}}.dump(),
+       kCallTimeout);
 }
 
 }  // namespace kvtrie

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "tools/serve/llama/slot_file.h"
+#include "tools/serve/llama/slot_transfer.h"
 
 namespace kvtrie {
 namespace {
@@ -15,6 +15,7 @@ constexpr size_t kCheckpointedTokens = 72;
 // a stream (spec/interchange.md).
 constexpr uint64_t kMaxCellBytes = 28;
 constexpr uint64_t kMaxHeaderBytes = 16;
+constexpr uint32_t kFirstVersionWithCheckpoints = 4;
 
 uint64_t most_bytes(const LlamaSection& section, uint32_t cells) {
   if (section.groups.empty()) return 0;
@@ -36,49 +37,70 @@ bool finds_checkpoint(const LlamaClient& client) {
 
 }  // namespace
 
-ServerTraits ServerTraits::probe(const LlamaClient& client,
-                                 const std::filesystem::path& slot_folder, ServerProps props,
+ServerTraits ServerTraits::probe(const LlamaClient& client, SlotFolder& folder, ServerProps props,
                                  ServedModel model) {
   ServerTraits traits{.props = std::move(props), .model = std::move(model)};
+  const uint32_t slots = traits.props.slots;
   const auto erase_all = [&] {
-    for (uint32_t slot = 0; slot < traits.props.slots; ++slot) client.erase(slot);
+    for (uint32_t slot = 0; slot < slots; ++slot) client.erase(slot);
+  };
+  std::optional<Import> import;
+  const auto save_sample = [&](SlotFile& file) {
+    import = save_slot(client, 0, file);
+    traits.sample_bytes = file.file().size();
   };
   erase_all();
   client.prefill(0, kSampleTokens, false);
-  SlotFile file(slot_folder);
-  std::optional<Import> import = file.save_from(client, 0);
+  // Nothing tells the size of this first file, so it claims no room.
+  folder.try_memory(0, save_sample);
+  if (!import) save_sample(*folder.create(0));
   if (!import || !import->llama)
     fail(ErrorKind::kUnsupported, "the server keeps no tokens in its slots");
   traits.sample = std::move(*import->llama);
-  traits.sample_bytes = file.file().size();
+  const LlamaBody& body = traits.sample.body;
   traits.model.check_fit(traits.sample);
-  if (traits.props.slots > 1) {
+  const bool is_recurrent = std::ranges::any_of(body, &LlamaSection::recurrent);
+  const bool rewinds = body.size() == 1 && !is_recurrent;
+  ServerBehaviour& behaviour = traits.behaviour = {
+      .slots = slots,
+      .context_tokens = traits.props.context_tokens,
+      .shared_cells = slots > 1 && body.front().streams == 1 ? traits.props.context_tokens : 0,
+      .rewinds = rewinds,
+      .is_recurrent = is_recurrent,
+      .makes_checkpoints = !rewinds,
+      .saves_checkpoints = traits.sample.version >= kFirstVersionWithCheckpoints,
+      .shows_slots = traits.props.shows_slots};
+  if (behaviour.shows_slots) {
+    const std::vector<SlotReport> reports = client.slot_reports();
+    behaviour.shows_tokens = !reports.empty() && reports.front().tokens == kSampleTokens.size();
+    client.erase(0);
+    // Some builds count the tokens of the last request, and not those that the slot holds.
+    behaviour.shows_tokens = behaviour.shows_tokens && client.slot_reports().at(0).tokens == 0;
+    client.prefill(0, kSampleTokens, false);
+  }
+  if (slots > 1) {
     // Left to itself, the server would not take the slot that it used last.
     client.send_message(0);
-    traits.pins_messages = client.erase(0) > kSampleTokens.size();
+    behaviour.pins_messages = client.erase(0) > kSampleTokens.size();
     for (const uint32_t slot : {0U, 1U}) client.prefill(slot, kSampleTokens, false);
-    traits.empties_idle_slots = client.erase(0) == 0;
+    behaviour.empties_idle_slots = client.erase(0) == 0;
   }
-  if (traits.is_recurrent()) traits.makes_checkpoints = finds_checkpoint(client);
+  if (is_recurrent) behaviour.makes_checkpoints = finds_checkpoint(client);
   erase_all();
   return traits;
-}
-
-bool ServerTraits::is_recurrent() const {
-  return std::ranges::any_of(sample.body, &LlamaSection::recurrent);
 }
 
 uint64_t ServerTraits::most_file_bytes(uint32_t tokens, uint32_t checkpoints) const {
   uint64_t bytes = sample.trailer_bodies.empty() ? 0 : sample_bytes;
   for (const LlamaSection& section : sample.body) {
     const bool is_partial = section.recurrent || &section != &sample.body.front();
-    const bool is_trimmed = is_partial && saves_checkpoints() && model.window != 0;
-    const uint64_t copies = is_partial && saves_checkpoints() ? 1 + checkpoints : 1;
+    const bool is_trimmed = is_partial && behaviour.saves_checkpoints && model.window != 0;
+    const uint64_t copies = is_partial && behaviour.saves_checkpoints ? 1 + checkpoints : 1;
     bytes += copies * most_bytes(section, is_trimmed ? std::min(tokens, model.window) : tokens);
   }
-  if (sample.has_draft && !sample.trailer_bodies.empty()) {
-    for (const LlamaSection& section : sample.trailer_bodies.back())
-      bytes += uint64_t{1 + checkpoints} * most_bytes(section, tokens);
+  if (sample.draft_body) {
+    for (const LlamaSection& section : sample.trailer_bodies[*sample.draft_body])
+      bytes += uint64_t{1 + (behaviour.rewinds ? 0 : checkpoints)} * most_bytes(section, tokens);
   }
   return bytes + uint64_t{tokens} * sizeof(Token);
 }

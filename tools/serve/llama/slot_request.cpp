@@ -4,45 +4,52 @@
 #include <nlohmann/json.hpp>
 
 #include "format/session/token_index.h"
+#include "tools/formats/parsing/json_shape.h"
 #include "tools/serve/llama/chat_forms.h"
 
 namespace kvtrie {
 namespace {
 
-using Json = nlohmann::ordered_json;
+// A body is read into sorted objects. One that keeps its keys in order takes time with the square
+// of their number, so that kind is used only where the order bears on the prompt.
+using Json = nlohmann::json;
+using OrderedJson = nlohmann::ordered_json;
 using Kind = SlotRequest::Kind;
 
-// A POST to a route with one of these endings uses no slot.
-constexpr auto kSlotlessRoutes = std::to_array<std::string_view>(
-    {"/tokenize", "/detokenize", "/apply-template", "/props", "/input_tokens", "/count_tokens",
-     "/completions/control", "/streams/lookup", "/tools", "/cors-proxy"});
-// Copying JSON recurses, so a body that is nested far deeper than any real one is not parsed.
-constexpr int kDeepestNesting = 256;
-// The server makes a checkpoint four tokens before a prompt's end, and must run one more.
-constexpr uint32_t kTailTokens = 3;
+// These routes take a prompt. The others take slots too, or change what those hold.
+constexpr auto kPromptRoutes = std::to_array<std::string_view>(
+    {"/completion", "/completions", "/chat/completions", "/messages", "/responses", "/infill"});
+constexpr auto kOtherRoutes = std::to_array<std::string_view>(
+    {"/embedding", "/embeddings", "/rerank", "/reranking", "/systemone", "/tts", "/audio/speech",
+     "/audio/transcriptions", "/lora-adapters", "/predict"});
+constexpr std::string_view kSlotRoute = "/slots/";
 
-bool is_shallow(std::string_view text) {
-  int depth = 0;
-  bool quoted = false;
-  for (size_t i = 0; i < text.size() && depth <= kDeepestNesting; ++i) {
-    if (text[i] == '\\') {
-      ++i;
-    } else if (text[i] == '"') {
-      quoted = !quoted;
-    } else if (!quoted) {
-      depth += static_cast<int>(text[i] == '[' || text[i] == '{') -
-               static_cast<int>(text[i] == ']' || text[i] == '}');
-    }
-  }
-  return depth <= kDeepestNesting;
+// This many comparisons of keys take some tens of milliseconds. It allows one object of 4,000 keys.
+constexpr uint64_t kMostKeyComparisons = 8'000'000;
+// Parsing a body and rewriting it takes up to this much memory for each byte, and for each value.
+constexpr uint64_t kParsingBytesPerByte = 6;
+constexpr uint64_t kParsingBytesPerValue = 256;
+// A byte of text may be a token, which is printed, and then parsed into a growing array.
+constexpr uint64_t kTokenizingBytesPerByte = 64;
+// An outline has a hash for each piece of this size.
+constexpr size_t kOutlinePieceBytes = 64;
+constexpr size_t kMostOutlinePieces = 4096;
+// The server makes a checkpoint four tokens before a prompt's end, and must run one more.
+constexpr uint32_t kTokensAfterBoundary = 3;
+
+std::string_view without_version(std::string_view route) {
+  return route.starts_with("/v1/") ? route.substr(3) : route;
 }
 
 bool is_text_only(const Json& chat) {
-  return std::ranges::all_of(chat.at("messages"), [](const Json& message) {
+  const auto is_text = [](const Json& part) {
+    const std::string type = part.value("type", "");
+    return type == "text" || type == "tool_reference";
+  };
+  return std::ranges::all_of(chat.at("messages"), [&](const Json& message) {
     const auto content = message.find("content");
     return content == message.end() || !content->is_array() ||
-           std::ranges::all_of(*content,
-                               [](const Json& part) { return part.value("type", "") == "text"; });
+           std::ranges::all_of(*content, is_text);
   });
 }
 
@@ -51,74 +58,107 @@ bool is_list_of_prompts(const Json& prompt) {
   return prompt.is_array() && std::ranges::none_of(prompt, &Json::is_number);
 }
 
-void read_chat(const Json& chat, std::string text, const LlamaClient& client,
-               SlotRequest& request) {
-  if (!is_text_only(chat)) return;
-  request.tokens = client.tokenize_chat(text);
-  request.chat = std::move(text);
+double number_in(const Json& object, const char* key, double otherwise) {
+  return object.contains(key) && object[key].is_number() ? object[key].get<double>() : otherwise;
+}
+
+std::vector<Token> outline_of(const Json& form) {
+  std::string text;
+  for (const char* key : {"lora", "messages", "input_extra", "input_prefix", "prompt"}) {
+    if (form.contains(key)) text += form[key].dump();
+  }
+  std::vector<Token> outline;
+  for (std::string_view rest = text;
+       rest.size() > kOutlinePieceBytes && outline.size() < kMostOutlinePieces;
+       rest.remove_prefix(kOutlinePieceBytes))
+    outline.push_back(
+        static_cast<Token>(checksum_of(bytes_of(rest.substr(0, kOutlinePieceBytes)))));
+  return outline;
 }
 
 // Fills in `request`. If this returns early or throws, the kind so far is the cautious one.
-void read_into(std::string_view route, const std::string& text, const LlamaClient& client,
-               SlotRequest& request) {
-  if (route.starts_with("/v1/")) route.remove_prefix(3);
+void read_prompt(std::string_view route, const std::string& text, const JsonShape& shape,
+                 const LlamaClient& client, MemoryBudget& budget, SlotRequest& request) {
   const bool is_completion = route == "/completion" || route == "/completions";
-  request.is_messages = route == "/messages";
   const bool is_translated = request.is_messages || route == "/responses";
-  if (!is_completion && !is_translated && route != "/chat/completions" && route != "/infill")
-    return;
-  const Json body = is_shallow(text) ? Json::parse(text) : Json();
-  if (!body.is_object() || body.empty()) return;
-  const Json translated = !is_translated        ? Json()
-                          : request.is_messages ? chat_of_messages(body)
-                                                : chat_of_responses(body);
-  const Json& form = is_translated ? translated : body;
-  const auto number = [](const Json& object, const char* key, double otherwise) {
-    return object.contains(key) && object[key].is_number() ? object[key].get<double>() : otherwise;
-  };
-  if (number(form, "n", 1) > 1 || number(form, "n_cmpl", 1) > 1) return;
+  const bool can_keep_order = shape.key_comparisons <= kMostKeyComparisons;
+  const Json body = Json::parse(text);
+  if (!body.is_object() || body.empty() || (is_translated && !can_keep_order)) return;
+  const std::string translated = !is_translated ? ""
+                                 : request.is_messages
+                                     ? chat_of_messages(OrderedJson::parse(text)).dump()
+                                     : chat_of_responses(OrderedJson::parse(text)).dump();
+  const Json translated_form = is_translated ? Json::parse(translated) : Json();
+  const Json& form = is_translated ? translated_form : body;
+  if (number_in(form, "n", 1) > 1 || number_in(form, "n_cmpl", 1) > 1) return;
   const Json* prompt = is_completion ? &body.at("prompt") : nullptr;
   if (prompt != nullptr && is_list_of_prompts(*prompt)) {
     if (prompt->size() != 1) return;
     prompt = &prompt->front();
   }
-  if (const double slot = number(form, "id_slot", number(body, "id_slot", -1)); slot != -1) {
+  if (const double slot = number_in(form, "id_slot", number_in(body, "id_slot", -1)); slot != -1) {
     if (slot < 0 || slot > INT32_MAX) return;
     request.slot = static_cast<uint32_t>(slot);
   }
   request.kind = Kind::kOpaque;
+  if (const double chunk = number_in(form, "n_cache_reuse", -1); chunk >= 0 && chunk <= INT32_MAX)
+    request.min_chunk = static_cast<uint32_t>(chunk);
   request.reuses_cache = form.value("cache_prompt", Json()) != false;
-  if (!form.value("lora", Json()).empty() || route == "/infill") return;
-  if (prompt == nullptr) {
-    read_chat(form, is_translated ? form.dump() : text, client, request);
-  } else if (!prompt->is_object()) {
-    request.tokens = client.tokenize(*prompt);
+  const bool is_text = form.value("lora", Json()).empty() && route != "/infill" &&
+                       (prompt != nullptr ? !prompt->is_object() : is_text_only(form));
+  const MemoryBudget::Claim claim =
+      budget.try_claim(is_text ? kTokenizingBytesPerByte * text.size() : 0);
+  if (!is_text || !claim) {
+    request.outline = outline_of(form);
+  } else if (prompt != nullptr) {
+    request.tokens = client.tokenize(prompt->dump());
+  } else {
+    std::string chat = is_translated ? translated : text;
+    try {
+      request.tokens = client.tokenize_chat(chat);
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::kUnsupported || !request.is_messages) throw;
+      OrderedJson older = OrderedJson::parse(chat);
+      if (!drop_tool_references(older)) throw;
+      chat = older.dump();
+      request.tokens = client.tokenize_chat(chat);
+    }
+    request.messages = static_cast<uint32_t>(form["messages"].size());
+    if (can_keep_order) request.chat = std::move(chat);
   }
   if (!request.tokens.empty()) request.kind = Kind::kText;
 }
 
 }  // namespace
 
-bool SlotRequest::concerns_slots(std::string_view route) {
-  return std::ranges::none_of(kSlotlessRoutes,
-                              [&](std::string_view end) { return route.ends_with(end); });
+bool concerns_slots(std::string_view route) {
+  route = without_version(route);
+  return std::ranges::count(kPromptRoutes, route) + std::ranges::count(kOtherRoutes, route) != 0 ||
+         route.starts_with(kSlotRoute);
 }
 
-SlotRequest SlotRequest::read(std::string_view route, const std::string& body,
-                              const LlamaClient& client) {
-  SlotRequest request;
+std::optional<SlotRequest> read_slot_request(std::string_view route, const HttpRequest& http,
+                                             const LlamaClient& client, MemoryBudget& budget) {
+  route = without_version(route);
+  SlotRequest request{.is_messages = route == "/messages",
+                      .is_resumable = http.header("X-Conversation-Id").has_value(),
+                      .edits_slots = route.starts_with(kSlotRoute) &&
+                                     http.target.find("action=save") == std::string::npos};
+  if (std::ranges::count(kPromptRoutes, route) == 0) return request;
+  const JsonShape shape = shape_of(http.body);
+  const MemoryBudget::Claim claim = budget.try_claim(kParsingBytesPerByte * http.body.size() +
+                                                     kParsingBytesPerValue * shape.values);
+  if (!shape.is_shallow || !claim) return request;
   // What is wrong with a request is for the server to say.
-  const auto attempt = [](const auto& work) {
-    try {
-      work();
-    } catch (const Error& error) {
-      if (error.kind() != ErrorKind::kUnsupported) throw;
-    } catch (const Json::exception&) {
-      return;
-    }
-  };
-  attempt([&] { read_into(route, body, client, request); });
-  if (request.kind != Kind::kText) attempt([&] { client.tokenize(""); });
+  try {
+    read_prompt(route, http.body, shape, client, budget, request);
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::kUnsupported) throw;
+  } catch (const Json::parse_error&) {
+    return std::nullopt;
+  } catch (const Json::exception&) {
+    return request;
+  }
   return request;
 }
 
@@ -129,18 +169,19 @@ void pin_to_slot(std::string& body, uint32_t slot) {
 
 std::vector<uint32_t> turn_boundaries(const SlotRequest& request, const LlamaClient& client) {
   const uint32_t last =
-      std::max(static_cast<uint32_t>(request.tokens.size()), kTailTokens) - kTailTokens;
+      std::max(static_cast<uint32_t>(request.tokens.size()), kTokensAfterBoundary) -
+      kTokensAfterBoundary;
   if (request.chat.empty()) return {last};
-  const Json chat = Json::parse(request.chat);
+  const OrderedJson chat = OrderedJson::parse(request.chat);
   // Templates rewrite the past in their own ways, so the server is shown both futures.
-  const auto kept_by = [&](const Json& other) {
+  const auto kept_by = [&](const OrderedJson& other) {
     return std::min(last, common_length(request.tokens, client.tokenize_chat(other.dump())));
   };
-  Json continued = chat;
+  OrderedJson continued = chat;
   if (chat["messages"].back()["role"] != "assistant")
     continued["messages"].push_back({{"role", "assistant"}, {"content", "\x01"}});
   continued["messages"].push_back({{"role", "user"}, {"content", "\x01"}});
-  Json edited = chat;
+  OrderedJson edited = chat;
   edited["messages"].back()["content"] = "\x01";
   // The last common token may merge with what an edit puts after it.
   return {kept_by(continued), std::max(kept_by(edited), 1U) - 1};

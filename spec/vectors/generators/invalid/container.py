@@ -3,7 +3,7 @@
 from reference.conventions import MIB, h64, h128
 from reference.index import Table
 from reference.records import HEADER_SIZE, RecordKind
-from reference.slots import FIRST_RECORD, SLOTS
+from reference.slots import FIRST_RECORD, FREED_FEATURE, SLOTS
 
 from ..container import index_key
 from ..draft import Draft, track
@@ -153,6 +153,13 @@ def token_cycle(d: Draft) -> None:
     d.index[index_key(Table.TOKENS, child << 64 | 2**63 + 8)] = v(1) + u(64, child)
 
 
+def freed_range(d: Draft) -> None:
+    """The range reaches one byte into the free record."""
+    bare(d)
+    d.features = FREED_FEATURE
+    d.append(RecordKind.FREE, 0, v(0) + v(1) + v(len(d.data) - FIRST_RECORD) + v(1))
+
+
 CASES: Cases = {
     "slots_damaged-checksum": flipped(56, 4096 + 56),
     "slots_damaged-magic": slot(magic=b"\x89KVTRIE\r"),
@@ -185,5 +192,6 @@ CASES: Cases = {
     "structure_long-node": node("2", end=b"\0"),
     "limit_index_value": long_value,
     "limit_node": long_node,
+    "freed_range": freed_range,
     "token_edge_depth": token_cycle,
 }

@@ -1,0 +1,152 @@
+#include "tools/serve/llama/llama_backend.h"
+
+namespace kvtrie {
+
+LlamaBackend::LlamaBackend(LlamaBackendOptions options, const SlotStore& store)
+    : options_(std::move(options)), store_(store), client_(options_.upstream) {}
+
+void LlamaBackend::use_credentials_of(const LlamaClient& client) {
+  const std::scoped_lock lock(mutex_);
+  client_ = client.until({});
+}
+
+LlamaClient LlamaBackend::client(const Abandoned& is_abandoned) {
+  const std::scoped_lock lock(mutex_);
+  return client_.until(is_abandoned);
+}
+
+std::shared_ptr<const ServerTraits> LlamaBackend::server() {
+  const std::scoped_lock lock(mutex_);
+  return server_;
+}
+
+std::string LlamaBackend::signature_of(const ServerProps& props, const LlamaClient& client) {
+  std::string signature = fmt::format("{} {} {} {} {}", props.marker, props.build, props.slots,
+                                      props.context_tokens, props.model_path);
+  std::error_code ignored;
+  if (props.marker.empty())
+    signature += fmt::format(
+        " {}",
+        std::filesystem::last_write_time(props.model_path, ignored).time_since_epoch().count());
+  for (const Adapter& adapter : has_adapters_ ? client.adapters() : std::vector<Adapter>())
+    signature += fmt::format(" {}", adapter.scale);
+  return signature;
+}
+
+void LlamaBackend::probe(const LlamaClient& client, const std::string& known_signature, Met& met) {
+  const ServerProps props = client.props();
+  met.signature = signature_of(props, client);
+  met.is_known = met.signature == known_signature;
+  if (met.is_known) return;
+  store_.finder.accept_all();
+  if (props.slots == 0) {
+    fail(ErrorKind::kUnsupported, "{} routes to several models; give the address of one",
+         options_.upstream.url());
+  }
+  const std::vector<Adapter> adapters = client.adapters();
+  has_adapters_ = !adapters.empty();
+  met.signature = signature_of(props, client);
+  ServedModel model = options_.identify(props.model_path, adapters, props.context_tokens);
+  // A slot may hold the rows of other adapters, and its file's size is not known in advance.
+  for (uint32_t slot = 0; slot < props.slots && !has_adapters_ && !store_.archivist.is_bounded();
+       ++slot)
+    SlotMover::save_existing(client, slot, model, store_);
+  ServerTraits traits = ServerTraits::probe(client, store_.folder, props, std::move(model));
+  traits.signature = met.signature;
+  ServerBehaviour& behaviour = traits.behaviour;
+  behaviour.has_adapters = has_adapters_;
+  behaviour.min_chunk = options_.min_chunk;
+  if (behaviour.shared_cells != 0)
+    behaviour.shared_cells = std::max(behaviour.shared_cells, options_.shared_cells(props.slots));
+  // The scheduler has no copies of those slots, so their sessions must be there to be found.
+  store_.archivist.wait_until_stored();
+  store_.counters.note(fmt::format(
+      "caching {} slot(s) of {}, as ggsq {}{}", props.slots, traits.model.identity.describe(),
+      traits.sample.version,
+      behaviour.empties_idle_slots ? "; the server empties idle slots, which --no-cache-idle-slots "
+                                     "would spare the saves for"
+                                   : ""));
+  met.server = behaviour;
+  const std::scoped_lock lock(mutex_);
+  server_ = std::make_shared<const ServerTraits>(std::move(traits));
+}
+
+Met LlamaBackend::attach(const Abandoned& is_abandoned) {
+  Met met;
+  probe(client(is_abandoned), {}, met);
+  return met;
+}
+
+Met LlamaBackend::meet(const Meet& meet, const Abandoned& is_abandoned) {
+  Met met;
+  store_.counters.attempt("nothing is cached", [&] {
+    try {
+      probe(client(is_abandoned), meet.known_signature, met);
+    } catch (const Error& error) {
+      // These errors may pass, so the probe is repeated. Any other would recur with this server.
+      if (error.kind() == ErrorKind::kIo || error.kind() == ErrorKind::kInterrupted ||
+          error.kind() == ErrorKind::kCorrupt)
+        met.signature.clear();
+      throw;
+    }
+  });
+  return met;
+}
+
+Surveyed LlamaBackend::survey(const Abandoned& is_abandoned) try {
+  return {.slots = client(is_abandoned).slot_reports()};
+} catch (const std::exception&) {
+  return {};  // The requests that follow will tell of the trouble.
+}
+
+Found LlamaBackend::find(const Find& find) {
+  Found found{.id = find.id};
+  const std::span<const Token> prompt = find.request->tokens;
+  // No cache holds logits, so the last token is always run.
+  store_.counters.attempt("the archive was not searched", [&] {
+    found.offer = store_.finder.find(*server(), prompt.first(prompt.size() - 1), find.least_tokens);
+  });
+  return found;
+}
+
+Moved LlamaBackend::move(const Move& move, const Abandoned& is_abandoned,
+                         const Abandoned& is_interrupted) {
+  const std::shared_ptr<const ServerTraits> traits = server();
+  const LlamaClient calls = client(is_abandoned);
+  const bool saves = move.kind == Move::Kind::kSave || move.kind == Move::Kind::kSaveBoundaries;
+  std::optional<Moved::Outcome> obstacle = Moved::Outcome::kFailed;
+  store_.counters.attempt(
+      fmt::format("slot {} was not {}", move.slot, saves ? "saved" : "restored"), [&] {
+        const ServerProps props = move.kind != Move::Kind::kErase ? calls.props() : traits->props;
+        if (props.is_sleeping && saves) {
+          obstacle = Moved::Outcome::kAsleep;
+        } else if (move.kind != Move::Kind::kErase &&
+                   signature_of(props, calls) != traits->signature) {
+          obstacle = Moved::Outcome::kOtherServer;
+        } else {
+          obstacle.reset();
+        }
+      });
+  if (obstacle) {
+    Moved moved{.slot = move.slot, .outcome = *obstacle, .content = move.content};
+    if (move.kind == Move::Kind::kSaveBoundaries) moved.content.lacks_boundaries = false;
+    return moved;
+  }
+  const auto is_same_server = [&] {
+    return signature_of(calls.props(), calls) == traits->signature;
+  };
+  return SlotMover(*traits, calls, store_, move,
+                   {.is_abandoned = is_abandoned,
+                    .is_interrupted = is_interrupted,
+                    .is_same_server = is_same_server})
+      .run();
+}
+
+bool LlamaBackend::is_responsive() try {
+  client({}).ask_for_props();
+  return true;
+} catch (const Error&) {
+  return false;
+}
+
+}  // namespace kvtrie

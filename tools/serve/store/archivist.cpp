@@ -1,0 +1,342 @@
+#include "tools/serve/store/archivist.h"
+
+#include "format/os/resources.h"
+
+namespace kvtrie {
+namespace {
+
+using namespace std::chrono_literals;
+
+// Each waiting slot holds a descriptor, and usually memory.
+constexpr size_t kMostWaiting = 32;
+// Another writer is waited for in steps of this. At the end it gets the longer time, as systemd
+// allows a service 90 seconds to stop.
+constexpr auto kWriterInterval = 100ms;
+constexpr auto kWriterTimeoutAtExit = 25s;
+// A slot that fails for an I/O error is tried this often, this long apart.
+constexpr int kMostAttempts = 3;
+constexpr auto kRetryDelay = 1s;
+// A slot file waits for room in steps of this, for as long as a request may wait for housekeeping,
+// or else for as long as evicting from a very large archive may take.
+constexpr auto kRoomInterval = 2ms;
+constexpr auto kUrgentRoomTimeout = 60ms;
+constexpr auto kRoomTimeout = 10s;
+
+// Until a save has shown better, rows are taken to keep their size, or this share of it if the
+// codec shrinks them. The estimate rises at once, and falls by this factor with each save.
+constexpr double kShrunkShare = 0.25;
+constexpr double kShareDecay = 0.9;
+// A save that has outgrown its room is taken to need this many times as much.
+constexpr double kEstimateGrowth = 1.4;
+// This many of the latest sessions are remembered as stored, which is more than the scheduler has
+// copies of.
+constexpr size_t kMostRemembered = 256;
+// A file that is larger than this part of the limit may well be refused.
+constexpr uint64_t kSafePart = 4;
+// A save also adds its records, and the changed nodes of the index.
+constexpr uint64_t kRecordBytes = 16 << 10;
+
+uint64_t scaled(uint64_t bytes, double factor) {
+  return static_cast<uint64_t>(static_cast<double>(bytes) * factor) + kRecordBytes;
+}
+
+}  // namespace
+
+// Sessions of the same model, tokens and cache types take each other's place.
+std::string session_name(const Import& import, const ServedModel& model) {
+  uint64_t hash = checksum_of(bytes_of(import.tokens), model.identity.key());
+  for (const Section& section : import.layout.sections) {
+    if (section.sliding) continue;
+    for (const Plane& plane : section.planes)
+      hash = checksum_of(bytes_of(traits(plane.shape.type).name), hash);
+  }
+  const auto mix = [&](auto value) {
+    hash = checksum_of(bytes_of(std::array{static_cast<uint8_t>(value)}), hash);
+  };
+  mix(import.info.origin);  // A doubtful state must not replace a trusted one.
+  if (model.rope_factors != RopeFactors::kUnknown) mix(model.rope_factors);
+  return fmt::format("{}{:016x}", kServeNamePrefix, hash);
+}
+
+Archivist::Archivist(StoreOptions options, DiskBudget& budget, Counters& counters)
+    : options_(std::move(options)),
+      budget_(budget),
+      counters_(counters),
+      runtime_(options_.threads),
+      repository_(options_.path, runtime_, options_.repository_options(counters)),
+      space_(repository_, budget, counters, [this] { return is_out_of_time(); }),
+      stored_share_(options_.coding.shrinks_rows() ? kShrunkShare : 1),
+      thread_([this] { run(); }) {
+  std::unique_lock lock(mutex_);
+  woken_.wait(lock, [&] { return has_looked_; });
+}
+
+Archivist::~Archivist() { finish(); }
+
+void Archivist::store(SavedSlot saved) {
+  const std::scoped_lock lock(mutex_);
+  std::erase(stored_, saved.name);
+  waiting_.push_back(std::move(saved));
+  woken_.notify_all();
+}
+
+std::shared_ptr<SlotFile> Archivist::waiting_file(const std::string& name) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = std::ranges::find(waiting_.rbegin(), waiting_.rend(), name, &SavedSlot::name);
+  return found != waiting_.rend() ? found->file : nullptr;
+}
+
+bool Archivist::has_stored(const std::string& name) {
+  const std::scoped_lock lock(mutex_);
+  return std::ranges::count(stored_, name) != 0;
+}
+
+bool Archivist::may_lose(const std::string& name, uint64_t file_bytes) {
+  const bool is_stored = has_stored(name);
+  const std::scoped_lock lock(mutex_);
+  return !is_stored && (has_failed_lately_ || file_bytes > budget_.max_bytes() / kSafePart);
+}
+
+void Archivist::wait_until_stored() {
+  std::unique_lock lock(mutex_);
+  while (!waiting_.empty() && (woken_.wait_for(lock, kUrgentRoomTimeout, [&] {
+    return waiting_.empty();
+  }) || is_storing_)) {
+  }
+}
+
+void Archivist::note_use(const std::string& name) {
+  const std::scoped_lock lock(mutex_);
+  ++uses_[name];
+}
+
+std::shared_ptr<SlotFile> Archivist::create_file(SlotFolder& folder, uint64_t bytes, bool is_sure,
+                                                 const std::function<bool()>& is_urgent,
+                                                 const Abandoned& is_abandoned) {
+  Clock::duration waited{};
+  for (bool has_asked = false;;) {
+    std::unique_lock lock(mutex_);
+    const size_t waiting = waiting_.size();
+    const bool was_storing = is_storing_;
+    lock.unlock();
+    if (std::shared_ptr<SlotFile> file = waiting < kMostWaiting ? folder.create(bytes) : nullptr)
+      return file;
+    // The files that are waiting will soon be gone, so nothing is evicted on their account.
+    if (!has_asked && is_sure && waiting == 0 && !was_storing && budget_.demand_room(bytes)) {
+      lock.lock();
+      has_asked = wants_tidying_ = true;
+      woken_.notify_all();
+      lock.unlock();
+    }
+    if (is_abandoned && is_abandoned()) fail(ErrorKind::kInterrupted, "interrupted");
+    if (waited > (is_urgent() ? Clock::duration(kUrgentRoomTimeout) : kRoomTimeout) ||
+        (!has_asked && waiting == 0 && !was_storing)) {
+      if (waiting >= kMostWaiting)
+        fail(ErrorKind::kIo, "{} earlier saves are still waiting to be stored", waiting);
+      fail(ErrorKind::kUnsupported,
+           "--max-size leaves no room for a slot file of up to {}; raise it, or give a --slot-dir "
+           "on another disk",
+           human_size(bytes));
+    }
+    const Clock::time_point start = Clock::now();
+    std::this_thread::sleep_for(kRoomInterval);
+    if (!is_storing_) waited += Clock::now() - start;
+  }
+}
+
+void Archivist::begin_to_finish() {
+  const std::scoped_lock lock(mutex_);
+  counts_losses_ = true;
+}
+
+bool Archivist::finish() {
+  std::unique_lock lock(mutex_);
+  finishing_since_ = Clock::now();
+  woken_.notify_all();
+  lock.unlock();
+  if (thread_.joinable()) thread_.join();
+  return !has_lost_;
+}
+
+void Archivist::run() {
+  // On a CPU, a model's threads wait for the slowest of them at each layer.
+  lower_thread_priority();
+  // An archive that cannot be read is reported by the first save.
+  try {
+    space_.has_room(0);
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+  }
+  std::unique_lock lock(mutex_);
+  has_looked_ = true;
+  woken_.notify_all();
+  while (true) {
+    woken_.wait(lock, [&] { return !waiting_.empty() || wants_tidying_ || finishing_since_; });
+    for (const auto& [name, count] : std::exchange(uses_, {})) {
+      for (int use = 0; use < count; ++use) repository_.note_use(name);
+    }
+    if (!waiting_.empty()) {
+      // Others only add to the queue, which leaves its first entry where it is.
+      const SavedSlot& saved = waiting_.front();
+      lock.unlock();
+      const bool is_settled = try_to_store(saved);
+      lock.lock();
+      if (!is_settled) continue;
+      // Removing a large file takes time, which is not spent under the lock.
+      std::shared_ptr<SlotFile> file = std::move(waiting_.front().file);
+      waiting_.pop_front();
+      wants_tidying_ = true;
+      woken_.notify_all();
+      lock.unlock();
+      file.reset();
+      is_storing_ = false;
+      lock.lock();
+    } else if (finishing_since_) {
+      break;
+    } else {
+      wants_tidying_ = false;
+      lock.unlock();
+      const bool has_more = try_to_tidy();
+      lock.lock();
+      if (!has_more) continue;
+      wants_tidying_ = true;
+      woken_.wait_for(lock, kWriterInterval, [&] { return !waiting_.empty() || finishing_since_; });
+    }
+  }
+  lock.unlock();
+  repository_.commit_uses();
+}
+
+bool Archivist::is_out_of_time() {
+  const std::scoped_lock lock(mutex_);
+  return finishing_since_ && Clock::now() > *finishing_since_ + kWriterTimeoutAtExit;
+}
+
+bool Archivist::try_to_tidy() try {
+  return space_.tidy([&] {
+    const std::scoped_lock lock(mutex_);
+    return !waiting_.empty() || finishing_since_;
+  });
+} catch (const ArchiveBusy&) {
+  return true;
+} catch (const std::exception& error) {
+  counters_.warn("no space was freed: " + counters_.explain(error.what(), remedy_of(error)));
+  return false;
+}
+
+bool Archivist::try_to_store(const SavedSlot& saved) {
+  std::string cause;
+  try {
+    store_now(saved);
+    failures_ = 0;
+    has_told_of_writer_ = false;
+    const std::scoped_lock lock(mutex_);
+    if (stored_.size() == kMostRemembered) stored_.pop_front();
+    stored_.push_back(saved.name);
+    has_failed_lately_ = false;
+    return true;
+  } catch (const ArchiveBusy&) {
+    cause = fmt::format("another command is writing to {}", options_.path.string());
+    is_storing_ = false;
+    if (!std::exchange(has_told_of_writer_, true))
+      counters_.warn(cause + ", so saved slots wait to be stored");
+    std::this_thread::sleep_for(kWriterInterval);
+    if (!is_out_of_time()) return false;
+  } catch (const std::exception& error) {
+    cause = counters_.explain(error.what(), remedy_of(error));
+    is_storing_ = false;
+    const auto* const ours = dynamic_cast<const Error*>(&error);
+    if (ours != nullptr && ours->kind() == ErrorKind::kIo && ++failures_ < kMostAttempts) {
+      std::this_thread::sleep_for(kRetryDelay);
+      return false;
+    }
+  }
+  failures_ = 0;
+  counters_.warn(fmt::format("slot {} was not saved: {}", saved.slot, cause));
+  const std::scoped_lock lock(mutex_);
+  has_lost_ = has_lost_ || counts_losses_;
+  has_failed_lately_ = true;
+  return true;
+}
+
+// Rows of tokens that the archive has are nearly always shared.
+uint64_t Archivist::unshared_bytes(const SavedSlot& saved) {
+  const std::vector<Section>& sections = saved.import.layout.sections;
+  const std::optional<FoundPrefix> found = repository_.find_prefix(
+      {.tokens = saved.import.tokens,
+       .model = *saved.model.spec,
+       .trust = TrustPolicy::at(Origin::kShifted),
+       .restorable = [](SessionReader&, const Session&, uint32_t wanted) { return wanted; }});
+  repository_.release();
+  const uint64_t shared_bytes =
+      found && sections.size() > 1 && !sections[1].sliding
+          ? std::min(found->tokens, sections[1].rows) * sections[1].row_bytes()
+          : 0;
+  return saved.import.layout.size_bytes - shared_bytes;
+}
+
+void Archivist::store_now(const SavedSlot& saved) {
+  const Clock::time_point start = Clock::now();
+  is_storing_ = true;
+  // What the server's own file records of the rotation outweighs what the user said.
+  const Rotation recorded = saved.import.info.identity.rotation;
+  const ModelSpec spec = saved.model.spec->with_layout(
+      recorded != Rotation::kUnknown ? recorded : saved.model.identity.rotation, 0);
+  saved.model.spec->offer_to(runtime_);
+  const NewSession session{.name = saved.name,
+                           .bytes = &saved.file->file(),
+                           .import = saved.import,
+                           .rope_factors = saved.model.rope_factors};
+  const uint64_t file_bytes = saved.import.layout.size_bytes;
+  const uint64_t new_bytes = budget_.is_bounded() ? unshared_bytes(saved) : file_bytes;
+  uint64_t whole_bytes = scaled(file_bytes, options_.coding.shrinks_rows() ? stored_share_ : 1);
+  uint64_t growth_bytes = scaled(new_bytes, stored_share_);
+  for (bool is_first = true;; is_first = false) {
+    if (!space_.has_room(growth_bytes)) {
+      is_storing_ = false;
+      space_.make_room(growth_bytes, whole_bytes);
+      is_storing_ = true;
+    }
+    const std::shared_ptr<ArchiveWriter> archive = lock_now(repository_);
+    // What is not claimed here is left for slot files. A first profile may need more.
+    space_.allow_growth(*archive,
+                        is_first ? std::max(2 * whole_bytes, budget_.max_bytes() / 2) : UINT64_MAX);
+    IngestReport report;
+    try {
+      report = repository_.add(*archive, {&session, 1},
+                               {.model = spec,
+                                .coding = options_.coding,
+                                .replace = true,
+                                .labels = options_.labels,
+                                .requires_profile_fit = false});
+    } catch (const std::exception&) {
+      counters_.add(Counter::kArchiveBytes, archive->bytes_written());
+      counters_.add(Counter::kHousekeepingBytes, archive->bytes_written());
+      space_.settle(*archive);
+      if (!archive->was_full()) throw;
+      // The first attempt may not have had all the room that there is. After that the estimate
+      // grows, so `make_room` soon has room or refuses.
+      growth_bytes =
+          scaled(std::max(growth_bytes, archive->bytes_written()), is_first ? 1 : kEstimateGrowth);
+      whole_bytes = std::max(whole_bytes, growth_bytes);
+      continue;
+    }
+    space_.settle(*archive);
+    const uint64_t row_bytes = report.bytes_added - report.sessions.front().profile_bytes;
+    stored_share_ = std::clamp(static_cast<double>(row_bytes) / static_cast<double>(new_bytes),
+                               kShareDecay * stored_share_, 1.0);
+    if (saved.was_continued) repository_.note_use(saved.name);
+    counters_.note(
+        fmt::format("slot {}: saved {} tokens as '{}', adding {} bytes{}", saved.slot,
+                    saved.import.tokens.size(), saved.name, report.bytes_added,
+                    saved.import.info.origin == Origin::kShifted
+                        ? "; they are shifted, so after a restart only --trust any restores them"
+                        : ""));
+    counters_.add(Counter::kArchiveBytes, report.bytes_added);
+    counters_.add(Counter::kSaveSeconds,
+                  std::chrono::duration<double>(Clock::now() - start).count());
+    counters_.add(Counter::kSaves, 1);
+    return;
+  }
+}
+
+}  // namespace kvtrie

@@ -1,0 +1,98 @@
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <thread>
+
+#include "tools/serve/llama/server_traits.h"
+#include "tools/serve/store/slot_folder.h"
+#include "tools/serve/store/space_keeper.h"
+
+namespace kvtrie {
+
+// This is a slot that the server has saved, and that is yet to be stored.
+struct SavedSlot {
+  uint32_t slot = 0;
+  std::string name;
+  std::shared_ptr<SlotFile> file;
+  Import import;
+  ServedModel model;
+  bool was_continued = false;  // Its conversation has had more than one turn.
+};
+
+// Returns the name under which the proxy stores such a slot.
+std::string session_name(const Import& import, const ServedModel& model);
+
+// The archivist is the proxy's only writer of the archive. It stores saved slots in order, on a
+// thread of its own, and in between keeps room for the next. It holds the writer's lock only while
+// it writes, and while another command has that, the slot files wait. Any thread may call it.
+class Archivist {
+ public:
+  Archivist(StoreOptions options, DiskBudget& budget, Counters& counters);
+  ~Archivist();
+  Archivist(const Archivist&) = delete;
+  Archivist& operator=(const Archivist&) = delete;
+
+  void store(SavedSlot saved);
+  // Returns the file of that session if it is still waiting to be stored, or else null.
+  std::shared_ptr<SlotFile> waiting_file(const std::string& name);
+  // Returns whether the archive's session of that name is the one that was last given to `store`.
+  bool has_stored(const std::string& name);
+  // Returns whether that session, of that size, may never get into the archive.
+  bool may_lose(const std::string& name, uint64_t file_bytes);
+  // Returns once nothing is waiting, or what is waiting is held up by more than its own writing.
+  void wait_until_stored();
+  bool is_bounded() const { return budget_.is_bounded(); }
+  // A use is recorded with the next write.
+  void note_use(const std::string& name);
+
+  // Returns a slot file of that size. If there is no room, this waits while saves are being stored,
+  // but with `is_urgent` hardly at all for anything else. It evicts for the file only if its size
+  // `is_sure`. Throws if there is still no room.
+  std::shared_ptr<SlotFile> create_file(SlotFolder& folder, uint64_t bytes, bool is_sure,
+                                        const std::function<bool()>& is_urgent,
+                                        const Abandoned& is_abandoned);
+
+  // From now on, a slot that cannot be stored makes `finish` return false.
+  void begin_to_finish();
+  // Stores what is waiting, and ends the thread. A background copy is left for the next start.
+  bool finish();
+
+ private:
+  void run();
+  // Returns false if the slot is to be tried again.
+  bool try_to_store(const SavedSlot& saved);
+  void store_now(const SavedSlot& saved);
+  uint64_t unshared_bytes(const SavedSlot& saved);
+  // Returns whether there is more to do.
+  bool try_to_tidy();
+  bool is_out_of_time();
+
+  StoreOptions options_;
+  DiskBudget& budget_;
+  Counters& counters_;
+
+  // These belong to the thread.
+  Runtime runtime_;
+  Repository repository_;
+  SpaceKeeper space_;
+  double stored_share_;  // A save adds about this share of the bytes of its new rows.
+  int failures_ = 0;     // The first waiting slot has failed this often.
+  bool has_told_of_writer_ = false;
+
+  std::mutex mutex_;
+  std::condition_variable woken_;
+  std::deque<SavedSlot> waiting_;
+  std::deque<std::string> stored_;
+  bool has_failed_lately_ = false;
+  std::map<std::string, int> uses_;
+  bool wants_tidying_ = true;
+  bool has_looked_ = false;  // The budget knows the archive's size.
+  bool counts_losses_ = false;
+  bool has_lost_ = false;
+  std::optional<Clock::time_point> finishing_since_;
+  std::atomic<bool> is_storing_ = false;
+  std::jthread thread_;
+};
+
+}  // namespace kvtrie
