@@ -13,6 +13,8 @@ namespace {
 // A new segment is assembled this much at a time. An old block of few rows holds every plane, and
 // is decoded once for each such part.
 constexpr size_t kAssemblyBytes = size_t{16} << 20;
+// Trimming gives new ids to all the segments below those that it cuts, so it waits for this share.
+constexpr double kLeastTrimmedShare = 0.03;
 
 using Group = RewritePlan::Group;
 using Strand = RewritePlan::Strand;
@@ -37,6 +39,44 @@ class Rewrite {
       : from_(from), to_(to), runtime_(runtime), recoding_(recoding), plan_(from, recoding) {}
 
   void run(std::span<const SessionEntry> sessions) {
+    mark(sessions);
+    groups_ = plan_.make_groups();
+    copy_profiles();
+    write_segments();
+    SessionReader reader(to_, runtime_);
+    TokenIndex tokens(to_, reader);
+    std::vector<SessionEntry> copies;
+    for (const SessionEntry& entry : sessions) {
+      to_.put_session(moved(from_.read_session(entry)));
+      copies.push_back(to_.require_session(entry.name));
+      if (const Use use = from_.read_use(entry.name); use.count != 0) to_.put_use(entry.name, use);
+    }
+    tokens.add_all(copies);
+  }
+
+  // Here both archives are the same one. Names and tokens stay, and so does the table of tokens.
+  bool trim(uint64_t most_bytes) {
+    const std::vector<SessionEntry> sessions = from_.sessions();
+    mark(sessions);
+    if (plan_.keep_well_used_segments(most_bytes) < kLeastTrimmedShare) return false;
+    groups_ = plan_.make_groups();
+    write_segments();
+    for (const SessionEntry& entry : sessions) {
+      const Session old = from_.read_session(entry);
+      if (const Session session = moved(old); session != old) to_.put_session(session);
+    }
+    return true;
+  }
+
+ private:
+  // An assembly is the parts of a new segment that one thread makes.
+  struct Assembly {
+    Group* group;
+    std::shared_ptr<const OpenSegment> open;
+    std::vector<BandRun> parts;
+  };
+
+  void mark(std::span<const SessionEntry> sessions) {
     // The longest session goes first, so that merged segments follow its path.
     std::vector<std::pair<uint64_t, const SessionEntry*>> by_size;
     for (const SessionEntry& entry : sessions)
@@ -50,8 +90,9 @@ class Rewrite {
       }
       runtime_.progress.check_cancelled();
     }
-    groups_ = plan_.make_groups();
-    copy_profiles();
+  }
+
+  void write_segments() {
     write_blocks(false);
     write_blocks(true);
     for (Group& group : groups_) {
@@ -59,28 +100,14 @@ class Rewrite {
       group.segment.coding.base = trie_place(group.base);
       ids_.push_back(to_.put_segment(group.segment));
     }
-    SessionReader reader(to_, runtime_);
-    TokenIndex tokens(to_, reader);
-    std::vector<SessionEntry> copies;
-    for (const SessionEntry& entry : sessions) {
-      Session session = from_.read_session(entry);
-      for (std::vector<Span>& spans : session.spans) {
-        for (Span& span : spans) span.end = trie_place(plan_.new_place(span.end));
-      }
-      to_.put_session(session);
-      copies.push_back(to_.require_session(entry.name));
-      if (const Use use = from_.read_use(entry.name); use.count != 0) to_.put_use(entry.name, use);
-    }
-    tokens.add_all(copies);
   }
 
- private:
-  // An assembly is the parts of a new segment that one thread makes.
-  struct Assembly {
-    Group* group;
-    std::shared_ptr<const OpenSegment> open;
-    std::vector<BandRun> parts;
-  };
+  Session moved(Session session) const {
+    for (std::vector<Span>& spans : session.spans) {
+      for (Span& span : spans) span.end = trie_place(plan_.new_place(span.end));
+    }
+    return session;
+  }
 
   TriePlace trie_place(RewritePlan::NewPlace place) const {
     return place.rows == 0 ? TriePlace()
@@ -149,6 +176,7 @@ class Rewrite {
 
   // Blocks are copied in the order in which they lie, which keeps a session's blocks together.
   void copy_blocks() {
+    if (&from_ == &to_) return;
     std::vector<std::pair<uint64_t, Digest>> blocks;
     for (const auto* const ids : {&copied_, &spare_}) {
       for (const Digest id : *ids)
@@ -228,6 +256,10 @@ class Rewrite {
 };
 
 }  // namespace
+
+bool trim_segments(ArchiveWriter& archive, Runtime& runtime, uint64_t most_bytes) {
+  return Rewrite(archive, archive, runtime, nullptr).trim(most_bytes);
+}
 
 void rewrite(Archive& from, std::span<const SessionEntry> sessions, ArchiveWriter& to,
              Runtime& runtime, const Recoding* recoding) {

@@ -28,4 +28,10 @@ namespace kvtrie {
 void rewrite(Archive& from, std::span<const SessionEntry> sessions, ArchiveWriter& to,
              Runtime& runtime, const Recoding* recoding = nullptr);
 
+// A session that shares a few rows of a segment keeps all of it from being freed in place. This
+// stores the used rows of such segments anew, up to about `most_bytes`, and moves the sessions onto
+// those. It returns false, having written nothing, if that would free too little. It belongs in a
+// transaction.
+bool trim_segments(ArchiveWriter& archive, Runtime& runtime, uint64_t most_bytes);
+
 }  // namespace kvtrie

@@ -95,6 +95,26 @@ void RewritePlan::mark(const Session& session) {
   }
 }
 
+double RewritePlan::keep_well_used_segments(uint64_t most_bytes) {
+  merges_ = false;
+  double all_bytes = 0;
+  double freed_bytes = 0;
+  for (OldSegment* const old : order_) {
+    const uint64_t row_bytes = BlockShape{.planes = *old->shapes, .rows = 1}.size_bytes();
+    const uint64_t rows = old->segment->rows;
+    const uint64_t used_rows = old->used.count();
+    all_bytes += static_cast<double>(rows * row_bytes);
+    if (2 * used_rows <= rows && used_rows * row_bytes <= most_bytes) {
+      most_bytes -= used_rows * row_bytes;
+      freed_bytes += static_cast<double>((rows - used_rows) * row_bytes);
+    } else if (!old->segment->coding.has_base()) {
+      // One with a base cannot keep rows that its base may lose.
+      old->used.set();
+    }
+  }
+  return all_bytes != 0 ? freed_bytes / all_bytes : 0;
+}
+
 std::vector<RewritePlan::Group>& RewritePlan::make_groups() {
   for (OldSegment* const old : order_) place_with_ancestors(*old);
   return groups_;
@@ -139,7 +159,7 @@ RewritePlan::NewPlace RewritePlan::find_base(TriePlace old_base, uint32_t begin,
 
 bool RewritePlan::joins(NewPlace parent, NewPlace base, const OldSegment& old,
                         uint32_t rows) const {
-  if (parent.rows == 0) return false;
+  if (parent.rows == 0 || !merges_) return false;
   const Group& group = groups_[parent.group];
   if (keeps_blocks(group.segment.coding) || keeps_blocks(old.segment->coding)) return false;
   const uint32_t grid = segment_grid(*old.shapes);

@@ -62,6 +62,10 @@ class RewritePlan {
   // Marks the session's rows as used. Merged segments follow the paths of the sessions that are
   // marked first.
   void mark(const Session& session);
+  // Plans to cut only the segments that are mostly unused, as far as `most_bytes` of rows are then
+  // written, and to merge none. Returns the share of all segments' rows that this frees. It must
+  // come after the last `mark`.
+  double keep_well_used_segments(uint64_t most_bytes);
   // Returns the new segments. It must come after the last `mark`.
   std::vector<Group>& make_groups();
   // Returns where an old place will be, or the root if the row before it is not kept.
@@ -86,6 +90,7 @@ class RewritePlan {
   std::unordered_map<Digest, OldSegment, DigestHash> old_;
   std::vector<OldSegment*> order_;
   std::vector<Group> groups_;
+  bool merges_ = true;
   // For each base that is not kept, this has the near-copies that take its place, counted in its
   // rows.
   std::unordered_map<Digest, std::vector<Strand>, DigestHash> heirs_;

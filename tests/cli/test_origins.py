@@ -2,10 +2,9 @@
 
 from pathlib import Path
 
+import kvtrie
 import pytest
 from harness import STATES, ask, cache, flip, names, run, slot, unpacked, write
-
-import kvtrie
 
 
 def origins():

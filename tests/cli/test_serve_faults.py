@@ -13,6 +13,7 @@ from pathlib import Path
 import openai
 import pytest
 from harness import (
+    CURRENT_SERVER,
     STRESS,
     ask,
     free_port,
@@ -48,7 +49,12 @@ def first_turn(model, *flags):
         ([], ["--seed", "2"], [], None),
         ([], [], ["--rope-freq-base", "20000"], "off those that the server computes"),
         ([], [], ["-ctk", "q8_0"], "--cache-type-k"),
-        (["-ctk", "q8_0"], [], ["-ctk", "q8_0"], "off those that the server computes"),
+        (
+            ["-ctk", "q8_0"],
+            [],
+            ["-ctk", "q8_0"],
+            "rotates K and V differently" if CURRENT_SERVER else "off those",
+        ),
     ],
     ids=["weights", "rope", "type", "rotation"],
 )

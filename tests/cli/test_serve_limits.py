@@ -97,7 +97,8 @@ def test_a_hung_server_holds_neither_the_metrics_nor_the_end(tiny):
         server.process.send_signal(signal.SIGSTOP)
         with begin(proxy.port, "/completion", {"prompt": "hi"}):
             assert proxy.counter("requests") == 1
-            assert proxy.stop() == 1
+            assert proxy.stop() != 0
+    assert "slot 0 was not saved" in Path("proxy.log").read_text()
 
 
 @pytest.mark.parametrize("where", ["flag", "environment"])

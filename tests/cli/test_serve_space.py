@@ -83,7 +83,8 @@ def no_holes(tmp_path):
 
 @pytest.mark.parametrize(("kind", "holes"), [("llama", True), ("qwen35", True), ("llama", False)])
 def test_max_size_bounds_the_peak(tiny, request, kind, holes):
-    limit, before = 10 * MIB, [] if holes else request.getfixturevalue("no_holes")
+    limit = (10 if kind == "llama" else 6) * MIB
+    before = [] if holes else request.getfixturevalue("no_holes")
     run("pack", ARCHIVE, write("mine", slot(100)))
     with stock_server(tiny(kind), "slots", "-np", "1") as server:
         with (

@@ -51,6 +51,23 @@ TEST_CASE("an archive that is filled and freed again and again stays as small as
   CHECK(read_slots(*archive.files.open(kPath, Access::kRead))[0].value().features == 0);
 }
 
+TEST_CASE("a few shared rows do not keep a removed session's segment") {
+  TestArchive archive;
+  Slot slot{.tokens = random_tokens(500, 1)};
+  archive.pack("long", slot.bytes());
+  slot.tokens = branch_of(slot.tokens, 3, 60, 2);
+  archive.pack("short", slot.bytes());
+  archive.remove("long");
+  archive.free_in_place();
+  CHECK(occupied(archive) < 2 * slot.bytes().size());
+  CHECK((archive.unpack("short") == slot.bytes()));
+  // The trie still leads to its rows.
+  slot.tokens = branch_of(slot.tokens, 63, 1, 3);
+  PackResult result;
+  archive.pack("longer", slot.bytes(), &result);
+  CHECK(result.shared_tokens == 63);
+}
+
 TEST_CASE("eviction in place keeps its promise of a size, or changes nothing") {
   TestArchive archive = archive_of({1, 2, 3, 4, 5, 6});
   Runtime runtime;
@@ -83,7 +100,7 @@ TEST_CASE("lossy and modelled sessions keep what they rest on") {
   };
   const auto free_space = [&] { copies ? archive.copy_live_records() : archive.free_in_place(); };
   add("long");
-  slot.tokens.resize(300);
+  slot.tokens.resize(GENERATE(300, 100));
   add("short");
   const Bytes decoded = archive.unpack("short");
   archive.remove("long");

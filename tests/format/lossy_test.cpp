@@ -307,7 +307,8 @@ TEST_CASE("random lossy and exact packs, removals and compactions keep every ses
     const double error = error_at(file, restored, 0, static_cast<uint32_t>(slot.tokens.size()));
     REQUIRE((archive.options.max_kl == 0 ? restored == file : error < 0.5));
     if (random() % 4 == 0) archive.remove(expected.extract(expected.begin()).key());
-    if (random() % 4 == 0) archive.compact();
+    if (const uint64_t way = random() % 4; way < 2)
+      way == 0 ? archive.compact() : archive.free_in_place();
     for (const auto& [other, bytes] : expected) REQUIRE((archive.unpack(other) == bytes));
   }
 }

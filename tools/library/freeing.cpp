@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "format/compact/live_records.h"
+#include "format/compact/rewrite.h"
 #include "tools/library/repository.h"
 #include "tools/library/verified_copy.h"
 
@@ -70,6 +71,28 @@ FreeingPlan make_plan(Archive& archive, Runtime& runtime, const RetentionPolicy&
   return plan;
 }
 
+// Cuts the unused rows out of segments, and frees those, within the room that an eviction has made.
+// That is only ever a gain, so it is left undone if it meets damage or has too little room.
+void trim(ArchiveWriter& archive, Runtime& runtime, uint64_t room_bytes) {
+  struct TooLittle : std::exception {};
+  archive.set_size_limit(archive.size_bytes() + room_bytes);
+  try {
+    archive.transact([&] {
+      // The other half is for the records and the index.
+      if (!trim_segments(archive, runtime, room_bytes / 2)) throw TooLittle();
+      const Footprint footprint =
+          measure_footprint(archive, archive.sessions(), Granularity::kSegments);
+      if (!footprint.unreadable.empty()) refuse_damaged(footprint.unreadable);
+      archive.free_all_but(find_live_records(archive, footprint, Ownership(footprint)));
+    });
+    archive.punch_holes();
+  } catch (const TooLittle&) {  // NOLINT(bugprone-empty-catch)
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::kCorrupt && !archive.was_full()) throw;
+  }
+  archive.set_size_limit(UINT64_MAX);
+}
+
 }  // namespace
 
 CompactionReport Repository::plan_freeing(Archive& archive, const RetentionPolicy& policy) {
@@ -92,6 +115,9 @@ CompactionReport Repository::evict(ArchiveWriter& archive, const RetentionPolicy
     notices().warn(fmt::format("'{}' is damaged, and is evicted", eviction.name));
   if (frees) {
     archive.punch_holes();
+    const uint64_t room_bytes =
+        plan.report.bytes_before - std::min(plan.report.bytes_before, archive.occupied_bytes());
+    trim(archive, runtime_, policy.max_bytes ? room_bytes : archive.occupied_bytes());
     plan.report.bytes_after = archive.occupied_bytes();
   }
   return plan.report;

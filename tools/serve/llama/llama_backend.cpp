@@ -51,6 +51,7 @@ void LlamaBackend::probe(const LlamaClient& client, const std::string& known_sig
   for (uint32_t slot = 0; slot < props.slots && !has_adapters_ && !store_.archivist.is_bounded();
        ++slot)
     SlotMover::save_existing(client, slot, model, store_);
+  met.has_emptied_slots = true;
   ServerTraits traits = ServerTraits::probe(client, store_.folder, props, std::move(model));
   traits.signature = met.signature;
   ServerBehaviour& behaviour = traits.behaviour;

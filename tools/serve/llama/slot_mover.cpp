@@ -241,6 +241,7 @@ Moved::Outcome SlotMover::restore(const std::string& name, std::span<const Token
   std::optional<Codec> codec;
   double seconds = 0;
   const auto decode = [&](SessionReader& reader, const StoredState& stored) {
+    file.reset();
     // No cache holds logits, so the last token is always run.
     const uint32_t common = common_length(prompt.first(prompt.size() - 1), stored.tokens);
     const uint32_t wanted =

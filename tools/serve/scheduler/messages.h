@@ -52,6 +52,7 @@ struct Met {
   std::string signature;                  // This is empty if it is worth trying again.
   std::optional<ServerBehaviour> server;  // This is empty if its slots cannot be cached.
   bool is_known = false;
+  bool has_emptied_slots = false;
 };
 
 // Asks the server what its slots are doing.

@@ -46,7 +46,7 @@ class Observer {
     for (Job& job : state_.jobs) job.has_met_server = true;
     state_.has_told_of_staleness = false;
     state_.meeting_delay =
-        met.signature.empty()
+        met.signature.empty() && met.has_emptied_slots
             ? std::clamp(2 * state_.meeting_delay, kFirstMeetingDelay, kLongestMeetingDelay)
             : Clock::duration();
     state_.next_meeting_at = state_.now + state_.meeting_delay;

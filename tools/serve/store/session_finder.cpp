@@ -45,24 +45,24 @@ std::optional<Offer> SessionFinder::find(const ServerTraits& server, std::span<c
 
 bool SessionFinder::read(const ServerTraits& server, const std::string& name,
                          const Abandoned& is_abandoned,
-                         const std::function<void(SessionReader&, const StoredState&)>& work) try {
+                         const std::function<void(SessionReader&, const StoredState&)>& work) {
   const std::scoped_lock lock(decoder_.mutex);
   if (!decoder_.repository.exists()) return false;
-  const std::shared_ptr<Archive> archive = decoder_.repository.snapshot();
-  decoder_.repository.release();
-  const std::optional<SessionEntry> entry = archive->find_session(name);
-  if (!entry) return false;
   server.model.spec->offer_to(decoder_.runtime);
   decoder_.runtime.progress.listen({.on_advance = [is_abandoned](uint64_t) {
     if (is_abandoned && is_abandoned()) fail(ErrorKind::kInterrupted, "interrupted");
   }});
-  SessionReader reader(*archive, decoder_.runtime);
-  Session session = archive->read_session(*entry);
-  server.model.spec->check_same(session.info);
-  work(reader, StoredState::read(reader, std::move(session)));
-  return true;
-} catch (const FreedError&) {
-  return false;
+  return retry_if_freed([&] {
+    const std::shared_ptr<Archive> archive = decoder_.repository.snapshot();
+    decoder_.repository.release();
+    const std::optional<SessionEntry> entry = archive->find_session(name);
+    if (!entry) return false;
+    SessionReader reader(*archive, decoder_.runtime);
+    Session session = archive->read_session(*entry);
+    server.model.spec->check_same(session.info);
+    work(reader, StoredState::read(reader, std::move(session)));
+    return true;
+  });
 }
 
 bool SessionFinder::is_rejected(const std::string& name) {
