@@ -1,6 +1,7 @@
 #include "format/os/signals.h"
 
 #include <csignal>
+#include <initializer_list>
 
 namespace kvtrie {
 namespace {

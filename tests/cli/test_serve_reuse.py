@@ -40,6 +40,15 @@ def new_chats():
         yield [SYSTEM, user(seed), {"role": "assistant", "content": "."}, user(10 + seed)]
 
 
+def far_edit():
+    """The edit lies further back than the ring of a window reaches while other slots are full."""
+    for seed in range(3):
+        yield [user(seed, 200)]
+    text = prose(9, 1500)
+    yield [{"role": "user", "content": text}]
+    yield [{"role": "user", "content": text[:900] + "?"}]
+
+
 @pytest.mark.parametrize(
     ("kind", "workload", "flags"),
     [
@@ -47,6 +56,7 @@ def new_chats():
         ("llama", trimmed_history, ["--cache-reuse", "64", "-np", "1"]),
         ("qwen35", new_chats, []),
         ("gemma3", new_chats, ["-np", "1"]),
+        ("gemma3", far_edit, []),
     ],
 )
 def test_no_request_reuses_less(tiny, current, kind, workload, flags):

@@ -166,8 +166,30 @@ def test_too_small_a_max_size_is_named(tiny):
     with stock_server(tiny("llama"), "slots") as server:
         with proxy_for(server, "--max-size", "100K") as proxy:
             assert proxy.chat(conversation(1)).text and proxy.chat(conversation(2)).text
-            assert proxy.stop() != 0
+            assert proxy.stop() == 1
         assert "--max-size leaves no room" in warnings()[0]
+
+
+def test_a_slot_file_does_not_crowd_out_its_own_session(tiny):
+    if not os.access("/dev/shm", os.W_OK):
+        pytest.skip("NOT TESTED: slot files in memory, for want of /dev/shm")
+    with supervising(tiny("llama"), "--slot-dir", "slots", "--max-size", "900K") as proxy:
+        proxy.complete(tokens(1, 300), 1)
+    assert len(names(ARCHIVE)) == 1 and not warnings()
+
+
+def test_saving_goes_on_when_the_archive_and_the_slot_folder_are_removed(tiny):
+    Path("disk").mkdir()
+    Path(ARCHIVE).symlink_to("disk/real.kvt")
+    with supervising(tiny("llama"), "--save-idle", "0") as proxy:
+        fill(proxy, [1])
+        proxy.wait_for_saves(1)
+        wait_until(lambda: not os.listdir(ARCHIVE + ".slots"))
+        Path(ARCHIVE + ".slots").rmdir()
+        Path("disk/real.kvt").unlink()
+        fill(proxy, [2])
+    (warning,) = warnings()
+    assert "is gone" in warning and Path(ARCHIVE).is_symlink() and len(names("disk/real.kvt")) == 1
 
 
 @pytest.mark.parametrize("is_named", [False, True])

@@ -216,6 +216,7 @@ TEST_CASE("random packs, removals and changes of codec lose nothing", "[stress]"
     } else {
       const CodingOptions recoding = options();
       archive.model = action == 8 ? random() % 2 : 1;
+      if (random() % 2 == 0) archive.free_in_place();
       archive.compact(action == 9 ? &recoding : nullptr);
       if (archive.model == 1) REQUIRE(with_strangers(archive) == 0);
       archive.model = 1;

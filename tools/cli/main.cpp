@@ -6,6 +6,10 @@
 namespace kvtrie {
 namespace {
 
+// A command that was interrupted ends by its signal. One that has failed while it was winding up
+// keeps its status, since a service manager takes an end by SIGTERM for a clean one.
+constexpr int kInterruptedStatus = 130;
+
 void write_output(std::string_view text) { standard_output().write(bytes_of(text)); }
 
 void write_message(std::string_view text) try {
@@ -28,6 +32,6 @@ int main(int argc, char** argv) {
                                         .err_is_terminal = standard_error().is_terminal(),
                                         .interrupted = &catch_interrupts(),
                                         .out_stream = &standard_output()});
-  if (status != 0) reraise_interrupt();
+  if (status == kInterruptedStatus) reraise_interrupt();
   return status;
 }

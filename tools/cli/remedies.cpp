@@ -68,7 +68,7 @@ std::string_view command_line_remedy(Remedy remedy) {
     case Remedy::kRaiseSessionLimit:
       return "--max-session-size raises it";
     case Remedy::kRaiseSizeLimit:
-      return "raise --max-size, or pin fewer";
+      return "raise --max-size, or pin fewer if any are pinned";
     case Remedy::kFreeSpace:
       return "free some, or give a smaller --max-size";
   }

@@ -55,7 +55,9 @@ void Repository::release() {
 
 fs::path Repository::real_path() const {
   std::error_code ignored;
-  return fs::is_symlink(path_, ignored) ? fs::weakly_canonical(path_) : path_;
+  if (!fs::is_symlink(path_, ignored)) return path_;
+  // A link may name an archive that has yet to be made.
+  return fs::weakly_canonical(path_.parent_path() / fs::read_symlink(path_));
 }
 
 void Repository::require_writable() const {
@@ -68,7 +70,7 @@ void Repository::require_writable() const {
 std::shared_ptr<ArchiveWriter> Repository::open_writer(const ArchiveWriter::Options& options) {
   require_writable();
   release();
-  return adopt(ArchiveWriter::open(path_, options, files()));
+  return adopt(ArchiveWriter::open(exists() ? path_ : real_path(), options, files()));
 }
 
 std::shared_ptr<ArchiveWriter> Repository::lock(bool create) {

@@ -251,7 +251,8 @@ void check_policy(const RetentionPolicy& policy) {
   if (policy.in_place && coding.any_given())
     fail(ErrorKind::kInvalidArgument, "recoding writes a new file, and cannot be done in place");
   if (!policy.names.empty() && (!coding.options().codec || policy.max_bytes))
-    fail(ErrorKind::kInvalidArgument, "names are for a change of codec, and not for a size limit");
+    fail(ErrorKind::kInvalidArgument,
+         "sessions can be named only for a change of codec, with no size limit");
   if (policy.max_bytes && coding.codec().keeps_rows && coding.shrinks_rows()) {
     fail(ErrorKind::kInvalidArgument, Remedy::kRecodeBeforeEvicting,
          "eviction goes by the sizes that sessions have now, so with the codec {} more would be "

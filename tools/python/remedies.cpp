@@ -67,7 +67,7 @@ std::string_view python_remedy(Remedy remedy) {
     case Remedy::kRaiseSessionLimit:
       return "kvtrie's program can raise that limit";
     case Remedy::kRaiseSizeLimit:
-      return "raise max_bytes=, or pin fewer";
+      return "raise max_bytes=, or pin fewer if any are pinned";
     case Remedy::kFreeSpace:
       return "free some, or give a smaller max_bytes=";
   }

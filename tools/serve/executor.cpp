@@ -64,13 +64,13 @@ void Executor::post_locked(Event event) {
 
 std::optional<Event> Executor::start(const std::function<Event()>& work, const Event& failure) {
   const auto task = [this, work, failure] {
-    std::optional<Event> event;
+    Event event = failure;
     try {
       event = work();
     } catch (const std::exception&) {
       counters_.add(Counter::kWarnings, 1);  // Memory has run out, as the backend logs all else.
     }
-    post(event ? std::move(*event) : failure);
+    post(std::move(event));
   };
   return tasks_.start(task) ? std::nullopt : std::optional(failure);
 }

@@ -22,6 +22,9 @@ constexpr const char* kLoopback = "127.0.0.1";
 // Slots are saved within this part of the time after which the server sleeps.
 constexpr double kSavedWithinSleep = 0.3;
 
+// Below this, the size limit hardly covers an empty archive and the room that is kept free.
+constexpr uint64_t kLeastUsefulBytes = 64 << 10;
+
 // The slot folder of a supervised server, if the user names none.
 class PrivateFolder {
  public:
@@ -222,6 +225,11 @@ class Serve final : public Command {
         !fs::is_directory(fs::absolute(store_.path).parent_path(), ignored))
       fail(ErrorKind::kIo, "{} cannot be an archive; give a file's name, in a folder that exists",
            store_.path.string());
+    if (store_.max_bytes < kLeastUsefulBytes)
+      context.warn(
+          fmt::format("a --max-size of {} will hold hardly any session; a size has a unit, "
+                      "as in 50G",
+                      human_size(store_.max_bytes)));
     std::optional<Archive> archive;
     try {
       if (context.files().status(store_.path)) archive.emplace(store_.path);

@@ -38,6 +38,8 @@ uint32_t min_reuse_of(std::span<const CellGroup* const> groups, uint32_t tokens,
 
 std::vector<uint32_t> checkpoints_of(const LlamaState& state) {
   std::vector<uint32_t> lengths;
+  lengths.reserve(state.readable_checkpoints.size());
+
   for (const Checkpoint& checkpoint : state.readable_checkpoints)
     lengths.push_back(checkpoint.tokens);
   return lengths;

@@ -17,6 +17,9 @@ constexpr auto kRetryDelay = 2s;
 constexpr int kMaxFailedSaves = 3;
 // Where slots share their cells, this many are kept free for each reply. It is a guess at a length.
 constexpr uint32_t kReplyTokens = 512;
+// The ring of a sliding window has room for this many tokens beside each slot's window. That is a
+// batch, by default.
+constexpr uint32_t kSpareRingCells = 512;
 // Estimates are rough, so a restore must lose by this much to be passed up.
 constexpr double kToleranceSeconds = 0.2;
 // Only a restore can correct its estimate, so each that is passed up lowers it by this factor.
@@ -193,7 +196,8 @@ class Planner {
     if (loses_content &&
         (!ensure_saved(id, job.arrived_at) || !ensure_boundaries(id, job.arrived_at)))
       return;
-    if (!ensure_cells(job) || !ensure_others_may_be_emptied(id, job.arrived_at, !job.restored))
+    if (!ensure_cells(job, !choice.restore && wants_whole_ring(job, id)) ||
+        !ensure_others_may_be_emptied(id, job.arrived_at, !job.restored))
       return;
     if (choice.restore) return restore(job, choice);
     if (must_erase) return start(Move::Kind::kErase, id, true);
@@ -204,6 +208,8 @@ class Planner {
     if (!loses_content && !slot.content.session.empty())
       actions_.emplace_back(NoteUse{.session = slot.content.session});
     if (loses_content) state_.keep_if_unsaved(slot.content);
+    state_.streak_tokens = streak_after(job, id);
+    state_.streak_slot = id;
     // A server with one slot needs no pin, and without one it also searches its own cache.
     const bool consults_cache = job.request().kind != Kind::kText || choice.lost_copy != nullptr;
     send(job, id, slots_.size() > 1 || !consults_cache);
@@ -361,9 +367,23 @@ class Planner {
     }
   }
 
+  // Returns how many tokens the slot will have run since any other ran, if it runs this job.
+  uint64_t streak_after(const Job& job, uint32_t id) const {
+    const std::span<const Token> prompt = job.request().tokens;
+    const uint64_t before = state_.streak_slot == id ? state_.streak_tokens : 0;
+    return before + prompt.size() - slots_[id].content.sure_reuse(prompt, server());
+  }
+
+  // Slots that share their cells also share the ring of a sliding window. Alone, the server empties
+  // its idle slots, so that one which runs for long gets the whole ring, and can be rewound
+  // further.
+  bool wants_whole_ring(const Job& job, uint32_t id) const {
+    return !server().rewinds && !server().is_recurrent && streak_after(job, id) > kSpareRingCells;
+  }
+
   // When the shared cells run out, the server empties idle slots, so those are saved first. If no
   // survey would show which it has emptied, or a restore needs their cells, they are erased here.
-  bool ensure_cells(const Job& job) {
+  bool ensure_cells(const Job& job, bool wants_all) {
     if (server().shared_cells == 0 || server().empties_idle_slots) return true;
     std::vector<uint32_t> others;
     uint64_t cells = 0;
@@ -378,7 +398,7 @@ class Planner {
       cells += slot.content.max_tokens;
     }
     std::ranges::sort(others, {}, [&](uint32_t id) { return slots_[id].used_at; });
-    const bool lacks_cells = job.lacks_cells && !job.restored;
+    const bool lacks_cells = wants_all || (job.lacks_cells && !job.restored);
     const bool erases = lacks_cells || !server().shows_tokens;
     bool has_cells = true;
     for (const uint32_t id : others) {

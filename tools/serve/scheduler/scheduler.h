@@ -112,6 +112,10 @@ struct SchedulerState {
   // A loose request that may have had adapters of its own ended then, in whichever slot.
   Clock::time_point adapters_ran_at;
 
+  // This slot has run so many tokens since any other was given a request.
+  uint32_t streak_slot = 0;
+  uint64_t streak_tokens = 0;
+
   int searches_running = 0;
   std::optional<Clock::time_point> survey_running_since;
   Clock::time_point surveyed_at;  // The last survey that was answered began then.

@@ -163,6 +163,7 @@ void Archivist::run() {
   lower_thread_priority();
   // An archive that cannot be read is reported by the first save.
   try {
+    has_archive_ = repository_.exists();
     space_.has_room(0);
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
   }
@@ -277,6 +278,8 @@ uint64_t Archivist::unshared_bytes(const SavedSlot& saved) {
 void Archivist::store_now(const SavedSlot& saved) {
   const Clock::time_point start = Clock::now();
   is_storing_ = true;
+  if (std::exchange(has_archive_, false) && !repository_.exists())
+    counters_.warn(options_.path.string() + " is gone with its sessions, so a new one is begun");
   // What the server's own file records of the rotation outweighs what the user said.
   const Rotation recorded = saved.import.info.identity.rotation;
   const ModelSpec spec = saved.model.spec->with_layout(
@@ -324,6 +327,7 @@ void Archivist::store_now(const SavedSlot& saved) {
     const uint64_t row_bytes = report.bytes_added - report.sessions.front().profile_bytes;
     stored_share_ = std::clamp(static_cast<double>(row_bytes) / static_cast<double>(new_bytes),
                                kShareDecay * stored_share_, 1.0);
+    has_archive_ = true;
     if (saved.was_continued) repository_.note_use(saved.name);
     counters_.note(
         fmt::format("slot {}: saved {} tokens as '{}', adding {} bytes{}", saved.slot,

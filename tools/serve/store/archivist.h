@@ -79,6 +79,7 @@ class Archivist {
   double stored_share_;  // A save adds about this share of the bytes of its new rows.
   int failures_ = 0;     // The first waiting slot has failed this often.
   bool has_told_of_writer_ = false;
+  bool has_archive_ = false;  // It was there at the start, or at the last save.
 
   std::mutex mutex_;
   std::condition_variable woken_;

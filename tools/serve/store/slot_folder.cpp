@@ -15,6 +15,8 @@ constexpr std::string_view kPrefix = "kvtrie-serve-";
 // While memory can take the others, room is kept on the disk only for files up to this part of the
 // size limit. With no memory it is kept for any that leaves as much for the archive.
 constexpr uint64_t kReservedPartBesideMemory = 8;
+// A file that is larger than this part of the limit may leave the archive no room to store it.
+constexpr uint64_t kCrowdingPart = 3;
 
 std::string new_name() {
   std::random_device random;
@@ -99,9 +101,15 @@ SlotFolder::SlotFolder(fs::path folder, bool prefers_memory, const fs::path& arc
 
 std::shared_ptr<SlotFile> SlotFolder::create(uint64_t bytes) {
   bytes = whole_sectors(bytes);
-  std::shared_ptr<SlotFile> file = prefers_memory_ ? nullptr : create_in_folder(bytes);
+  // Somebody may have removed the folder, which is empty most of the time.
+  std::error_code ignored;
+  if (fs::create_directory(folder_, ignored))
+    fs::permissions(folder_, fs::perms::owner_all, ignored);
+  const bool would_crowd_archive = shares_disk_ && bytes > budget_.max_bytes() / kCrowdingPart;
+  const bool tries_memory_first = prefers_memory_ || would_crowd_archive;
+  std::shared_ptr<SlotFile> file = tries_memory_first ? nullptr : create_in_folder(bytes);
   if (!file && uses_memory_) file = create_in_memory(bytes);
-  return file || !prefers_memory_ ? file : create_in_folder(bytes);
+  return file || !tries_memory_first ? file : create_in_folder(bytes);
 }
 
 std::shared_ptr<SlotFile> SlotFolder::create_in_folder(uint64_t bytes) {
@@ -118,7 +126,7 @@ std::shared_ptr<SlotFile> SlotFolder::create_in_memory(uint64_t bytes) {
   // The other half is left to the server, which may need as much again for its own cache.
   const uint64_t room =
       std::min(available_memory(), local_file_system().free_bytes_beside(*memory_ / name)) / 2;
-  if ((memory_bytes_ += bytes) <= room)
+  if (memory_bytes_.fetch_add(bytes) + bytes <= room)
     return std::make_shared<SlotFile>(*memory_ / name, folder_ / name, bytes, release);
   release(bytes);
   return nullptr;

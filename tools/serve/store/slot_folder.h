@@ -39,7 +39,7 @@ class SlotFile {
 class SlotFolder {
  public:
   // Removes the files that a killed proxy has left. Without `prefers_memory`, only those files go
-  // to memory for which the budget has no room.
+  // to memory for which the budget has too little room.
   SlotFolder(std::filesystem::path folder, bool prefers_memory,
              const std::filesystem::path& archive, DiskBudget& budget);
 

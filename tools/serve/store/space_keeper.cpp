@@ -118,8 +118,10 @@ void SpaceKeeper::make_room(uint64_t growth_bytes, uint64_t whole_bytes) {
   };
   const uint64_t target = std::min(level.target, left_of(level.limit, growth_bytes));
   if (whole_bytes > level.limit || !evict(target, leaves_room)) {
-    fail(ErrorKind::kUnsupported, "--max-size leaves no room for its {}{}; raise it",
-         human_size(whole_bytes), has_pinned ? " beside the sessions that serve did not make" : "");
+    fail(ErrorKind::kUnsupported,
+         "--max-size leaves no room for its {}, as the archive may now take {}{}; raise it",
+         human_size(whole_bytes), human_size(level.limit),
+         has_pinned ? " with the sessions that serve did not make" : "");
   }
   if (!has_holes_.value_or(true)) copy_.emplace(repository_);
   finish_copy();
