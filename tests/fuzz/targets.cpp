@@ -141,9 +141,9 @@ struct FuzzedShape {
 
 std::vector<Bytes> block_seeds() {
   std::vector<Bytes> seeds;
-  for (uint8_t type = 0; type < kElementTypes.size(); ++type) {
+  for (size_t type = 0; type < kElementTypes.size(); ++type) {
     const Bytes start{30, static_cast<uint8_t>(type + 9 * kElementTypes.size()),
-                      3 + kElementTypes.size(), type};
+                      3 + kElementTypes.size(), static_cast<uint8_t>(type)};
     const FuzzedShape shape(start);
     const Bytes base = shape.usual_content();
     Bytes content = base;

@@ -63,10 +63,6 @@ FreeingPlan make_plan(Archive& archive, Runtime& runtime, const RetentionPolicy&
     runtime.progress.check_cancelled();
   }
   report.kept = sessions.size();
-  // If a new index would cost more than it frees, none is written.
-  if (report.evicted.empty())
-    report.bytes_after = std::min(report.bytes_after, report.bytes_before);
-
   if (report.bytes_after > max_bytes && policy.max_is_promised) {
     fail(ErrorKind::kUnsupported, Remedy::kRaiseSizeLimit,
          "the header, the profiles and the pinned sessions take {}, more than the limit of {}",
@@ -108,15 +104,13 @@ CompactionReport Repository::evict(ArchiveWriter& archive, const RetentionPolicy
   const bool frees = archive.can_punch_holes();
   FreeingPlan plan = make_plan(archive, runtime_, policy);
   if (policy.on_plan) policy.on_plan(plan.report);
-  if (!plan.report.evicted.empty() || plan.report.bytes_after < plan.report.bytes_before) {
-    archive.transact([&] {
-      const std::map<std::string, Use> uses = inherited_uses(archive, plan.report.evicted);
-      SessionWriter writer(archive, runtime_);
-      for (const Eviction& eviction : plan.report.evicted) writer.remove(eviction.name);
-      for (const auto& [name, use] : uses) archive.put_use(name, use);
-      if (frees) archive.free_all_but(plan.live);
-    });
-  }
+  archive.transact([&] {
+    const std::map<std::string, Use> uses = inherited_uses(archive, plan.report.evicted);
+    SessionWriter writer(archive, runtime_);
+    for (const Eviction& eviction : plan.report.evicted) writer.remove(eviction.name);
+    for (const auto& [name, use] : uses) archive.put_use(name, use);
+    if (frees) archive.free_all_but(plan.live);
+  });
   for (const Eviction& eviction : std::span(plan.report.evicted).first(plan.damaged))
     notices().warn(fmt::format("'{}' is damaged, and is evicted", eviction.name));
   if (frees) {
