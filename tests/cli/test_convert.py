@@ -96,7 +96,7 @@ def test_checkpoints_are_converted_and_can_be_cut_at(tiny, current, kind):
         truth = server.complete(edited, 8)
     run("pack", "a.kvt", "slots/s")
     assert unpacked("a.kvt", "s") == Path("slots/s").read_bytes()
-    assert f"--prefix {len(tokens) - 4} " in refusal("--prefix", len(tokens) - 1)
+    assert f"a prefix of {len(tokens) - 4} " in refusal("--prefix", len(tokens) - 1)
     for cut in ([], ["--prefix", len(tokens) - 4]):
         write("slots/new", converted("--streams", "2", "--transpose-v", "on", *cut))
         with stock_server(

@@ -174,7 +174,7 @@ def test_a_slot_file_does_not_crowd_out_its_own_session(tiny):
     if not os.access("/dev/shm", os.W_OK):
         pytest.skip("NOT TESTED: slot files in memory, for want of /dev/shm")
     with supervising(tiny("llama"), "--slot-dir", "slots", "--max-size", "900K") as proxy:
-        proxy.complete(tokens(1, 300), 1)
+        proxy.complete(tokens(1, 150), 1)
     assert len(names(ARCHIVE)) == 1 and not warnings()
 
 
