@@ -26,12 +26,18 @@ enum class Remedy : uint8_t {
   kRecordRopeFactors,
   kRaiseContext,
   kLowerContext,
-
+  // Servers.
+  kGiveServer,
+  kGiveApiPrefix,
+  kGiveSlotFolder,
+  kGiveItsSlotFolder,
+  kChooseAddress,
   // Codecs and conversions.
   kTrainProfile,
   kTrainLossyProfile,
   kChooseCodecWithoutModel,
   kAllowMoreDivergence,
+  kAimAboveFloor,
   kShortenPrefix,
   kConvertToTensors,
   // Trust.

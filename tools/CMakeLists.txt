@@ -1,6 +1,7 @@
 find_package(nlohmann_json REQUIRED)
 add_subdirectory(formats)
 add_subdirectory(library)
+add_subdirectory(http)
 add_subdirectory(engine)
 add_subdirectory(serve)
 add_subdirectory(cli)

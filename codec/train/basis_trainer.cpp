@@ -9,8 +9,6 @@
 namespace kvtrie {
 namespace {
 
-// Recent rows are read by other heads, and in other directions, than old ones.
-constexpr std::array<uint32_t, 4> kRecentAges{0, 12, 64, BasisTrainer::kFirstOldAge};
 // Wider groups and a larger joint matrix save bits, and slow restoring.
 constexpr uint32_t kUsualGroupTiles = 72;
 constexpr uint32_t kMostLayerTiles = 96;
@@ -73,7 +71,7 @@ void set_tables(Basis& basis, std::span<const SizeCounts> counts) {
 
 BasisTrainer::BasisTrainer(std::span<const TrainedPlane> planes, std::span<const Frame> frames,
                            std::span<const uint32_t> heads, const LinearAlgebra& algebra)
-    : algebra_(algebra) {
+    : algebra_(algebra), roles_(planes.begin(), planes.end()) {
   // A layer's K and V are made from the same vector, so they go side by side.
   std::array<std::vector<uint32_t>, 2> by_role;
   for (uint32_t p = 0; p < planes.size(); ++p) by_role[planes[p].is_key ? 0 : 1].push_back(p);
@@ -86,6 +84,7 @@ BasisTrainer::BasisTrainer(std::span<const TrainedPlane> planes, std::span<const
                          .frame = frames[p],
                          .head = head_for(planes[p].width, heads[p]),
                          .means = std::vector<float>(planes[p].width)});
+      layers_.push_back(static_cast<uint32_t>(layer));
       layer_tiles_.back() += planes[p].width / kTile;
     }
   }
@@ -122,6 +121,60 @@ size_t BasisTrainer::add_probe(std::span<PlaneGradient* const> gradients,
     first_head += plane.width() / plane.head;
   }
   return probes_.size() - 1;
+}
+
+void BasisTrainer::study(const BlockPass& sinks, const BlockPass& pass) {
+  RowMoments& moments = moments_.emplace(planes_, roles_);
+  natural_pass(sinks, planes_)([&](std::span<float> row) { moments.add_sink(row); });
+  natural_pass(pass, planes_)([&](std::span<float> rows) { moments.add(rows); });
+  natural_pass(pass, planes_)([&](std::span<float> rows) { moments.scale_likeness(rows); });
+}
+
+std::vector<HeadSlice> BasisTrainer::heads() const {
+  std::vector<HeadSlice> heads;
+  for (size_t p = 0, place = 0; p < planes_.size(); place += planes_[p++].width()) {
+    const BasisPlane& plane = planes_[p];
+    for (uint32_t first = 0; first < plane.width(); first += plane.head) {
+      heads.push_back({.plane = plane.index,
+                       .layer = layers_[p],
+                       .first = first,
+                       .size = plane.head,
+                       .is_key = roles_[plane.index].is_key,
+                       .variance = moments_.value().variance(place + first, plane.head)});
+    }
+  }
+  return heads;
+}
+
+std::vector<float> BasisTrainer::likeness(const TrainingBlock& block) {
+  std::vector<float> result;
+  natural_pass([&](const auto& visit) { visit(block); },
+               planes_)([&](std::span<float> rows) { result = moments_.value().likeness(rows); });
+  return result;
+}
+
+void BasisTrainer::set_sensitivity(const MeasuredSensitivity& measured) {
+  likeness_octaves_ = measured.likeness_octaves;
+  size_t place = 0;
+  for (size_t h = 0; const HeadSlice& head : heads()) {
+    const std::vector<float> weights = moments_.value().place_weights(place, head.size);
+    for (size_t band = 0; band < sensitivities_.size(); ++band)
+      sensitivities_[band].set(h, measured.energies[band][h], weights);
+    place += head.size;
+    ++h;
+  }
+}
+
+// A weight takes two bytes. Each refinement, and each shape, has a matrix for each head.
+uint64_t BasisTrainer::most_bytes(size_t width) {
+  const size_t joined = std::min(size_t{kJoinedTiles} * kTile, width / 2);
+  const size_t grouped =
+      std::min(kMostGroupWeights, width * std::min(width, size_t{kMostLayerTiles} * kTile));
+  return 2 * (grouped + joined * joined + 2 * kRecentAges.size() * width * kMaxHead / 2);
+}
+
+size_t BasisTrainer::enough_rows(size_t width) {
+  return kRowsForEachJoined * std::min(size_t{kJoinedTiles} * kTile, width / 2);
 }
 
 RowPass BasisTrainer::natural_pass(const BlockPass& pass, const std::vector<BasisPlane>& planes) {
@@ -193,9 +246,13 @@ void BasisTrainer::fit_importance(const BlockPass& pass, LoadedBasis& basis,
                                   std::span<const double> shares) {
   ImportanceFit fit(basis);
   pass([&](const TrainingBlock& block) {
-    if (block.probes.empty()) return;
+    if (block.probes.empty() && likeness_octaves_ == 0) return;
+    const std::vector<float> likenesses =
+        likeness_octaves_ != 0 ? likeness(block) : std::vector<float>();
     const std::span<const float> rows =
         coder_.analyse(block.shape, block.content, {.basis = &basis, .origin = block.origin});
+    for (size_t r = 0; r < likenesses.size(); ++r)
+      fit.add(&rows[r * basis.width()], 1, std::exp2(likeness_octaves_ * likenesses[r]));
     for (const size_t number : block.probes) {
       const Probe& probe = probes_[number];
       for (size_t r = 0, position = block.origin.position;

@@ -9,8 +9,6 @@
 namespace kvtrie {
 namespace {
 
-// With fewer rows for each, joined components would fit these rows and no others.
-constexpr size_t kRowsForEachJoined = 8;
 // No component is taken to be weaker than this level, even if the rows were too few to show it.
 constexpr int kLeastSpread = -64;
 

@@ -11,6 +11,9 @@ namespace kvtrie {
 // be overwritten.
 using RowPass = std::function<void(const std::function<void(std::span<float>)>&)>;
 
+// With fewer rows for each, joined components would fit these rows and no others.
+constexpr size_t kRowsForEachJoined = 8;
+
 struct ComponentPlan {
   std::vector<uint32_t> group_tiles;
   uint32_t most_joined = 0;  // tiles

@@ -77,6 +77,10 @@ std::vector<int8_t> levels_by_age(const Sensitivity& sensitivity, std::span<cons
       ++counts[age];
     }
   }
+  for (size_t age = ages.first; age < ages.end && probes.empty(); ++age) {
+    sums[age] = mean_age_weight(ages) / age_weight(age);
+    counts[age] = 1;
+  }
   std::vector<int8_t> levels;
   for (size_t age = ages.first; age < ages.end; ++age) {
     double sum = 1e-30;

@@ -22,7 +22,8 @@ class ImportanceFit {
   std::vector<float> samples_;  // each a 1, the scaled coefficients, and the log of the energy
 };
 
-// Returns the values for Basis::age_levels, which change a row's step level by its age.
+// Returns the values for Basis::age_levels, which change a row's step level by its age. With no
+// probes, those follow from `age_weight`.
 std::vector<int8_t> levels_by_age(const Sensitivity& sensitivity, std::span<const Probe> probes,
                                   std::span<const double> shares);
 

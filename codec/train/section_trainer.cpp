@@ -69,11 +69,11 @@ std::vector<Tier> worth_keeping(std::vector<Tier> tiers) {
 }  // namespace
 
 SectionTrainer::SectionTrainer(std::vector<TrainedPlane> planes, ModelHints hints,
-                               MakeRegression& make, size_t threads)
+                               MakeRegression* make, size_t threads)
     : planes_(std::move(planes)), hints_(std::move(hints)), starts_{0} {
   for (const TrainedPlane plane : planes_) starts_.push_back(starts_.back() + plane.width);
   panels_ = plan_panels(starts_);
-  regression_.reset(make(panels_, threads));
+  if (make != nullptr) regression_.reset(make(panels_, threads));
 }
 
 bool SectionTrainer::can_train(std::span<const PlaneShape> planes) {
@@ -153,7 +153,7 @@ void SectionTrainer::flush() {
   if (positions_.empty()) return;
   if (frames_.empty()) choose_frames();
   for (size_t p = 0; p < planes_.size(); ++p) make_natural(frames_[p], sample(p));
-  regression_->add(waiting_);
+  if (regression_) regression_->add(waiting_);
   positions_.clear();
 }
 

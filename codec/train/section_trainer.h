@@ -10,8 +10,9 @@
 //
 // BasisTrainer fits the lossy codec's bases. A **probe** is a gradient of the model's output with
 // respect to the cache. Probes tell how much each direction of each head matters (sensitivity.h),
-// and which rows deserve finer steps (row_levels.h). A basis is the principal components of the
-// rows under that weighting (components.h).
+// and which rows deserve finer steps (row_levels.h). Where there are no gradients, probes add
+// noise to the cache instead (sign_design.h), and the rows tell the rest (row_moments.h). A basis
+// is the principal components of the rows under that weighting (components.h).
 //
 // Training need not give the same bits everywhere, since a decoder reads the stored result. So
 // unlike the codecs it uses a BLAS and libm. The BLAS is in a module that is loaded on demand,
@@ -48,7 +49,8 @@ struct Tier {
 // a hash of each.
 class SectionTrainer {
  public:
-  SectionTrainer(std::vector<TrainedPlane> planes, ModelHints hints, MakeRegression& make,
+  // If `make` is null, it finds only the frames, and `fit` must not be called.
+  SectionTrainer(std::vector<TrainedPlane> planes, ModelHints hints, MakeRegression* make,
                  size_t threads);
 
   static bool can_train(std::span<const PlaneShape> planes);
@@ -58,6 +60,7 @@ class SectionTrainer {
   void add(const BlockShape& shape, ByteView content, uint32_t position, bool rotated);
 
   const std::vector<TrainedPlane>& planes() const { return planes_; }
+  const ModelHints& hints() const { return hints_; }
   // Returns each plane's frame, or none until some rows have been added.
   const std::vector<Frame>& frames() {
     flush();

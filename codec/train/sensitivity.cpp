@@ -41,7 +41,7 @@ void Sensitivity::add(size_t plane, std::span<const float> gradient, const Linea
       const double energy = std::inner_product(row.begin(), row.end(), row.begin(), 0.0);
       if (!(energy > 0) || !std::isfinite(energy)) continue;
       // Among recent rows the youngest would drown the rest, and they get finer steps anyway.
-      const double weight = ages_.end == UINT32_MAX ? 1 : static_cast<double>(age + 4);
+      const double weight = ages_.end == UINT32_MAX ? 1 : age_weight(age);
       heads[h].energy += weight * energy;
       heads[h].weight += weight;
       // A hundredth of the rows have most of the energy. For the directions they are toned down,
@@ -55,6 +55,14 @@ void Sensitivity::add(size_t plane, std::span<const float> gradient, const Linea
                      {.first = scaled.data(), .stride = size},
                      {.first = heads[h].directions.data(), .stride = size}, true);
   }
+}
+
+void Sensitivity::set(size_t head, double energy, std::span<const float> place_weights) {
+  Head& target = heads_[head];
+  target.energy = energy;
+  target.weight = 1;
+  for (size_t i = 0; i < target.size; ++i)
+    target.directions[i * (target.size + 1)] = place_weights[i];
 }
 
 bool Sensitivity::is_measured() const {

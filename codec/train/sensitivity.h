@@ -28,6 +28,13 @@ struct Ages {
   uint32_t end = 0;
 };
 
+// The harm that a recent row can do falls about in inverse proportion to this.
+inline double age_weight(size_t age) { return static_cast<double>(age + 4); }
+// Returns the mean of that over the ages.
+inline double mean_age_weight(Ages ages) {
+  return (age_weight(ages.first) + age_weight(ages.end - 1)) / 2;
+}
+
 // Measures how much each direction of each head matters to the model's output, in rows of some
 // ages.
 class Sensitivity {
@@ -37,6 +44,8 @@ class Sensitivity {
   Ages ages() const { return ages_; }
   // Adds the natural gradient of the basis's plane `plane`, for all the rows of a context.
   void add(size_t plane, std::span<const float> gradient, const LinearAlgebra& algebra);
+  // Without gradients, each head is given its mean energy, and the weight of each of its places.
+  void set(size_t head, double energy, std::span<const float> place_weights);
   bool is_measured() const;
 
   // Sets the planes' shapes, so that the squared error of a weighted row is the harm that it does,

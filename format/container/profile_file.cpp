@@ -48,6 +48,13 @@ void ProfileFile::add(SectionKind kind, uint8_t level, Bytes predictor, Predicto
   id_ = digest_of(encode_profile(profile_));
 }
 
+void ProfileFile::add_all(const ProfileFile& other, PredictorRole role) {
+  for (size_t p = 0; p < other.bytes_.size(); ++p) {
+    const StoredPredictor& part = other.profile_.predictors[p];
+    if (part.role == role) add(part.kind, part.level, other.bytes_[p], role);
+  }
+}
+
 void ProfileFile::set_calibration(std::vector<Calibration> points) {
   profile_.calibration = std::move(points);
   id_ = digest_of(encode_profile(profile_));

@@ -13,6 +13,8 @@ class ProfileFile {
 
   void add(SectionKind kind, uint8_t level, Bytes predictor,
            PredictorRole role = PredictorRole::kExact);
+  // Adds all of the other profile's parts that have this role.
+  void add_all(const ProfileFile& other, PredictorRole role);
   void set_calibration(std::vector<Calibration> points);
   // Writes the .kvp file, and returns its size in bytes.
   uint64_t write(Sink& file) const;

@@ -56,12 +56,12 @@ void wait_for(pid_t child) {
 }
 
 // This runs between fork and exec, so it allocates nothing.
-[[noreturn]] void exec_as_child(pid_t parent, char* const* arguments) {
+[[noreturn]] void exec_as_child(pid_t parent, char* const* arguments, int output) {
   setpgid(0, 0);
   if (prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || getppid() != parent) _exit(kNotRun);
   for (const int signal : {SIGPIPE, SIGXFSZ, SIGTERM}) std::signal(signal, SIG_DFL);
   dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
-  dup2(STDERR_FILENO, STDOUT_FILENO);
+  for (const int stream : {STDOUT_FILENO, STDERR_FILENO}) dup2(output, stream);
   execv(arguments[0], arguments);
   _exit(kNotRun);
 }
@@ -110,12 +110,13 @@ std::string run_helper(const std::vector<std::string>& command, std::string_view
   return content_of(out);
 }
 
-ChildProcess::ChildProcess(const std::vector<std::string>& command) {
+ChildProcess::ChildProcess(const std::vector<std::string>& command, const Source* log) {
   const std::vector<char*> arguments = arguments_of(command);
   const pid_t parent = getpid();
+  const int output = log != nullptr ? log->descriptor() : STDERR_FILENO;
   id_ = fork();
   if (id_ < 0) fail_to_start(command[0]);
-  if (id_ == 0) exec_as_child(parent, arguments.data());
+  if (id_ == 0) exec_as_child(parent, arguments.data(), output);
 }
 
 ChildProcess::~ChildProcess() {

@@ -25,12 +25,12 @@ struct ProcessEnd {
 };
 
 // A program that runs beside this one. Ctrl-C does not reach it, it has no input, and all its
-// output goes to standard error. It never outlives this object, or the thread that started it.
+// output goes to one place. It never outlives this object, or the thread that started it.
 class ChildProcess {
  public:
   // `command[0]` is the program's path. Throws if no process can be created. A program that cannot
-  // be executed ends with status 127.
-  explicit ChildProcess(const std::vector<std::string>& command);
+  // be executed ends with status 127. Its output goes to `log`, or else to standard error.
+  explicit ChildProcess(const std::vector<std::string>& command, const Source* log = nullptr);
   // Kills the program if it still runs.
   ~ChildProcess();
   ChildProcess(const ChildProcess&) = delete;

@@ -46,6 +46,14 @@ std::string SectionKind::describe() const {
                      std::reduce(widths.begin(), widths.end(), uint64_t{0}));
 }
 
+uint64_t Profile::size_bytes() const {
+  uint64_t total = 0;
+  for (const StoredPredictor& predictor : predictors) {
+    for (const Chunk& chunk : predictor.chunks) total += chunk.size_bytes;
+  }
+  return total;
+}
+
 std::optional<uint32_t> Profile::predictor_for(const SectionKind& kind, int level) const {
   std::optional<uint32_t> best;
   for (uint32_t i = 0; i < predictors.size(); ++i) {
@@ -69,17 +77,24 @@ std::vector<uint32_t> Profile::bases_for(const SectionKind& kind) const {
   return calibration.empty() ? std::vector<uint32_t>() : bases;
 }
 
-int step_level_for(std::span<const Calibration> points, double kl) {
+float floor_of(std::span<const Calibration> points) {
+  return points.size() > 1 && points.front().step_level == kFloorStepLevel ? points.front().kl : 0;
+}
+
+int step_level_for(std::span<const Calibration> points, double excess_kl) {
+  const double floor = floor_of(points);
+  if (floor != 0) points = points.subspan(1);
   // Beyond the points, doubling the step multiplies the divergence by about three.
   constexpr double kLevelsForEachDoubling = 5;
-  const auto above = std::ranges::upper_bound(points, kl, {}, &Calibration::kl);
+  const auto above = std::ranges::upper_bound(points, floor + excess_kl, {}, &Calibration::kl);
   const Calibration& near = above == points.begin() ? *above : above[-1];
-  const double slope =
-      above == points.begin() || above == points.end()
-          ? kLevelsForEachDoubling
-          : (above->step_level - near.step_level) / std::log2(double{above->kl} / near.kl);
-  return static_cast<int>(std::lround(std::clamp<double>(
-      near.step_level + slope * std::log2(kl / near.kl), -kMostStepLevel, kMostStepLevel)));
+  const double slope = above == points.begin() || above == points.end()
+                           ? kLevelsForEachDoubling
+                           : (above->step_level - near.step_level) /
+                                 std::log2((above->kl - floor) / (near.kl - floor));
+  return static_cast<int>(std::lround(
+      std::clamp<double>(near.step_level + slope * std::log2(excess_kl / (near.kl - floor)),
+                         -kMostStepLevel, kMostStepLevel)));
 }
 
 bool Profile::fits(const CacheLayout& layout, int level) const {

@@ -46,6 +46,8 @@ struct Profile {
   // Both the step level and the divergence rise from point to point.
   std::vector<Calibration> calibration;
 
+  // Returns the size of its parts, before they are compressed.
+  uint64_t size_bytes() const;
   bool serves(const ModelIdentity& model) const {
     return !identity.is_known() || !model.is_known() || identity.is_same_model(model);
   }
@@ -59,8 +61,13 @@ struct Profile {
   bool fits(const CacheLayout& layout, int level) const;
 };
 
-// Returns the step level that should give the divergence `kl`. `points` must not be empty.
-int step_level_for(std::span<const Calibration> points, double kl);
+// A first point at this level gives the engine's noise floor, which every other point includes.
+constexpr int8_t kFloorStepLevel = -127;
+// Returns that floor, or 0 if the points have none.
+float floor_of(std::span<const Calibration> points);
+// Returns the step level that should give the divergence `excess_kl` above the floor. `points` must
+// not be empty.
+int step_level_for(std::span<const Calibration> points, double excess_kl);
 
 Bytes encode_profile(const Profile& profile);
 Profile decode_profile(ByteView payload);

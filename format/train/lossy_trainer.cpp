@@ -25,20 +25,53 @@ std::vector<PlaneGradient*> match_planes(const Source& file, const Section& sect
   return matched;
 }
 
+// Returns the layout of a block of these rows, and makes room for it.
+Section block_layout(std::span<const PlaneShape> shapes, uint32_t rows, Bytes& content) {
+  Section part{.rows = rows, .order = cells_in_order(rows)};
+  uint64_t offset = 0;
+  for (const PlaneShape shape : shapes)
+    part.planes.push_back(
+        {.shape = shape,
+         .offset = std::exchange(offset, offset + uint64_t{rows} * shape.row_bytes)});
+  content.resize(offset);
+  return part;
+}
+
+// A model's settings count the heads. Failing that, a head is as wide as the period of its RoPE.
+std::vector<uint32_t> head_sizes(SectionTrainer& exact) {
+  const uint32_t count = exact.hints().kv_heads;
+  std::vector<uint32_t> heads;
+  for (const TrainedPlane& plane : exact.planes()) {
+    heads.push_back(count != 0 && plane.width % count == 0
+                        ? plane.width / count
+                        : static_cast<uint32_t>(exact.frames().front().period()));
+  }
+  return heads;
+}
+
 }  // namespace
 
-void LossyTrainer::add_passage(Session session, Rotation rotation) {
-  passages_.push_back({.session = std::move(session), .rotated = rotation != Rotation::kOff});
+void LossyTrainer::add_passage(Archive& archive, Session session, Rotation rotation, uint32_t first,
+                               uint32_t end) {
+  passages_.push_back({.archive = &archive,
+                       .session = std::move(session),
+                       .rotated = rotation != Rotation::kOff,
+                       .first = first,
+                       .end = end});
+}
+
+SectionTrainer* LossyTrainer::frames_for(const Section& section) {
+  const SectionKind kind = SectionKind::of(section);
+  const bool is_too_wide = std::reduce(kind.widths.begin(), kind.widths.end()) > kMaxBasisWidth;
+  return can_be_lossy(section) && !is_too_wide ? exact_.find(kind) : nullptr;
 }
 
 void LossyTrainer::add_probe(const Source& file, const CacheLayout& layout,
                              std::span<PlaneGradient> gradients) {
   for (const Section& section : layout.sections) {
     const SectionKind kind = SectionKind::of(section);
-    SectionTrainer* const exact = exact_.find(kind);
-    if (exact == nullptr || !can_be_lossy(section) ||
-        std::reduce(kind.widths.begin(), kind.widths.end()) > kMaxBasisWidth)
-      continue;
+    SectionTrainer* const exact = frames_for(section);
+    if (exact == nullptr) continue;
     const std::vector<PlaneGradient*> matched = match_planes(file, section, gradients);
     if (matched.empty()) continue;
     std::vector<uint32_t> heads;
@@ -54,36 +87,78 @@ void LossyTrainer::add_probe(const Source& file, const CacheLayout& layout,
   }
 }
 
-void LossyTrainer::pass_over(const SectionKind& kind,
-                             const std::function<void(const TrainingBlock&)>& visit) {
-  SessionReader reader(scratch_, runtime_);
+std::map<SectionKind, BasisTrainer>& LossyTrainer::study() {
+  for (const Passage& passage : passages_) {
+    for (const Section& section : passage.session.layout.sections) {
+      SectionTrainer* const exact = frames_for(section);
+      const bool has_old_rows =
+          !section.sliding || section.rows > BasisTrainer::kFirstOldAge + kSinkRows;
+      if (exact != nullptr && has_old_rows)
+        trainers_.try_emplace(SectionKind::of(section), exact->planes(), exact->frames(),
+                              head_sizes(*exact), algebra_);
+    }
+  }
+  for (auto& pair : trainers_) {
+    pair.second.study([&](const Visit& visit) { pass_over(pair.first, true, visit); },
+                      [&](const Visit& visit) { pass_over(pair.first, false, visit); });
+  }
+  return trainers_;
+}
+
+std::vector<float> LossyTrainer::likeness(const Source& file, const Section& section,
+                                          Rotation rotation) {
+  const std::vector<PlaneShape> shapes = section.plane_shapes();
+  std::vector<float> all;
+  Bytes content;
+  for (uint32_t row = 0; row < section.rows; row = static_cast<uint32_t>(all.size())) {
+    const Section part =
+        block_layout(shapes, std::min(lossy_grid(shapes), section.rows - row), content);
+    for (size_t p = 0; p < shapes.size(); ++p) {
+      gather_rows(file, section, section.planes[p], row,
+                  std::span(content).subspan(part.planes[p].offset,
+                                             size_t{part.rows} * shapes[p].row_bytes));
+    }
+    std::ranges::copy(trainers_.at(SectionKind::of(section))
+                          .likeness({.shape = {.planes = shapes, .rows = part.rows},
+                                     .content = content,
+                                     .origin = {.position = section.first_position + row,
+                                                .rotated = rotation != Rotation::kOff}}),
+                      std::back_inserter(all));
+  }
+  return all;
+}
+
+// Later sections of the same kind are those of checkpoints, which mostly repeat the first.
+void LossyTrainer::pass_over(const SectionKind& kind, bool only_sinks, const Visit& visit) {
   Bytes content;
   for (Passage& passage : passages_) {
     const std::vector<Section>& sections = passage.session.layout.sections;
-    for (size_t s = 0; s < sections.size(); ++s) {
-      const Section& section = sections[s];
-      if (SectionKind::of(section) != kind) continue;
-      const std::vector<PlaneShape> shapes = section.plane_shapes();
-      const uint32_t grid = lossy_grid(shapes);
-      for (uint32_t row = kSinkRows - std::min(kSinkRows, section.first_position);
-           row < section.rows;) {
-        const uint32_t position = section.first_position + row;
-        Section part{.rows = std::min(grid - position % grid, section.rows - row)};
-        part.order = cells_in_order(part.rows);
-        uint64_t offset = 0;
-        for (const PlaneShape shape : shapes)
-          part.planes.push_back(
-              {.shape = shape,
-               .offset = std::exchange(offset, offset + uint64_t{part.rows} * shape.row_bytes)});
-        content.resize(offset);
-        MemorySink sink(content);
-        reader.read_rows(passage.session, s, row, part, sink);
-        visit({.shape = {.planes = shapes, .rows = part.rows},
-               .content = content,
-               .origin = {.position = position, .rotated = passage.rotated},
-               .probes = passage.probes[kind]});
-        row += part.rows;
-      }
+    const auto section = std::ranges::find_if(sections, [&](const Section& one) {
+      return SectionKind::of(one) == kind && can_be_lossy(one);
+    });
+    if (section == sections.end()) continue;
+    SessionReader reader(*passage.archive, runtime_);
+    const std::vector<PlaneShape> shapes = section->plane_shapes();
+    const uint32_t grid = lossy_grid(shapes);
+    const uint32_t start = section->first_position;
+    // A window has only its last rows, and those are all worth having.
+    const uint32_t end = std::min(only_sinks         ? 1
+                                  : section->sliding ? UINT32_MAX
+                                                     : passage.end,
+                                  start + section->rows);
+    for (uint32_t position = std::max(start, only_sinks ? 0 : std::max(kSinkRows, passage.first));
+         position < end;) {
+      const Section part =
+          block_layout(shapes, std::min(grid - position % grid, end - position), content);
+      MemorySink sink(content);
+      reader.read_rows(passage.session, static_cast<size_t>(section - sections.begin()),
+                       position - start, part, sink);
+      runtime_.progress.check_cancelled();
+      visit({.shape = {.planes = shapes, .rows = part.rows},
+             .content = content,
+             .origin = {.position = position, .rotated = passage.rotated},
+             .probes = passage.probes[kind]});
+      position += part.rows;
     }
   }
 }
@@ -99,8 +174,8 @@ void LossyTrainer::fit(ProfileFile& profile, const std::function<void()>& on_ste
   for (auto& pair : trainers_) {
     if (!pair.second.can_fit()) continue;
     PredictorRole role = PredictorRole::kBasis;
-    for (Bytes& basis :
-         pair.second.fit([&](const auto& visit) { pass_over(pair.first, visit); }, unit, on_step))
+    for (Bytes& basis : pair.second.fit(
+             [&](const auto& visit) { pass_over(pair.first, false, visit); }, unit, on_step))
       profile.add(pair.first, 0, std::move(basis), std::exchange(role, PredictorRole::kRefinement));
   }
   trainers_.clear();

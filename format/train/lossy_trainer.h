@@ -6,19 +6,25 @@
 namespace kvtrie {
 
 // Fits the lossy codec's bases for each kind of section. That takes several passes over the rows,
-// so they are kept in an archive.
+// so they must be in an archive.
 class LossyTrainer {
  public:
   // `exact` supplies the frames, so it must see each passage first.
-  LossyTrainer(ProfileTrainer& exact, const LinearAlgebra& algebra, Archive& scratch,
-               Runtime& runtime)
-      : exact_(exact), algebra_(algebra), scratch_(scratch), runtime_(runtime) {}
+  LossyTrainer(ProfileTrainer& exact, const LinearAlgebra& algebra, Runtime& runtime)
+      : exact_(exact), algebra_(algebra), runtime_(runtime) {}
 
-  // Adds a passage, whose rows are those of `session` in the scratch archive.
-  void add_passage(Session session, Rotation rotation);
+  // Adds a passage: the session's rows from position `first` up to `end`.
+  void add_passage(Archive& archive, Session session, Rotation rotation, uint32_t first = 0,
+                   uint32_t end = UINT32_MAX);
   // Adds the gradients for a context that the last passage begins with. `file` is the state after
   // the continuation.
   void add_probe(const Source& file, const CacheLayout& layout, std::span<PlaneGradient> gradients);
+
+  // Without gradients, this comes after all the passages. It returns a trainer for each kind of
+  // section that has old rows and can be lossy, whose sensitivity is then to be set.
+  std::map<SectionKind, BasisTrainer>& study();
+  // Returns the likeness to the sink of each row of a section of such a kind.
+  std::vector<float> likeness(const Source& file, const Section& section, Rotation rotation);
 
   // Returns how often `fit` will call `on_step`, or 0 if no basis can be fitted.
   uint64_t work() const;
@@ -27,16 +33,21 @@ class LossyTrainer {
 
  private:
   struct Passage {
+    Archive* archive = nullptr;
     Session session;
     bool rotated = false;
+    uint32_t first = 0;
+    uint32_t end = 0;
     std::map<SectionKind, std::vector<size_t>> probes;
   };
+  using Visit = std::function<void(const TrainingBlock&)>;
 
-  void pass_over(const SectionKind& kind, const std::function<void(const TrainingBlock&)>& visit);
+  // Returns null unless the section can have a basis.
+  SectionTrainer* frames_for(const Section& section);
+  void pass_over(const SectionKind& kind, bool only_sinks, const Visit& visit);
 
   ProfileTrainer& exact_;
   const LinearAlgebra& algebra_;
-  Archive& scratch_;
   Runtime& runtime_;
   std::vector<Passage> passages_;
   std::map<SectionKind, BasisTrainer> trainers_;

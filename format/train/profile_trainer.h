@@ -10,7 +10,7 @@
 //
 // ProfileTrainer fits the predictors, in one pass. It leaves out the stored rows of near-copies and
 // lossy segments. LossyTrainer (lossy_trainer.h) fits the bases, for which it needs the frames that
-// ProfileTrainer found, the model's gradients, and several passes over the rows.
+// ProfileTrainer found, the model's sensitivity, and several passes over the rows.
 
 #include <map>
 #include <unordered_set>
@@ -26,7 +26,10 @@ namespace kvtrie {
 class ProfileTrainer {
  public:
   ProfileTrainer(ModelHints hints, MakeRegression& make, Runtime& runtime)
-      : hints_(std::move(hints)), make_(make), runtime_(runtime) {}
+      : hints_(std::move(hints)), make_(&make), runtime_(runtime) {}
+  // This one finds only the frames, for a profile that has nothing but bases.
+  ProfileTrainer(ModelHints hints, Runtime& runtime)
+      : hints_(std::move(hints)), runtime_(runtime), most_rows_(kRowsForFrames) {}
 
   // A kind of section takes no more rows once it has this many.
   void set_most_rows(size_t rows) { most_rows_ = rows; }
@@ -48,13 +51,15 @@ class ProfileTrainer {
   ProfileFile fit(const ModelIdentity& identity);
 
  private:
+  static constexpr size_t kRowsForFrames = 512;
+
   // Returns the section's trainer, or null if the section cannot be predicted or its kind needs no
   // more rows.
   SectionTrainer* trainer_for(const Section& section);
   const SectionTrainer& fullest() const;
 
   ModelHints hints_;
-  MakeRegression& make_;
+  MakeRegression* make_ = nullptr;
   Runtime& runtime_;
   size_t most_rows_ = SIZE_MAX;
   std::map<SectionKind, SectionTrainer> trainers_;

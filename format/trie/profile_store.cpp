@@ -162,11 +162,14 @@ std::optional<LossyChoice> choose_lossy(Archive& archive, const CodingOptions& o
   if (!id) return std::nullopt;
   const Profile profile =
       options.profile != nullptr ? options.profile->profile() : archive.read_profile(id);
-  LossyChoice choice{.kl = options.max_kl * options.aim};
+  LossyChoice choice;
   for (const uint32_t basis : profile.bases_for(kind))
     choice.codings.push_back(
         {.profile = id, .predictor = basis, .origin = first_origin(identity), .lossy = true});
   if (choice.codings.empty() || !profile.serves(identity)) return std::nullopt;
+  const float floor = options.is_total ? floor_of(profile.calibration) : 0;
+  if (options.is_total) require_above_floor(options.max_kl, floor);
+  choice.kl = (options.max_kl - floor) * options.aim;
   choice.step_level = step_level_for(profile.calibration, choice.kl);
   return choice;
 }
@@ -178,9 +181,17 @@ bool has_lossy_choice(Archive& archive, const CodingOptions& options, const Mode
   });
 }
 
+void require_above_floor(double max_kl, double floor_kl) {
+  if (max_kl > floor_kl) return;
+  fail(ErrorKind::kUnsupported, Remedy::kAimAboveFloor,
+       "a KL of {:.2g} is below this engine's noise floor of {:.2g}, which even a change in the "
+       "cache's last bits gives",
+       max_kl, floor_kl);
+}
+
 void refuse_without_basis(std::string_view name) {
   fail(ErrorKind::kInvalidArgument, Remedy::kTrainLossyProfile,
-       "the lossy codec needs a profile that was trained on text through the model of '{}'", name);
+       "the lossy codec needs a profile that was trained through the model of '{}'", name);
 }
 
 const std::vector<Chunk>& predictor_chunks(const Profile& profile, const Coding& coding) {
@@ -206,6 +217,12 @@ std::shared_ptr<const LoadedBasis> load_basis(Archive& archive, const Coding& co
   if (basis->planes.size() != planes.size() || !std::ranges::all_of(basis->planes, fits))
     fail(ErrorKind::kCorrupt, "a segment's basis is for other planes");
   return basis;
+}
+
+std::optional<ProfileFile> load_chosen_profile(Archive& archive, const ModelIdentity& identity,
+                                               const SectionKind& kind) {
+  const Digest id = find_profile(archive, kind, identity);
+  return id ? std::optional(load_profile(archive, id)) : std::nullopt;
 }
 
 ProfileFile load_profile(Archive& archive, Digest id) {

@@ -13,9 +13,11 @@ struct CodingOptions {
   int level = kDefaultLevel;
   // This profile is used for the sections that it fits, in place of the archive's choice.
   const ProfileFile* profile = nullptr;
-  // The lossy codec allows this mean KL divergence, in nats.
+  // The lossy codec allows this mean KL divergence, in nats: above the engine's noise floor, or in
+  // all if it `is_total`.
   float max_kl = 0;
-  // It aims for this share of `max_kl`, by the profile's calibration.
+  bool is_total = false;
+  // It aims for this share of what is allowed above the floor, by the profile's calibration.
   float aim = 1;
 
   Effort effort() const { return level == 1 ? Effort::kFastest : Effort::kUsual; }
@@ -51,6 +53,8 @@ std::optional<LossyChoice> choose_lossy(Archive& archive, const CodingOptions& o
 // Returns whether choose_lossy has a choice for any section of the layout.
 bool has_lossy_choice(Archive& archive, const CodingOptions& options, const ModelIdentity& identity,
                       const CacheLayout& layout);
+// Throws if a bound on the whole divergence leaves nothing above the floor.
+void require_above_floor(double max_kl, double floor_kl);
 [[noreturn]] void refuse_without_basis(std::string_view name);
 
 // These throw if the predictor is damaged. Any thread may call them.
@@ -63,5 +67,8 @@ std::shared_ptr<const LoadedBasis> load_basis(Archive& archive, const Coding& co
                                               std::span<const PlaneShape> planes,
                                               ThreadPool* pool = nullptr);
 ProfileFile load_profile(Archive& archive, Digest id);
+// Returns the profile that the archive uses for such sections of that model, if there is one.
+std::optional<ProfileFile> load_chosen_profile(Archive& archive, const ModelIdentity& identity,
+                                               const SectionKind& kind);
 
 }  // namespace kvtrie

@@ -15,7 +15,7 @@ LAYERS = [
     ["format/codecs"],
     ["format/session"],
     ["format/compact", "format/train"],
-    ["tools/formats"],
+    ["tools/formats", "tools/http"],
     ["tools/library"],
     ["tools/engine"],
     ["tools/serve", "tools/api"],

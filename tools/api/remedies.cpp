@@ -5,6 +5,12 @@ namespace kvtrie {
 std::string_view cpp_remedy(Remedy remedy) {
   switch (remedy) {
     case Remedy::kNone:
+    // Only the command line runs a server.
+    case Remedy::kGiveServer:
+    case Remedy::kGiveApiPrefix:
+    case Remedy::kGiveSlotFolder:
+    case Remedy::kGiveItsSlotFolder:
+    case Remedy::kChooseAddress:
       break;
     case Remedy::kListSessions:
       return "Store::list gives the names";
@@ -38,6 +44,8 @@ std::string_view cpp_remedy(Remedy remedy) {
       return "shorten it";
     case Remedy::kLowerContext:
       return "allow a smaller context";
+    case Remedy::kAimAboveFloor:
+      return "allow more, or set `quality`, which counts from the floor";
     case Remedy::kAllowMoreDivergence:
       return "allow more, or choose the codec exact";
     case Remedy::kTrainProfile:

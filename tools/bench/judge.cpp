@@ -37,7 +37,7 @@ class Judge {
                            "cache", Rotation::kUnknown);
     restore_for_measuring(conversation_, *scratch, runtime_, stored, stored.cached_tokens,
                           next_.size());
-    return {conversation_, next_};
+    return conversation_.predict(next_);
   }
 
   // How far the token is ahead of the likeliest other one, in nats.

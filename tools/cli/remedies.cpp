@@ -38,12 +38,25 @@ std::string_view command_line_remedy(Remedy remedy) {
       return "shorten it, or raise --ctx-size";
     case Remedy::kLowerContext:
       return "give a smaller --ctx-size";
+    case Remedy::kGiveServer:
+      return "give --server PATH, or put llama-server on the PATH";
+    case Remedy::kGiveApiPrefix:
+      return "give any --api-prefix after --";
+    case Remedy::kGiveSlotFolder:
+      return "give --slot-dir";
+    case Remedy::kGiveItsSlotFolder:
+      return "give its --slot-save-path as --slot-dir";
+    case Remedy::kChooseAddress:
+      return "give another --host or --port";
+    case Remedy::kAimAboveFloor:
+      return "allow more, or give --quality, which counts from the floor";
     case Remedy::kAllowMoreDivergence:
       return "allow more, or use --codec exact";
     case Remedy::kTrainProfile:
       return "`kvtrie train` makes one";
     case Remedy::kTrainLossyProfile:
-      return "run `kvtrie train -o P.kvp --model MODEL.gguf TEXT_FILE...`, and give --profile "
+      return "run `kvtrie train -o P.kvp --model MODEL.gguf --codec lossy TEXT_OR_ARCHIVE...`, and "
+             "give --profile "
              "P.kvp";
     case Remedy::kChooseCodecWithoutModel:
       return "use --codec exact or lossy, or tokens below level 9";

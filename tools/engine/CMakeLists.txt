@@ -1,7 +1,9 @@
+find_program(KVTRIE_LLAMA_SERVER llama-server)
+
 sources_below(sources "^linked/")
 add_library(kvtrie_engine ${sources})
-target_link_libraries(kvtrie_engine PUBLIC kvtrie_repository)
-target_compile_definitions(kvtrie_engine PRIVATE
+target_link_libraries(kvtrie_engine PUBLIC kvtrie_repository kvtrie_http nlohmann_json::nlohmann_json)
+target_compile_definitions(kvtrie_engine PRIVATE KVTRIE_LLAMA_SERVER="${KVTRIE_LLAMA_SERVER}"
   KVTRIE_REGRESSION_MODULE="$<TARGET_FILE_NAME:kvtrie_regression>")
 add_dependencies(kvtrie_engine kvtrie_regression)
 precompile_common_headers(kvtrie_engine)

@@ -16,7 +16,9 @@ std::string_view trimmed(std::string_view text) {
 
 std::vector<Token> tokenize_chat(const Engine& engine, const Chat& chat,
                                  const std::filesystem::path& path) {
-  const std::string prompt = engine.format_chat(chat.messages, chat.opens_reply);
+  const std::string prompt = engine.format_chat(chat);
+  // What the template makes of such a request is just what a client would get.
+  if (!chat.request.empty()) return engine.tokenize(prompt, true);
   size_t at = 0;
   for (size_t i = 0; i < chat.messages.size(); ++i) {
     const std::string_view content = trimmed(chat.messages[i].content);

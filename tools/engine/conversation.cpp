@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <cstring>
 
 namespace kvtrie {
 namespace {
@@ -33,6 +34,7 @@ bool CacheOptions::admits(const StoredState& stored) const {
 // An open context that is large enough is kept. For a LongRoPE model the size is also the only way
 // to choose the factors.
 uint32_t Conversation::context_size(uint32_t room, const StoredState* stored) const {
+  if (cache_.fixed_tokens) return *cache_.fixed_tokens;
   const uint32_t needed = padded_context(std::max(room, 2U));
   const uint32_t size = std::max(needed, context_ ? context_->tokens : 0);
   const LongRope rule = cache_.long_rope;
@@ -89,9 +91,7 @@ void Conversation::start(uint32_t room, const StoredState* stored) {
   rope_factors_ = cache_.long_rope.factors_for(wanted.tokens);
 }
 
-void Conversation::restore(SessionReader& reader, const StoredState& stored, uint32_t count) {
-  if (!has_factors_of(stored))
-    stored.refuse(ErrorKind::kUnsupported, "its RoPE factors are for a smaller context");
+const EngineDialect& Conversation::dialect() {
   if (!dialect_) {
     // Build numbers and versions do not tell the layout, so the engine is asked for a sample.
     engine_.decode(std::array<Token, 2>{0, 0});
@@ -105,10 +105,33 @@ void Conversation::restore(SessionReader& reader, const StoredState& stored, uin
                 .window = engine_.window(),
                 .window_cells = options_.full_window ? UINT32_MAX : window_cells};
   }
+  return *dialect_;
+}
+
+void Conversation::load_trial(ByteView file) {
+  ByteReader in(file, "a saved state");
+  in.bytes(2 * sizeof(uint32_t));
+  tokens_.resize(in.u32());
+  const ByteView list = in.bytes(tokens_.size() * sizeof(Token));
+  std::memcpy(tokens_.data(), list.data(), list.size());
+  const ByteView body = file.subspan(static_cast<size_t>(list.data() - file.data()) + list.size());
+  engine_.clear();
+  const Bytes& prefix = dialect().prefix;
+  if (prefix.empty()) return engine_.load_state(body, tokens_, StateUse::kTrial);
+  const ByteSpan state = buffer_.take(prefix.size() + body.size());
+  std::ranges::copy(body, std::ranges::copy(prefix, state.begin()).out);
+  engine_.load_state(state, tokens_, StateUse::kTrial);
+}
+
+void Conversation::restore(SessionReader& reader, const StoredState& stored, uint32_t count,
+                           StateUse use) {
+  if (!has_factors_of(stored))
+    stored.refuse(ErrorKind::kUnsupported, "its RoPE factors are for a smaller context");
+  const EngineDialect& layout = dialect();
   engine_.rest();
-  const ByteView state = write_engine_state(reader, stored, count, *dialect_, buffer_);
-  engine_.load_state(state);
+  const ByteView state = write_engine_state(reader, stored, count, layout, buffer_);
   tokens_.assign(stored.tokens.begin(), stored.tokens.begin() + count);
+  engine_.load_state(state, tokens_, use);
   if (record_) resume_record(stored, state);
   buffer_ = {};
   const SessionInfo& info = stored.session.info;
@@ -126,22 +149,40 @@ void Conversation::resume_record(const StoredState& stored, ByteView state) {
       engine_.predict_again(tokens_.back(), static_cast<uint32_t>(tokens_.size() - 1));
   if (!logits.empty()) record_->set_next_logits(logits);
   engine_.clear();
-  engine_.load_state(state);
+  engine_.load_state(state, tokens_, StateUse::kReal);
 }
 
 void Conversation::append(std::span<const Token> tokens,
-                          const std::function<void(size_t)>& on_batch) {
+                          const std::function<void(size_t)>& on_batch, bool ends_prompt) {
   while (!tokens.empty()) {
     const std::span<const Token> batch = tokens.first(std::min(batch_tokens(), tokens.size()));
-    record_ && record_->reaches(tokens_.size()) ? record_->add(batch, engine_.predict(batch))
-                                                : engine_.decode(batch);
+    if (record_ && record_->reaches(tokens_.size())) {
+      record_->add(batch, engine_.predict(batch));
+    } else if (ends_prompt && batch.size() == tokens.size()) {
+      engine_.decode_prompt_end(batch);
+    } else {
+      engine_.decode(batch);
+    }
     tokens_.insert(tokens_.end(), batch.begin(), batch.end());
     tokens = tokens.subspan(batch.size());
     on_batch(batch.size());
   }
 }
 
-std::vector<float> Conversation::predict(std::span<const Token> tokens) {
+std::vector<Token> Conversation::generate(const SamplingOptions& options, uint32_t most,
+                                          const std::function<void(std::string_view)>& on_text) {
+  if (most == 0) return {};
+  const auto on_run = [&](Token token, std::span<const float> logits) {
+    if (record_ && record_->reaches(tokens_.size())) record_->add({&token, 1}, logits);
+    tokens_.push_back(token);
+  };
+  return engine_.generate(options, std::vector(tokens_), most,
+                          {.on_text = on_text, .on_run = on_run});
+}
+
+Predictions Conversation::predict(std::span<const Token> tokens, size_t stride) {
+  tokens_.insert(tokens_.end(), tokens.begin(), tokens.end());
+  if (!engine_.gives_logits()) return Predictions(engine_.predict_likeliest(tokens, stride));
   std::vector<float> all;
   all.reserve(tokens.size() * engine_.vocabulary());
   for (size_t first = 0; first < tokens.size(); first += batch_tokens()) {
@@ -149,8 +190,7 @@ std::vector<float> Conversation::predict(std::span<const Token> tokens) {
         engine_.predict(tokens.subspan(first, std::min(batch_tokens(), tokens.size() - first)));
     all.insert(all.end(), logits.begin(), logits.end());
   }
-  tokens_.insert(tokens_.end(), tokens.begin(), tokens.end());
-  return all;
+  return {std::move(all), tokens};
 }
 
 std::vector<PlaneGradient> Conversation::probe(std::span<const Token> tokens, float temperature,
@@ -166,13 +206,11 @@ Rotation Conversation::rotation() const {
 }
 
 ByteView Conversation::save() {
+  const size_t state_bytes = engine_.state_bytes();
   Bytes header;
   ByteWriter out(header);
-  out.u32(kLlamaSequenceMagic);
-  out.u32(engine_.state_version());
-  out.u32(static_cast<uint32_t>(tokens_.size()));
-  out.bytes(bytes_of(tokens_));
-  const ByteSpan room = buffer_.take(header.size() + engine_.state_bytes());
+  write_slot_header(out, engine_.state_version(), false, tokens_);
+  const ByteSpan room = buffer_.take(header.size() + state_bytes);
   const ByteSpan state = room.subspan(header.size());
   engine_.save_state(state);
   // The file's header takes the place of the prefix that the state has in memory.

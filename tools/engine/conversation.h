@@ -22,6 +22,9 @@ struct CacheOptions {
   LongRope long_rope;
   RopeFactors rope_factors = RopeFactors::kUnknown;
 
+  // This is the size of the engine's context, if that cannot be chosen.
+  std::optional<uint32_t> fixed_tokens;
+
   // Returns whether the session has the types and rotation that were asked for.
   bool admits(const StoredState& stored) const;
 };
@@ -37,12 +40,14 @@ class Conversation {
       : engine_(engine), options_(options), cache_(cache) {}
 
   // Begins afresh, with room for `room` tokens. If `stored` is given, its cache types are taken,
-  // and
-  // its RoPE factors too where they allow that much room.
+  // and its RoPE factors too where they allow that much room.
   void start(uint32_t room, const StoredState* stored);
   // From now until the next `start`, records the surprisals of appended tokens, where those of all
-  // before them are known. That takes the logits of every token. Call it after `start`.
-  void record_surprisals() { record_.emplace(); }
+  // before them are known. That takes the logits of every token, which a server does not give. Call
+  // it after `start`.
+  void record_surprisals() {
+    if (engine_.gives_logits()) record_.emplace();
+  }
   // Returns whether the session's keys have the RoPE factors of this context, as far as is known.
   // Call it after `start`.
   bool has_factors_of(const StoredState& stored) const;
@@ -50,13 +55,22 @@ class Conversation {
   uint32_t most_tokens_after(const StoredState& stored) const;
   // Loads the session's first `count` tokens into the engine, after the calls above. `count` must
   // be what StoredState::restorable allows, and not 0.
-  void restore(SessionReader& reader, const StoredState& stored, uint32_t count);
+  void restore(SessionReader& reader, const StoredState& stored, uint32_t count,
+               StateUse use = StateUse::kReal);
+  // Goes back to a file that `save` gave, whose rows may have been changed since.
+  void load_trial(ByteView file);
 
-  // Runs the tokens through the model. `on_batch` is told how many each batch had.
-  void append(std::span<const Token> tokens, const std::function<void(size_t)>& on_batch);
+  // Runs the tokens through the model. `on_batch` is told how many each batch had. The last call
+  // before `generate` must say that it `ends_prompt`.
+  void append(std::span<const Token> tokens, const std::function<void(size_t)>& on_batch,
+              bool ends_prompt = false);
+  // Returns up to `most` tokens that the model draws, and appends all but the last.
+  std::vector<Token> generate(const SamplingOptions& options, uint32_t most,
+                              const std::function<void(std::string_view)>& on_text);
 
-  // These append the tokens too, and return what Engine::predict and Engine::probe do.
-  std::vector<float> predict(std::span<const Token> tokens);
+  // These append the tokens too. A server needs a request for each prediction, and is asked only
+  // after every `stride`-th token.
+  Predictions predict(std::span<const Token> tokens, size_t stride = 1);
   std::vector<PlaneGradient> probe(std::span<const Token> tokens, float temperature,
                                    const LinearAlgebra& algebra);
 
@@ -80,6 +94,7 @@ class Conversation {
  private:
   RopeFactors likely_factors(const StoredState& stored) const;
   uint32_t context_size(uint32_t room, const StoredState* stored) const;
+  const EngineDialect& dialect();
   void resume_record(const StoredState& stored, ByteView state);
 
   Engine& engine_;

@@ -5,19 +5,25 @@
 #include "tools/engine/module.h"
 
 namespace kvtrie {
+namespace {
+
+std::optional<std::filesystem::path> linked_module() {
+  if (const char* const own = std::getenv("KVTRIE_ENGINE"); own != nullptr && *own != '\0')
+    return std::string_view(own) != "none" ? std::optional(std::filesystem::absolute(own))
+                                           : std::nullopt;
+  const std::filesystem::path module = module_path("libkvtrie_llama.so");
+  std::error_code ignored;
+  return std::filesystem::exists(module, ignored) ? std::optional(module) : std::nullopt;
+}
+
+}  // namespace
+
+bool has_linked_engine() { return linked_module().has_value(); }
 
 std::unique_ptr<Engine> load_engine(const EngineOptions& options) {
-  const char* const own = std::getenv("KVTRIE_ENGINE");
-  const bool has_own = own != nullptr && *own != '\0';
-  const std::filesystem::path module =
-      has_own ? std::filesystem::absolute(own) : module_path("libkvtrie_llama.so");
-  if (std::error_code ignored; !has_own && !std::filesystem::exists(module, ignored)) {
-    fail(ErrorKind::kUnsupported,
-         "this kvtrie was built without llama.cpp; run `./run build` in its sources, and set "
-         "KVTRIE_ENGINE to "
-         "build/lib/libkvtrie_llama.so there");
-  }
-  void* const make = load_function(module, "kvtrie_make_engine", true, "llama.cpp");
+  const std::optional<std::filesystem::path> module = linked_module();
+  if (!module) fail(ErrorKind::kUnsupported, "this kvtrie was built without llama.cpp");
+  void* const make = load_function(*module, "kvtrie_make_engine", true, "llama.cpp");
   return std::unique_ptr<Engine>(reinterpret_cast<MakeEngine*>(make)(options));
 }
 

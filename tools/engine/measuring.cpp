@@ -9,14 +9,13 @@ constexpr uint32_t kLeastRoom = 16;
 // Drawn with a fixed seed, so that a measure can be repeated.
 void write_on(Conversation& conversation, size_t count, std::vector<Token>& tokens,
               const ProgressToken& progress) {
-  Engine& engine = conversation.engine();
-  const auto append = [&](std::span<const Token> some) {
-    conversation.append(some, [&](size_t) { progress.check_cancelled(); });
-  };
-  append(tokens);
-  engine.start_sampling({.temperature = 1, .top_p = 1, .min_p = 0, .seed = 1, .ignore_end = true},
-                        conversation.tokens());
-  while (tokens.size() < count) append({&tokens.emplace_back(engine.sample()), 1});
+  if (tokens.size() >= count) return;
+  conversation.append(tokens, [&](size_t) { progress.check_cancelled(); }, true);
+  std::ranges::copy(conversation.generate(
+                        {.temperature = 1, .top_p = 1, .min_p = 0, .seed = 1, .ignore_end = true},
+                        static_cast<uint32_t>(count - tokens.size()),
+                        [&](std::string_view) { progress.check_cancelled(); }),
+                    std::back_inserter(tokens));
 }
 
 }  // namespace
@@ -51,9 +50,10 @@ Fidelity measure_session(ModelRunner& run, Archive& archive, const std::string& 
   progress.begin("measuring", judging.original != nullptr ? 0 : count, WorkUnit::kTokens);
 
   const auto scratch = ArchiveWriter::draft(std::filesystem::temp_directory_path() / "kvtrie");
-  const auto keep = [&](const Source& file) {
+  const auto keep = [&](const Source& file, const std::string& key) {
     StoredState state =
-        pack_for_measuring(*scratch, runtime, file, name, stored.session.info.identity.rotation);
+        pack_for_measuring(*scratch, runtime, file, key, stored.session.info.identity.rotation);
+    state.session.info.name = name;
     // The context that a state is restored into follows these two, and must be the same for both.
     state.session.info.origin = stored.session.info.origin;
     state.session.info.labels = stored.session.info.labels;
@@ -64,9 +64,10 @@ Fidelity measure_session(ModelRunner& run, Archive& archive, const std::string& 
     conversation.append(std::span(stored.tokens).first(count),
                         [&](size_t done) { progress.advance(done, WorkUnit::kTokens); });
   }
-  const StoredState reference = judging.original != nullptr
-                                    ? keep(*judging.original)
-                                    : keep(MemorySource(conversation.save()));
+  const MemorySource fresh(judging.original == nullptr ? conversation.save() : ByteView());
+  const Source& original = judging.original != nullptr ? *judging.original : fresh;
+  const StoredState reference = keep(original, "reference");
+  const StoredState flipped = keep(MemorySource(with_last_bits_flipped(original)), "flipped");
   const auto restore = [&](Archive& from, const StoredState& state) {
     restore_for_measuring(conversation, from, runtime, state, count, most);
   };
@@ -75,17 +76,19 @@ Fidelity measure_session(ModelRunner& run, Archive& archive, const std::string& 
     write_on(conversation, most, next, progress);
   }
   restore(*scratch, reference);
-  const Predictions expected(conversation, next);
+  const Predictions expected = conversation.predict(next);
   restore(archive, stored);
-  const Predictions found(conversation, next);
-
+  Fidelity fidelity = compare(expected, conversation.predict(next));
+  restore(*scratch, flipped);
+  fidelity.floor_kl = compare(expected, conversation.predict(next)).mean_kl();
   progress.end();
-  return compare(expected, found);
+  return fidelity;
 }
 
 IngestPolicy::Measure measuring_with(ModelRunner& run) {
   return [&run](Archive& archive, const SessionInfo& info, const Source& original) {
-    return measure_session(run, archive, info.name, {.original = &original}).mean_kl();
+    const Fidelity fidelity = measure_session(run, archive, info.name, {.original = &original});
+    return Divergence{.mean_kl = fidelity.mean_kl(), .floor_kl = fidelity.floor_kl};
   };
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "tools/engine/server/server_engine.h"
 #include "tools/engine/stopwatch.h"
 
 namespace kvtrie {
@@ -72,17 +73,37 @@ void ModelRunner::warn_of_doubts(const StoredState& stored, const std::string& o
     notices_.note(fmt::format("{} also holds a draft model's state, which is not used", owner));
 }
 
+void ModelRunner::adopt(const ContextOptions& fixed) {
+  CacheOptions& cache = options_.cache;
+  const auto take = [](std::optional<ElementType>& type, int32_t id) {
+    const std::optional<ElementType> real = element_type_of_ggml(id);
+    if (type && real && type != real) {
+      fail(ErrorKind::kInvalidArgument, "the server keeps its cache as {}, and not as {}",
+           traits(*real).name, traits(*type).name);
+    }
+    type = real;
+  };
+  take(cache.key_type, fixed.key_type);
+  take(cache.value_type, fixed.value_type);
+  cache.fixed_tokens = fixed.tokens;
+  options_.context_tokens = std::min(options_.context_tokens.value_or(fixed.tokens), fixed.tokens);
+}
+
 Conversation& ModelRunner::conversation() {
   if (conversation_) return *conversation_;
   model_.require_gguf();
-  engine_ = load_engine(options_.engine);
+  if (!engine_)
+    engine_ = uses_server() ? make_server_engine(options_.server(options_), model_)
+                            : load_engine(options_.engine);
+  if (const std::optional<ContextOptions> fixed = engine_->fixed_context()) adopt(*fixed);
   const uint32_t tokens = options_.context_tokens.value_or(engine_->trained_tokens());
   // A table of learnt positions, as GPT-2 has, cannot be read past its end.
   if (tokens > engine_->trained_tokens() && !engine_->extends_positions()) {
     fail(ErrorKind::kUnsupported, Remedy::kLowerContext, "{} has only {} positions",
          options_.engine.model, engine_->trained_tokens());
   }
-  options_.cache.rope_factors = options_.cache.long_rope.factors_for(padded_context(tokens));
+  options_.cache.rope_factors = options_.cache.long_rope.factors_for(
+      padded_context(options_.cache.fixed_tokens.value_or(tokens)));
   conversation_ = std::make_unique<Conversation>(*engine_, options_.engine, options_.cache);
   return *conversation_;
 }
@@ -151,15 +172,17 @@ Prefill ModelRunner::prefill(const std::optional<StoredPrefix>& prefix, const Pr
     result.restore_seconds = seconds_for(
         [&] { conversation_->restore(reader, prefix->stored, result.restored_tokens); });
   }
-  result.prefill_seconds =
-      seconds_for([&] { append(prompt.tokens.subspan(result.restored_tokens), "prefilling"); });
+  result.prefill_seconds = seconds_for([&] {
+    append(prompt.tokens.subspan(result.restored_tokens), "prefilling", prompt.room_after != 0);
+  });
   return result;
 }
 
-void ModelRunner::append(std::span<const Token> tokens, const char* stage) {
+void ModelRunner::append(std::span<const Token> tokens, const char* stage, bool ends_prompt) {
   ProgressToken& progress = runtime_.progress;
   progress.begin(stage, tokens.size(), WorkUnit::kTokens);
-  conversation_->append(tokens, [&](size_t count) { progress.advance(count, WorkUnit::kTokens); });
+  conversation_->append(
+      tokens, [&](size_t count) { progress.advance(count, WorkUnit::kTokens); }, ends_prompt);
   progress.end();
 }
 
@@ -176,9 +199,11 @@ IngestReport ModelRunner::store(Repository& repository, const std::string& name,
   const ByteView saved = conversation().save();
   const Bytes copy = policy.measure ? Bytes(saved.begin(), saved.end()) : Bytes();
   const MemorySource file(policy.measure ? ByteView(copy) : saved);
+  // Nothing tells which flags a server has that kvtrie did not start.
+  const Origin best = options_.cache.fixed_tokens ? Origin::kImported : Origin::kComputed;
   const NewSession session{.name = name,
                            .bytes = &file,
-                           .origin = conversation_->origin(),
+                           .origin = std::max(conversation_->origin(), best),
                            .rotation = conversation_->rotation(),
                            .rope_factors = conversation_->rope_factors(),
                            .surprisals = conversation_->surprisals()};

@@ -3,11 +3,11 @@
 // tools/engine runs models, for what an archive alone cannot do: prefilling, generating, measuring
 // what the lossy codec did, and training on text.
 //
-//   engine.h        is a model in llama.cpp, behind an interface that linked/ implements;
-//   conversation.h  holds an engine's tokens, and moves their cache in and out;
+//   engine.h        is a model in llama.cpp, behind an interface that linked/ and server/
+//   implement; conversation.h  holds an engine's tokens, and moves their cache in and out;
 //   model_runner.h  loads the engine when it is needed, and brings it to the end of a prompt;
 //   measuring.h     judges a stored session by the model's predictions after it;
-//   training/       feeds texts through a model to fit a profile.
+//   training/       fits a profile with the model's help.
 //
 // Which stored prefix may be restored is not decided here, but in tools/library/prefix_search.h.
 
@@ -16,11 +16,15 @@
 
 namespace kvtrie {
 
+class ServerAccess;
+
 struct RunnerOptions {
   EngineOptions engine;  // The runner fills in the model and the threads.
   CacheOptions cache;
   // This is the most tokens to allow. By default it is the length that the model was trained for.
   std::optional<uint32_t> context_tokens;
+  // If this is set, the model runs in the server that it leads to, and not in the linked engine.
+  std::function<std::shared_ptr<ServerAccess>(const RunnerOptions&)> server;
 };
 
 // The start of a prompt that a stored session supplies.
@@ -54,6 +58,7 @@ class ModelRunner {
 
   const ModelSpec& model() const { return model_; }
   Runtime& runtime() const { return runtime_; }
+  bool uses_server() const { return options_.server != nullptr; }
   // Reads a session that the user named, warning of any doubt. Throws unless the model can continue
   // it.
   StoredState read_named(Archive& archive, const std::string& name) const;
@@ -78,7 +83,8 @@ class ModelRunner {
   IngestReport store(Repository& repository, const std::string& name, const IngestPolicy& policy);
 
  private:
-  void append(std::span<const Token> tokens, const char* stage);
+  void adopt(const ContextOptions& fixed);
+  void append(std::span<const Token> tokens, const char* stage, bool ends_prompt = false);
   void warn_of_doubts(const StoredState& stored, const std::string& owner) const;
 
   const ModelSpec& model_;

@@ -7,6 +7,15 @@
 namespace kvtrie {
 namespace {
 
+// A quality names a typical divergence, and texts differ from that by up to this factor.
+constexpr double kQualitySlack = 2;
+// Two measures of the noise floor differ by up to this factor.
+constexpr double kFloorSlack = 1.2;
+// The next attempt aims at this share of the bound, as the divergence follows the step only
+// roughly.
+constexpr double kAimBelowBound = 0.75;
+constexpr double kSmallestAimStep = 0.01;
+
 std::string other_model(const Profile& profile, const ModelIdentity& model) {
   return fmt::format("it was trained for {}, not {}", profile.identity.describe(),
                      model.describe());
@@ -58,7 +67,18 @@ CodingOptions CodingSpec::options() const {
   return {.codec = codec_,
           .level = settings_.level.value_or(codec().default_level),
           .profile = profile_.get(),
-          .max_kl = max_kl_};
+          .max_kl = max_kl_,
+          .is_total = has_bound()};
+}
+
+double CodingSpec::most_divergence(double floor_kl) const {
+  return has_bound() ? max_kl_ : kFloorSlack * floor_kl + kQualitySlack * max_kl_;
+}
+
+float finer_aim(const Divergence& found, double bound) {
+  return static_cast<float>(
+      std::max(kAimBelowBound * (bound - found.floor_kl) / (found.mean_kl - found.floor_kl),
+               kSmallestAimStep));
 }
 
 void CodingSpec::tell_risk(const ModelIdentity& model, const Notices& notices) const {
@@ -97,16 +117,56 @@ std::string CodingSpec::describe_misfit(std::string_view owner, std::string_view
 
 void CodingSpec::check_bases(Archive* archive, const ModelIdentity& model,
                              std::string_view name) const {
-  if (!is_lossy()) return;
-  const auto has_bases = [&](const Profile& profile) {
-    return !profile.calibration.empty() && profile.serves(model);
-  };
-  const bool found =
-      profile_ ? has_bases(profile_->profile())
-               : archive != nullptr && std::ranges::any_of(archive->profiles(), [&](Digest id) {
-                   return has_bases(archive->read_profile(id));
-                 });
-  if (!found) refuse_without_basis(name);
+  if (is_lossy() && !has_bases(archive, model)) refuse_without_basis(name);
+}
+
+bool CodingSpec::will_do(const Profile& profile, const ModelIdentity& model) const {
+  if (profile.calibration.empty() || !profile.serves(model)) return false;
+  if (has_bound()) require_above_floor(max_kl_, floor_of(profile.calibration));
+  return true;
+}
+
+std::optional<Digest> CodingSpec::stored_bases(Archive* archive, const ModelIdentity& model) const {
+  std::optional<Digest> best;
+  uint64_t most_rows = 0;
+  for (const Digest id : archive != nullptr ? archive->profiles() : std::vector<Digest>()) {
+    const Profile profile = archive->read_profile(id);
+    if (profile.rows >= most_rows && will_do(profile, model))
+      std::tie(best, most_rows) = std::pair(id, profile.rows);
+  }
+  return best;
+}
+
+bool CodingSpec::has_bases(Archive* archive, const ModelIdentity& model) const {
+  return find_bases(archive, model).has_value();
+}
+
+std::optional<Profile> CodingSpec::find_bases(Archive* archive, const ModelIdentity& model) const {
+  if (profile_)
+    return will_do(profile_->profile(), model) ? std::optional(profile_->profile()) : std::nullopt;
+  const std::optional<Digest> id = stored_bases(archive, model);
+  return id ? std::optional(archive->read_profile(*id)) : std::nullopt;
+}
+
+std::shared_ptr<const ProfileFile> CodingSpec::load_bases(Archive* archive,
+                                                          const ModelIdentity& model) const {
+  if (profile_) return will_do(profile_->profile(), model) ? profile_ : nullptr;
+  const std::optional<Digest> id = stored_bases(archive, model);
+  return id ? std::make_shared<const ProfileFile>(load_profile(*archive, *id)) : nullptr;
+}
+
+CodingSpec CodingSpec::with_profile(std::shared_ptr<const ProfileFile> profile) const {
+  CodingSpec spec = *this;
+  spec.profile_ = std::move(profile);
+  return spec;
+}
+
+CodingSpec CodingSpec::as_exact() const {
+  CodingSpec spec = *this;
+  spec.codec_ = Codec::kExact;
+  spec.max_kl_ = 0;
+  spec.settings_.max_kl.reset();
+  return spec;
 }
 
 }  // namespace kvtrie

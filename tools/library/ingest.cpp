@@ -8,12 +8,6 @@ namespace {
 
 // Each attempt aims below what the last one measured, so the second nearly always passes.
 constexpr int kMostAttempts = 5;
-// A quality names a typical divergence, and texts differ from that by up to this factor.
-constexpr double kQualitySlack = 2;
-// The next attempt aims at this share of the bound, as the divergence follows the step only
-// roughly.
-constexpr double kAimBelowBound = 0.75;
-constexpr double kSmallestAimStep = 0.01;
 
 // This rolls back a transaction in which a lossy session came out too coarse.
 struct TooCoarse : std::exception {};
@@ -93,9 +87,12 @@ class Ingest {
     if (session.tokens) import.give_tokens(*session.tokens, owner);
     policy_.model.check_fit(import, owner);
     describe(session, import);
-    import.info.modified_ns = modified_ns;
+    import.info.modified_ns =
+        session.earlier != nullptr ? session.earlier->modified_ns : modified_ns;
     check_profile(import, owner);
     IngestedSession result{import.pack(file, writer, policy_.replace, session.surprisals)};
+    if (result.info.is_lossy() && result.shared_tokens < session.decoded_tokens)
+      throw DecodedRowsNotFound();
     if (import.info.format == kOpaqueFormat && has_archive_magic(file)) {
       result.warning = "is itself an archive, and is stored as opaque bytes";
       result.remedy = Remedy::kCopyInto;
@@ -109,7 +106,7 @@ class Ingest {
   void describe(const NewSession& session, Import& import) const {
     SessionInfo& info = import.info;
     info.name = session.name;
-    info.stored_s = now_s();
+    info.stored_s = session.earlier != nullptr ? session.earlier->stored_s : now_s();
     // What the file shows of a context shift outweighs what the caller says.
     if (session.origin && info.origin != Origin::kShifted) info.origin = *session.origin;
     if (info.identity.rotation == Rotation::kUnknown && import.llama &&
@@ -150,8 +147,9 @@ class Ingest {
     if (!info.is_lossy() || !is_llama_format(info.format) || !is_new) return true;
     const std::unique_ptr<File> file =
         session.bytes == nullptr ? repository_.files().open(session.path, Access::kRead) : nullptr;
+    Divergence found;
     try {
-      measure.kl = policy_.measure(archive_, info, file ? *file : *session.bytes);
+      found = policy_.measure(archive_, info, file ? *file : *session.bytes);
     } catch (const Error& error) {
       if (error.kind() == ErrorKind::kIo || error.kind() == ErrorKind::kInterrupted) throw;
       repository_.notices().warn(
@@ -159,15 +157,16 @@ class Ingest {
           remedy_of(error));
       return true;
     }
-    const double bound = info.max_kl * (policy_.coding.has_bound() ? 1 : kQualitySlack);
-    if (*measure.kl <= bound) return true;
+    measure.kl = found.mean_kl;
+    const double bound = policy_.coding.most_divergence(found.floor_kl);
+    if (found.mean_kl <= bound) return true;
+    require_above_floor(bound, found.floor_kl);
     if (is_last) {
       fail(ErrorKind::kUnsupported, Remedy::kAllowMoreDivergence,
            "'{}' stays at a KL of {:.2g}, above {:.2g}, so nothing was stored", info.name,
            *measure.kl, bound);
     }
-    measure.aim *=
-        static_cast<float>(std::max(kAimBelowBound * bound / *measure.kl, kSmallestAimStep));
+    measure.aim *= finer_aim(found, bound);
     return false;
   }
 

@@ -20,17 +20,24 @@ struct NewSession {
   std::optional<std::vector<Token>> tokens;  // These are for a file that has none of its own.
   Labels labels;
   std::string sidecar_of;
+  // A session that is only coded anew keeps these times, and so its place in the order of eviction.
+  const SessionInfo* earlier = nullptr;
 
   // The rest is what only the program that computed the cache knows.
   std::optional<Origin> origin;
   Rotation rotation = Rotation::kUnknown;  // This counts only if the cache is quantised.
   RopeFactors rope_factors = RopeFactors::kUnknown;
   Surprisals surprisals;
+  // This many first rows may have been decoded from lossy ones. A lossy session must share them
+  // all, or else they would be quantised twice, and DecodedRowsNotFound is thrown.
+  uint32_t decoded_tokens = 0;
 };
+
+struct DecodedRowsNotFound : std::exception {};
 
 // How the sessions of one commit are stored.
 struct IngestPolicy {
-  using Measure = std::function<double(Archive&, const SessionInfo&, const Source& original)>;
+  using Measure = std::function<Divergence(Archive&, const SessionInfo&, const Source& original)>;
 
   const ModelSpec& model;
   const CodingSpec& coding;

@@ -1,6 +1,5 @@
-#include "format/session/session_reader.h"
 #include "tools/engine/module.h"
-#include "tools/engine/training/lossy_training.h"
+#include "tools/engine/training/gradient_training.h"
 #include "tools/library/model_hints.h"
 #include "tools/python/bindings.h"
 
@@ -24,21 +23,17 @@ class PythonModel final : public TrainedModel {
     const nb::gil_scoped_acquire acquire;
     runner_.attr("start")();
   }
-  void restore(Archive& archive, Runtime& runtime, const Session& session,
-               size_t /*room*/) override {
-    file_.resize(session.info.source_bytes);
-    MemorySink sink(file_);
-    SessionReader(archive, runtime).unpack(session, sink);
+  void load(ByteView file, size_t /*room*/) override {
     const nb::gil_scoped_acquire acquire;
-    runner_.attr("restore")(nb::bytes(file_.data(), file_.size()));
+    runner_.attr("restore")(nb::bytes(file.data(), file.size()));
   }
   void append(std::span<const Token> tokens) override {
     const nb::gil_scoped_acquire acquire;
     call("append", tokens);
   }
-  std::vector<float> predict(std::span<const Token> tokens) override {
+  Predictions predict(std::span<const Token> tokens) override {
     const nb::gil_scoped_acquire acquire;
-    return floats(nb::cast<Vector<const float>>(call("predict", tokens)));
+    return {floats(nb::cast<Vector<const float>>(call("predict", tokens))), tokens};
   }
   std::vector<PlaneGradient> probe(std::span<const Token> tokens, float temperature) override {
     const nb::gil_scoped_acquire acquire;
@@ -119,12 +114,12 @@ void train_on_text(const fs::path& output, const Model& model, const std::vector
   const std::unique_ptr<File> file = local_file_system().create(output);
   ProfileTrainer trainer(hints_for(model, ropes), load_regression(), runtime);
   PythonModel trained(runner);
-  std::optional<LossyTraining> lossy;
+  std::optional<GradientTraining> lossy;
   if (is_lossy) {
     lossy.emplace(trained, trainer, load_linear_algebra(runtime.pool.threads()), passages, output,
                   runtime);
   }
-  add_passages(trained, passages, trainer, lossy ? &*lossy : nullptr);
+  prefill_passages(trained, passages, trainer, lossy ? &*lossy : nullptr);
   ProfileFile profile = trainer.fit(Inside::of(model).identity());
   if (lossy && !lossy->finish(profile))
     fail(ErrorKind::kUnsupported,
@@ -135,7 +130,7 @@ void train_on_text(const fs::path& output, const Model& model, const std::vector
 }  // namespace
 
 void bind_training(nb::module_& module) {
-  module.attr("least_lossy_tokens") = LossyTraining::kLeastPassageTokens;
+  module.attr("least_lossy_tokens") = kLeastPassageTokens;
   module.def("train_on_sessions", train_on_sessions, nb::arg(), nb::arg(), nb::arg(),
              nb::arg().none(), nb::arg(), Unlocked());
   module.def("train_on_text", train_on_text, Unlocked());

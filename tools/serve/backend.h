@@ -1,6 +1,6 @@
 #pragma once
 
-#include "tools/serve/http/http.h"
+#include "tools/http/http.h"
 #include "tools/serve/scheduler/messages.h"
 
 namespace kvtrie {

@@ -22,6 +22,9 @@ constexpr auto kNames = std::to_array<std::pair<const char*, const char*>>({
     {"server_restarts", "Times that the supervised server was started again."},
     {"housekeeping_written_bytes", "Those of the archive's bytes that hold no new session."},
     {"refused_requests", "Requests and connections that were past a limit."},
+    {"profiles_trained", "Profiles for the lossy codec that serve has trained and stored."},
+    {"converted_sessions", "Exact sessions that have been made lossy."},
+    {"training_server_seconds", "Time for which the trainer has kept the server busy."},
 });
 
 }  // namespace

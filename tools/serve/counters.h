@@ -27,6 +27,9 @@ enum class Counter : uint8_t {
   kRestarts,
   kHousekeepingBytes,
   kRefusals,
+  kProfilesTrained,
+  kConversions,
+  kTrainingSeconds,
 };
 
 // Holds the proxy's log and its metrics. Any thread may use it.
@@ -64,7 +67,7 @@ class Counters {
   Line note_;
   Line warn_;
   RemedyWording wording_;
-  std::array<std::atomic<double>, static_cast<size_t>(Counter::kRefusals) + 1> values_{};
+  std::array<std::atomic<double>, static_cast<size_t>(Counter::kTrainingSeconds) + 1> values_{};
 };
 
 }  // namespace kvtrie

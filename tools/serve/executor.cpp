@@ -50,6 +50,11 @@ void Executor::post(Event event) {
   post_locked(std::move(event));
 }
 
+bool Executor::is_quiet() {
+  const std::scoped_lock lock(mutex_);
+  return state_.jobs.empty();
+}
+
 void Executor::post_locked(Event event) {
   const Clock::time_point wake_at = state_.wake_at;
   std::deque<Event> events;
@@ -89,7 +94,7 @@ std::optional<Event> Executor::perform(Action action) {
     Moved failure{.slot = move->slot, .content = move->content};
     // The scheduler would at once ask again for boundaries or an erase that are still wanting.
     failure.content.lacks_boundaries = false;
-    if (move->kind == Move::Kind::kErase) failure.content = {};
+    if (move->kind == Move::Kind::kErase || move->kind == Move::Kind::kLend) failure.content = {};
     return start([=, this, move = *move] { return backend_.move(move, gives_up, is_interrupted); },
                  failure);
   }

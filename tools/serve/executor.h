@@ -2,10 +2,10 @@
 
 #include <condition_variable>
 
+#include "tools/http/task_threads.h"
 #include "tools/serve/backend.h"
 #include "tools/serve/counters.h"
 #include "tools/serve/scheduler/scheduler.h"
-#include "tools/serve/task_threads.h"
 
 namespace kvtrie {
 
@@ -22,6 +22,8 @@ class Executor {
   // kInterrupted if `is_abandoned` becomes true first.
   Dispatch admit(Arrived arrival, const Abandoned& is_abandoned);
   void post(Event event);
+  // Returns whether no request is waiting or running.
+  bool is_quiet();
   // Saves every slot, once no request is left. Returns false if one could not be saved.
   bool stop();
 

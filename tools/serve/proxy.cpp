@@ -3,7 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "format/os/resources.h"
-#include "tools/serve/http/read_ahead.h"
+#include "tools/http/read_ahead.h"
 #include "tools/serve/llama/reply_scanner.h"
 #include "tools/serve/llama/server_guards.h"
 #include "tools/serve/llama/slot_request.h"

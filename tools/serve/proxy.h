@@ -11,9 +11,11 @@
 //   scheduler/  decides which slot a request gets, and when slots are saved and restored;
 //   Backend     is what carries those actions out, and llama/ has the one for llama-server;
 //   store/      is the archive as the proxy uses it: lookup, storing and the size limit;
+//   training/   trains the lossy codec while the server is idle;
 //   Supervisor  runs llama-server, unless the user does;
-//   Counters    holds the log and the metrics;
-//   http/       is the HTTP client and server, with the limits on connections and memory.
+//   Counters    holds the log and the metrics.
+//
+// tools/http has the HTTP client and server, with the limits on connections and memory.
 //
 // The life of a request, on the thread of its connection:
 //

@@ -20,10 +20,12 @@ class Capture final : public Command {
   }
 
   void run(Operands operands, Context& context) override {
+    flags_.engine.resolve(context);
     const std::optional<std::string> prompt = flags_.text.read();
     if (!prompt || prompt->empty())
       fail(ErrorKind::kInvalidArgument, "capture needs some text, from --prompt or --file");
-    std::vector<CaptureText> texts = capture_texts(*prompt, flags_.text.file, name_);
+    std::vector<CaptureText> texts =
+        capture_texts(*prompt, flags_.text.file, name_, flags_.engine.uses_server());
     ModelRunner& runner = flags_.load(context, true);
     const IngestPolicy policy = flags_.ingest_policy();
     Repository& repository = context.open(operands[0]);

@@ -1,7 +1,8 @@
 #include "tools/cli/flags/coding_flags.h"
-#include "tools/cli/flags/model_flags.h"
+#include "tools/cli/flags/engine_flags.h"
 #include "tools/cli/terminal/json.h"
 #include "tools/cli/terminal/text.h"
+#include "tools/engine/training/probe_training.h"
 
 namespace kvtrie {
 namespace {
@@ -21,7 +22,7 @@ class Compact final : public Command {
             "the\n"
             "named sessions, if any are. With --max-size, --codec tokens keeps the tokens of those "
             "that\n"
-            "would be evicted.",
+            "would be evicted. With --server or --upstream, --codec lossy first measures a sample.",
             "kvtrie compact chats.kvt --max-size 20G --pin manual --dry-run"};
   }
 
@@ -37,11 +38,12 @@ class Compact final : public Command {
                  "punch holes in the file and copy nothing; release 1.0 then cannot open it");
     options.flag("dry-run", dry_run_, "show the plan, and change nothing");
     coding_.declare(options);
-    model_.declare(options);
+    engine_.declare_model(options);
   }
 
   void run(Operands operands, Context& context) override {
-    policy_.coding = coding_.load(context, model_.load(context));
+    engine_.resolve(context);
+    policy_.coding = coding_.load(context, engine_.load(context, false).model());
     policy_.names.assign(operands.begin() + 1, operands.end());
     policy_.on_plan = [&](const CompactionReport& plan) {
       if (!context.wants_json() && !policy_.coding.shrinks_rows() && !policy_.in_place)
@@ -49,12 +51,41 @@ class Compact final : public Command {
                                  human_size(plan.estimated_bytes)));
     };
     Repository& repository = context.open(operands[0]);
+    if (policy_.coding.is_lossy() && engine_.names_server()) check_sample(repository, context);
     const CompactionReport report =
         dry_run_ ? repository.plan_compaction(policy_) : repository.compact(policy_);
     context.wants_json() ? print_json(report, context) : print_text(report, context);
   }
 
  private:
+  void check_sample(Repository& repository, Context& context) {
+    constexpr size_t kSampledTokens = 32768;
+    const std::shared_ptr<Archive> archive = repository.snapshot();
+    const ModelIdentity& identity = engine_.model().identity();
+    policy_.coding.check_bases(archive.get(), identity, "the sample");
+    std::vector<SessionEntry> sessions = sessions_of(*archive, identity);
+    std::erase_if(sessions, [&](const SessionEntry& entry) {
+      return !policy_.names.empty() && std::ranges::count(policy_.names, entry.name) == 0;
+    });
+    std::vector<Passage> passages;
+    add_passages(archive, sessions, context.runtime(), kSampledTokens, passages);
+    if (different_tokens(passages) < kLeastPassageTokens)
+      return context.warn("nothing is measured, as the model's exact sessions have too few tokens");
+    ModelRunner& runner = engine_.runner();
+    LlamaModel model(runner.conversation(), runner.context_tokens(), context.runtime());
+    Journal journal;
+    const CodingSpec coding =
+        policy_.coding.with_profile(policy_.coding.load_bases(archive.get(), identity));
+    const SampleCheck check =
+        ProbeTraining(model, passages, journal, scratch_path(), context.runtime())
+            .check(coding.options());
+    context.progress().end();
+    if (check.divergence.mean_kl > coding.most_divergence(check.divergence.floor_kl))
+      fail(ErrorKind::kUnsupported, Remedy::kAllowMoreDivergence,
+           "{}; that misses the setting, so nothing was changed", describe(check));
+    context.note(describe(check));
+  }
+
   void print_json(const CompactionReport& report, Context& context) const {
     Json evicted = Json::array();
     for (const Eviction& eviction : report.evicted) evicted.push_back(eviction.name);
@@ -92,7 +123,7 @@ class Compact final : public Command {
   RetentionPolicy policy_;
   bool dry_run_ = false;
   CodingFlags coding_;
-  ModelFlags model_;
+  EngineFlags engine_;
 };
 
 }  // namespace

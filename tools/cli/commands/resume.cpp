@@ -59,6 +59,7 @@ class Resume final : public Command {
   }
 
   void run(Operands operands, Context& context) override {
+    flags_.engine.resolve(context);
     const std::optional<std::string> text = flags_.text.read();
     const std::optional<std::string> name =
         operands.size() == 2 ? std::optional(operands[1]) : std::nullopt;
@@ -128,33 +129,34 @@ class Resume final : public Command {
   std::vector<Token> whole_prompt(std::vector<Token> tokens, std::string text) {
     Engine& engine = conversation().engine();
     if (chat_) {
-      // What the template adds for one more message is the difference between two formattings.
-      std::vector<ChatMessage> messages;
+      // What the template adds for one more message is all that follows a made-up reply.
+      constexpr std::string_view kReply = "kvtrie";
+      Chat chat{.opens_reply = true};
       if (!tokens.empty())
-        messages = {{.role = "user", .content = "?"}, {.role = "assistant", .content = "!"}};
-      const std::string before = messages.empty() ? "" : engine.format_chat(messages, false);
-      messages.push_back({.role = "user", .content = text});
-      text = engine.format_chat(messages, true).substr(before.size());
-      if (!tokens.empty())
-        text = missing_turn_end(tokens, before.substr(before.rfind('!') + 1)) + text;
+        chat.messages = {{.role = "user", .content = "?"},
+                         {.role = "assistant", .content = std::string(kReply)}};
+      chat.messages.push_back({.role = "user", .content = text});
+      text = engine.format_chat(chat);
+      if (const size_t reply = text.find(kReply); !tokens.empty() && reply != std::string::npos)
+        text = missing_part(tokens, text.substr(reply + kReply.size()));
     }
     std::ranges::copy(engine.tokenize(text, tokens.empty()), std::back_inserter(tokens));
     return tokens;
   }
 
-  // A saved reply may stop before, inside or after the text that closes a turn.
-  std::string missing_turn_end(std::span<const Token> tokens, const std::string& turn_end) {
+  // A saved reply may stop before, inside or after the text that closes a turn, with which `next`
+  // begins.
+  std::string missing_part(std::span<const Token> tokens, const std::string& next) {
+    constexpr size_t kLongestTurnEnd = 32;
     std::string tail;
-    for (size_t i = tokens.size(); i-- > 0 && tail.size() < turn_end.size();)
+    for (size_t i = tokens.size(); i-- > 0 && tail.size() < kLongestTurnEnd;)
       tail.insert(0, conversation().engine().text_of(tokens[i], true));
-    size_t present = turn_end.size();
-    while (!tail.ends_with(std::string_view(turn_end).substr(0, present))) --present;
-    return turn_end.substr(present);
+    size_t present = std::min(next.size(), kLongestTurnEnd);
+    while (!tail.ends_with(std::string_view(next).substr(0, present))) --present;
+    return next.substr(present);
   }
 
   void generate(uint32_t most, Context& context) {
-    Engine& engine = conversation().engine();
-    engine.start_sampling(sampling_, conversation().tokens());
     size_t shown = 0;
     const auto show_until = [&](size_t end) {
       const std::string_view part = std::string_view(text_).substr(shown, end - shown);
@@ -163,14 +165,13 @@ class Resume final : public Command {
         context.print(context.environment().out_is_terminal ? printable(part, true)
                                                             : std::string(part));
     };
-    for (bool done = most == 0; !done;) {
-      const Token token = generated_.emplace_back(engine.sample());
-      done = generated_.size() == most || engine.ends_reply(token);
-      text_ += engine.text_of(token, false);
+    generated_ = conversation().generate(sampling_, most, [&](std::string_view piece) {
+      text_ += piece;
       show_until(std::max(shown, whole_characters(text_)));
-      if (!done || save_)
-        conversation().append({&token, 1}, [&](size_t) { context.progress().check_cancelled(); });
-    }
+      context.progress().check_cancelled();
+    });
+    if (save_ && !generated_.empty())
+      conversation().append(std::span(generated_).last(1), [](size_t) {});
     show_until(text_.size());
     if (!context.wants_json() && !text_.empty()) context.print("\n");
   }

@@ -11,6 +11,7 @@
 #include "tools/serve/llama/server_guards.h"
 #include "tools/serve/proxy.h"
 #include "tools/serve/supervisor.h"
+#include "tools/serve/training/trainer.h"
 
 namespace kvtrie {
 namespace {
@@ -18,34 +19,11 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::chrono::milliseconds kTick{50};
-constexpr const char* kLoopback = "127.0.0.1";
 // Slots are saved within this part of the time after which the server sleeps.
 constexpr double kSavedWithinSleep = 0.3;
 
 // Below this, the size limit hardly covers an empty archive and the room that is kept free.
 constexpr uint64_t kLeastUsefulBytes = 64 << 10;
-
-// The slot folder of a supervised server, if the user names none.
-class PrivateFolder {
- public:
-  explicit PrivateFolder(fs::path path) : path_(std::move(path)) {
-    std::error_code error;
-    fs::create_directory(path_, error);
-    if (!error) fs::permissions(path_, fs::perms::owner_all, error);
-    if (error)
-      fail(ErrorKind::kIo, "cannot create the folder {}: {}; give --slot-dir", path_.string(),
-           error.message());
-  }
-  ~PrivateFolder() {
-    std::error_code ignored;
-    fs::remove(path_, ignored);
-  }
-  PrivateFolder(const PrivateFolder&) = delete;
-  PrivateFolder& operator=(const PrivateFolder&) = delete;
-
- private:
-  fs::path path_;
-};
 
 class Serve final : public Command {
  public:
@@ -79,6 +57,13 @@ class Serve final : public Command {
         [this](const std::string& word) { store_.max_bytes = parse_size(word, "--max-size"); },
         "evict the sessions that serve made, so that the archive, slot files and compaction never "
         "take more disk");
+    options.choice(
+        "when-full", {"evict", "lossy"}, [this](size_t i) { store_.is_lossy_when_full = i == 1; },
+        "with lossy, recent sessions stay exact, and older ones become lossy before any is evicted "
+        "(default: evict)");
+    options.number("train-after", asked_tokens_, size_t{kLeastPassageTokens}, kMostTrainingTokens,
+                   "with no profile, train the lossy codec once so many tokens are stored "
+                   "(default: up to 16384, by the model's size)");
     options.flag("allow-unauthenticated-tools", allows_tools_,
                  "let the network reach the tools of a server that has no API key");
     declare_trust(options, store_.trust,
@@ -95,6 +80,7 @@ class Serve final : public Command {
     const ServerFlags flags(arguments);
     store_.path = operands[0];
     check_usage(arguments);
+    if (store_.is_lossy_when_full) coding_.choose_lossy();
     economise_on_threads();
     HttpServer listener(host(), port_);
     const HttpAddress upstream = upstream_address(flags, listener.port());
@@ -127,13 +113,14 @@ class Serve final : public Command {
     SlotFolder slots(folder, !slot_folder_ && !flags.value({"--slot-save-path"}), store_.path,
                      budget);
     SessionFinder finder(store_, counters);
-    Archivist archivist(store_, budget, counters);
-    LlamaBackend backend(
-        {.upstream = upstream,
-         .identify = identify,
-         .shared_cells = shared_cells,
-         .min_chunk = upstream_ ? std::nullopt : std::optional(flags.min_chunk())},
-        {.folder = slots, .finder = finder, .archivist = archivist, .counters = counters});
+    Archivist archivist(store_, budget, slots, counters);
+    const SlotStore store{
+        .folder = slots, .finder = finder, .archivist = archivist, .counters = counters};
+    LlamaBackend backend({.upstream = upstream,
+                          .identify = identify,
+                          .shared_cells = shared_cells,
+                          .min_chunk = upstream_ ? std::nullopt : std::optional(flags.min_chunk())},
+                         store);
     const Abandoned is_stopping = [&] {
       const std::atomic<bool>* const interrupted = context.environment().interrupted;
       return interrupted != nullptr && *interrupted;
@@ -142,11 +129,18 @@ class Serve final : public Command {
     if (!upstream_)
       supervisor.emplace(command(arguments, upstream, folder), counters)
           .wait_until_ready(upstream, is_stopping);
-    Executor executor(backend,
-                      {.save_idle = save_idle(flags),
-                       .own_codec = store_.coding.options().codec.value_or(Codec::kExact)},
-                      counters);
+    Executor executor(
+        backend,
+        {.save_idle = save_idle(flags),
+         .own_codec = store_.is_lossy_when_full ? Codec::kExact : store_.coding.codec().id},
+        counters);
     executor.post(attach(backend, counters, is_stopping));
+    std::optional<Trainer> trainer;
+    if (store_.coding.is_lossy())
+      trainer.emplace(
+          store_, asked_tokens_,
+          Trainer::Parts{
+              .executor = executor, .backend = backend, .store = store, .budget = budget});
 
     const bool allows_tools = allows_tools_ || (!upstream_ && flags.allows_unauthenticated_tools());
     Proxy proxy({.upstream = upstream, .allows_unauthenticated_tools = allows_tools}, executor,
@@ -158,6 +152,7 @@ class Serve final : public Command {
       if (supervisor) supervisor->keep_running();
     }
     counters.note("saving the slots; a second signal ends that");
+    if (trainer) trainer->begin_to_stop();
     listener.stop();
     archivist.begin_to_finish();
     bool saved = executor.stop();
@@ -195,6 +190,16 @@ class Serve final : public Command {
     require(arguments.empty() || arguments[0].starts_with('-'),
             "serve takes one archive; the server's flags go after --");
     require(coding_.codec().keeps_rows, "--codec tokens keeps no cache to restore; choose another");
+    require(!store_.is_lossy_when_full || store_.max_bytes != UINT64_MAX,
+            "--when-full lossy needs a --max-size at which the archive is full");
+    require(!store_.is_lossy_when_full || coding_.codec().id == Codec::kExact,
+            "--when-full lossy stores recent sessions exactly; leave out --codec");
+    require(!store_.is_lossy_when_full ||
+                store_.trust.value_or(Origin::kContinued) >= Origin::kContinued,
+            "with that --trust, the sessions that --when-full lossy keeps would never be restored; "
+            "leave it out");
+    require(!asked_tokens_ || store_.is_lossy_when_full || coding_.codec().is_lossy,
+            "--train-after is for --codec lossy or --when-full lossy");
     for (const char* flag : {"-m", "--model", "--host"})
       require(!flags.value({flag}),
               fmt::format("give {} to kvtrie, before --, and not to the server", flag));
@@ -207,7 +212,7 @@ class Serve final : public Command {
   HttpAddress upstream_address(const ServerFlags& flags, int own_port) const {
     const std::optional<std::string> port = flags.value({"--port"});
     HttpAddress address = HttpAddress::parse(upstream_.value_or(
-        fmt::format("{}:{}{}", kLoopback, port ? *port : std::to_string(Supervisor::free_port()),
+        fmt::format("{}:{}{}", kLoopback, port ? *port : std::to_string(free_server_port()),
                     flags.api_prefix())));
     const bool is_here =
         address.host == host() || address.host == "localhost" || address.host == kLoopback;
@@ -237,8 +242,14 @@ class Serve final : public Command {
       return context.warn(fmt::format("nothing can be saved or restored for now: {}",
                                       explain(error, command_line_remedy)));
     }
-    coding_.spec().check_bases(archive ? &*archive : nullptr, model_.given().spec().identity(),
-                               "a slot");
+    // With no profile, one is trained. But one that the user gives must serve, and any bound must
+    // lie above its floor.
+    const CodingSpec& coding = coding_.spec();
+    const ModelIdentity& identity = model_.given().spec().identity();
+    Archive* const opened = archive ? &*archive : nullptr;
+    if (coding.is_lossy() && !coding.has_bases(opened, identity) &&
+        coding.options().profile != nullptr)
+      coding.check_bases(opened, identity, "a slot");
   }
 
   fs::path slot_folder(const ServerFlags& flags, std::optional<PrivateFolder>& own) const {
@@ -255,7 +266,7 @@ class Serve final : public Command {
 
   std::vector<std::string> command(Operands arguments, const HttpAddress& upstream,
                                    const fs::path& folder) const {
-    std::vector<std::string> words{program_.value_or(Supervisor::default_program()), "--model",
+    std::vector<std::string> words{find_server(program_), "--model",
                                    fs::absolute(model_.given().settings().path.value_or("")),
                                    "--host", kLoopback};
     const ServerFlags flags(arguments);
@@ -284,6 +295,7 @@ class Serve final : public Command {
   int port_ = 8080;
   double save_idle_s_ = 10;
   bool allows_tools_ = false;
+  std::optional<size_t> asked_tokens_;
   StoreOptions store_;
   CodingFlags coding_;
   ServedModelFlags model_;

@@ -4,13 +4,14 @@
 #include "format/session/verify.h"
 #include "format/train/profile_trainer.h"
 #include "tools/cli/flags/engine_flags.h"
+#include "tools/cli/flags/training_inputs.h"
 #include "tools/cli/paths.h"
 #include "tools/cli/terminal/json.h"
 #include "tools/cli/terminal/text.h"
 #include "tools/engine/fidelity.h"
 #include "tools/engine/module.h"
-#include "tools/engine/stopwatch.h"
-#include "tools/engine/training/lossy_training.h"
+#include "tools/engine/training/gradient_training.h"
+#include "tools/engine/training/probe_training.h"
 #include "tools/engine/training/training_text.h"
 #include "tools/formats/cache_format.h"
 
@@ -23,51 +24,14 @@ namespace fs = std::filesystem;
 constexpr uint32_t kUsualTextTokens = 49152;
 constexpr uint32_t kUsualPassageTokens = 4096;
 
-struct Inputs {
-  std::vector<fs::path> caches;
-  std::vector<fs::path> archives;
-  std::vector<std::pair<fs::path, std::string>> texts;
-};
-
-class LlamaModel final : public TrainedModel {
- public:
-  LlamaModel(Conversation& conversation, const LinearAlgebra& algebra, ProgressToken& progress)
-      : conversation_(conversation), algebra_(algebra), progress_(progress) {}
-
-  void start(size_t room) override { conversation_.start(static_cast<uint32_t>(room), nullptr); }
-  void restore(Archive& archive, Runtime& runtime, const Session& session, size_t room) override {
-    SessionReader reader(archive, runtime);
-    const StoredState stored = StoredState::read(reader, session);
-    restore_for_measuring(conversation_, archive, runtime, stored, stored.cached_tokens, room);
-  }
-  void append(std::span<const Token> tokens) override {
-    seconds_ += seconds_for([&] {
-      conversation_.append(tokens,
-                           [&](size_t count) { progress_.advance(count, WorkUnit::kTokens); });
-    });
-  }
-  std::vector<float> predict(std::span<const Token> tokens) override {
-    return conversation_.predict(tokens);
-  }
-  std::vector<PlaneGradient> probe(std::span<const Token> tokens, float temperature) override {
-    return conversation_.probe(tokens, temperature, algebra_);
-  }
-  ByteView save() override { return conversation_.save(); }
-  size_t batch_tokens() const override { return conversation_.batch_tokens(); }
-  bool has_digit(Token token) const override {
-    return conversation_.engine().text_of(token, false).find_first_of("0123456789") !=
-           std::string::npos;
-  }
-  Rotation rotation() const override { return conversation_.rotation(); }
-
-  double prefill_seconds() const { return seconds_; }
-
- private:
-  Conversation& conversation_;
-  const LinearAlgebra& algebra_;
-  ProgressToken& progress_;
-  double seconds_ = 0;
-};
+// Gradients do not pass through blocks of experts or through recurrent layers.
+bool is_dense(const GgufModel& model) {
+  return model.number("expert_count") == 0 &&
+         std::ranges::none_of(model.tensors, [](const auto& pair) {
+           return pair.first.find(".ssm_") != std::string::npos ||
+                  pair.first.find(".shortconv.") != std::string::npos;
+         });
+}
 
 class Train final : public Command {
  public:
@@ -75,12 +39,12 @@ class Train final : public Command {
     return {"-o P.kvp [--model GGUF] INPUT...", 1, SIZE_MAX,
             "Fits a profile, with which `pack --profile` makes that model's caches smaller. An "
             "input is a\n"
-            "cache file, an archive, a text, a file of chats, or a folder of these. Only "
-            "texts and\n"
-            "chats are run through the model; otherwise --model gives the identity and the RoPE "
-            "settings.\n"
-            "One profile serves every level, quality and cache type. The lossy codec needs one "
-            "from text.",
+            "cache file, an archive, a text, a file of chats, or a folder of these. Texts and "
+            "chats are run\n"
+            "through the model. So are probes for the lossy codec, which is trained where a text "
+            "is given, or\n"
+            "with --codec lossy. Otherwise --model gives only the identity and the RoPE settings.\n"
+            "One profile serves every level, quality and cache type.",
             "kvtrie train -o model.kvp --model model.gguf manual.txt chats.jsonl"};
   }
 
@@ -93,6 +57,8 @@ class Train final : public Command {
         "codec", {"exact", "lossy"}, [this](size_t i) { wants_lossy_ = i == 1; },
         "exact leaves out what only the lossy codec needs; lossy fails if that cannot be fitted "
         "(default: both, where text is given)");
+    options.text("from", "P.kvp", source_,
+                 "fit nothing, but calibrate this profile of another quantisation of the model");
     engine_.declare(options);
   }
 
@@ -102,88 +68,158 @@ class Train final : public Command {
     const std::string path = *output_;
     check_output(context.files(), path, force_);
     const std::unique_ptr<File> output = context.files().create(path);
-    Inputs inputs;
-    for (const std::string& operand : operands) add_input(operand, path, inputs, context);
-    if (wants_lossy_ == true && inputs.texts.empty())
+    engine_.resolve(context);
+    const TrainingInputs inputs =
+        read_training_inputs(operands, path, engine_.has_model(), context);
+    if ((wants_lossy_ == true || source_) && !engine_.has_model())
       fail(ErrorKind::kInvalidArgument,
-           "the lossy codec is trained on text, through the model; give text files and --model");
+           "the lossy codec is trained through the model, on its caches or on text; give --model");
+    if (source_ && wants_lossy_ == false)
+      fail(ErrorKind::kInvalidArgument,
+           "--from calibrates the lossy codec, so it cannot be --codec exact");
+    is_lossy_ = wants_lossy_.value_or(source_ || !inputs.texts.empty());
     engine_.engine_options().full_window = true;
-    engine_.engine_options().probed = wants_lossy_ != false;
+    engine_.engine_options().probed = is_lossy_ && !source_ && !inputs.texts.empty();
     identity_ = engine_.load(context, !inputs.texts.empty()).model().identity();
-    ProfileTrainer trainer(engine_.model().hints(), load_regression(), context.runtime());
-    if (most_tokens_) trainer.set_most_rows(*most_tokens_);
-    for (const fs::path& archive : inputs.archives) add_archive(archive, trainer, context);
-    add_caches(inputs.caches, trainer, context);
-    const double prefill_seconds = inputs.texts.empty() ? 0 : add_texts(inputs, trainer, context);
-
-    context.progress().begin("fitting", trainer.work(), WorkUnit::kPlanes);
-    ProfileFile profile = trainer.fit(identity_);
-    if (lossy_) {
-      if (!lossy_->finish(profile))
-        pass_over_lossy("this model's attention cannot be probed, with these flags", context);
-      lossy_.reset();
-    }
+    const ProfileFile profile = source_ ? recalibrate(inputs, context) : train(inputs, context);
+    const uint64_t rows = profile.profile().rows;
+    const float floor = floor_of(profile.profile().calibration);
     context.progress().end();
     const uint64_t size_bytes = profile.write(*output);
     output->sync();
     if (!output->publish(force_)) refuse_existing(path);
     context.files().sync_name(path);
 
-    if (2 * trainer.rows() < trainer.ample_rows())
-      context.note(fmt::format("{} tokens would give a better profile", trainer.ample_rows()));
     if (context.wants_json()) {
       const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
       context.print_json({{"profile_bytes", size_bytes},
-                          {"tokens", trainer.rows()},
+                          {"tokens", rows},
                           {"lossy", !profile.profile().calibration.empty()},
-                          {"prefill_seconds", prefill_seconds},
+                          {"gradients", has_gradients_},
+                          {"floor_kl", floor != 0 ? json_of(floor) : Json()},
+                          {"prefill_seconds", prefill_seconds_},
                           {"seconds", seconds.count()}});
     }
-    context.report(fmt::format("Wrote {} ({}) for {}, from {}", path, human_size(size_bytes),
-                               identity_.describe(), counted(trainer.rows(), "token")));
+    context.report(fmt::format(
+        "Wrote {} ({}) for {}, from {}{}", path, human_size(size_bytes), identity_.describe(),
+        counted(rows, "token"),
+        floor != 0 ? fmt::format("; the engine's noise floor is a KL of {:.2g}", floor) : ""));
   }
 
  private:
-  void add_input(const fs::path& path, const std::string& output, Inputs& inputs,
-                 Context& context) const {
-    if (std::error_code ignored; !fs::is_directory(path, ignored))
-      return add_file(path, output, inputs, context);
-    const std::vector<fs::path> files = files_in(path, context);
-    if (files.empty()) fail(ErrorKind::kInvalidArgument, "{} has no files", path.string());
-    for (const fs::path& file : files) {
-      try {
-        add_file(file, output, inputs, context);
-      } catch (const Error& error) {
-        if (error.kind() == ErrorKind::kIo || error.kind() == ErrorKind::kInterrupted) throw;
-        context.warn(fmt::format("{}; it is left out", error.what()));
-      }
+  ProfileFile train(const TrainingInputs& inputs, Context& context) {
+    ProfileTrainer trainer(engine_.model().hints(), load_regression(), context.runtime());
+    algebra_ = &load_linear_algebra(context.runtime().pool.threads());
+    if (most_tokens_) trainer.set_most_rows(*most_tokens_);
+    add_stored(inputs, &trainer, context);
+    if (!inputs.texts.empty()) read_texts(inputs);
+    std::optional<GradientTraining> gradients;
+    if (is_lossy_ && can_use_gradients())
+      gradients.emplace(model(context), trainer, *algebra_, texts_, *output_, context.runtime());
+    if (gradients || (!is_lossy_ && !texts_.empty())) {
+      begin_prefill(context);
+      prefill_passages(model(context), texts_, trainer, gradients ? &*gradients : nullptr);
+    } else {
+      store_texts(&trainer, context);
     }
+    prefill_seconds_ = model_ ? model_->prefill_seconds() : 0;
+    context.progress().begin("fitting", trainer.work(), WorkUnit::kPlanes);
+    ProfileFile profile = trainer.fit(identity_);
+    if (2 * trainer.rows() < trainer.ample_rows())
+      context.note(fmt::format("{} tokens would give a better profile", trainer.ample_rows()));
+    has_gradients_ = gradients && gradients->finish(profile);
+    if (!is_lossy_ || has_gradients_) return profile;
+    // Whether the model's attention has gradients, with these flags, shows only in trying.
+    if (gradients) store_texts(nullptr, context);
+    gradients.reset();
+    try {
+      ProbeTraining training(model(context), passages_, journal_, *output_, context.runtime());
+      training.fit(trainer, *algebra_, profile);
+      training.calibrate(profile);
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::kUnsupported) throw;
+      if (wants_lossy_)
+        fail(ErrorKind::kUnsupported, "the lossy codec cannot be trained: {}", error.what());
+      context.note(fmt::format("the profile is for the exact codec only: {}", error.what()));
+      profile = copy_of(profile, identity_, {PredictorRole::kExact});
+    }
+    return profile;
   }
 
-  void add_file(const fs::path& path, const std::string& output, Inputs& inputs,
-                Context& context) const {
-    const std::unique_ptr<File> file = context.files().open(path, Access::kRead);
-    const std::optional<FileStatus> taken = context.files().status(output);
-    if (taken && taken->is_same_file(file->status()))
-      fail(ErrorKind::kInvalidArgument, "{} is both an input and the output", path.string());
-    if (file->size() == 0) fail(ErrorKind::kInvalidArgument, "{} is empty", path.string());
-    if (has_archive_magic(*file)) return inputs.archives.push_back(path);
-    const LlamaReading reading = read_llama_state(*file);
-    if (reading.state) return inputs.caches.push_back(path);
-    if (reading.cut_short) fail(ErrorKind::kCorrupt, "{} is a truncated cache", path.string());
-    if (!reading.problem.empty())
-      fail(ErrorKind::kUnsupported, "{} looks like a cache, but {}", path.string(),
-           reading.problem);
-    if (const Import import = import_file(*file); import.info.format != "opaque") {
-      if (import.layout.sections.empty())
-        fail(ErrorKind::kUnsupported, "{} has no K and V to train on", path.string());
-      return inputs.caches.push_back(path);
-    }
-    if (!engine_.has_model()) {
-      fail(ErrorKind::kInvalidArgument, "{} is no cache, and training on text needs --model",
-           path.string());
-    }
-    inputs.texts.emplace_back(path, read_text_file(path));
+  ProfileFile recalibrate(const TrainingInputs& inputs, Context& context) {
+    const ProfileFile source = ProfileFile::read(*context.files().open(*source_, Access::kRead));
+    if (source.profile().calibration.empty())
+      fail(ErrorKind::kInvalidArgument, "{} has nothing for the lossy codec", *source_);
+    add_stored(inputs, nullptr, context);
+    if (!inputs.texts.empty()) read_texts(inputs);
+    for (const std::vector<Token>& tokens : texts_) passages_.push_back({.tokens = tokens});
+    ProbeTraining training(model(context), passages_, journal_, *output_, context.runtime());
+    const Bytes sample = model(context).state_after(passages_.front(), kSinkRows);
+    const auto has_basis = [&](const Section& section) {
+      return !source.profile().bases_for(SectionKind::of(section)).empty();
+    };
+    if (std::ranges::none_of(import_file(MemorySource(sample)).layout.sections, has_basis))
+      fail(ErrorKind::kModelMismatch, "{} is for caches of another shape than those of {}",
+           *source_, identity_.describe());
+    ProfileFile profile =
+        copy_of(source, identity_,
+                {PredictorRole::kExact, PredictorRole::kBasis, PredictorRole::kRefinement});
+    training.calibrate(profile);
+    context.note(
+        "at the quality high, " +
+        describe(training.check(
+            {.codec = Codec::kLossy, .profile = &profile, .max_kl = kQualities.front().kl})));
+    return profile;
+  }
+
+  static ProfileFile copy_of(const ProfileFile& source, const ModelIdentity& identity,
+                             std::initializer_list<PredictorRole> roles) {
+    ProfileFile copy(identity, source.profile().rows);
+    for (const PredictorRole role : roles) copy.add_all(source, role);
+    return copy;
+  }
+
+  LlamaModel& model(Context& context) {
+    ModelRunner& runner = engine_.runner();
+    return model_ ? *model_
+                  : model_.emplace(runner.conversation(), runner.context_tokens(),
+                                   context.runtime(), algebra_);
+  }
+
+  // Gradients give the smaller sessions (docs/results.md), but only the linked engine has them.
+  bool can_use_gradients() const {
+    return !engine_.uses_server() && is_dense(engine_.model().header().value()) &&
+           std::ranges::any_of(texts_, [](const std::vector<Token>& text) {
+             return text.size() >= kLeastPassageTokens;
+           });
+  }
+
+  // The trainer may be null, here and below.
+  void add_stored(const TrainingInputs& inputs, ProfileTrainer* trainer, Context& context) {
+    for (const fs::path& archive : inputs.archives) add_archive(archive, trainer, context);
+    add_caches(inputs.caches, trainer, context);
+  }
+
+  void add_lossy_passages(const std::shared_ptr<Archive>& archive,
+                          std::span<const SessionEntry> sessions, Context& context) {
+    const size_t known = passages_.size();
+    if (is_lossy_)
+      add_passages(archive, sessions, context.runtime(),
+                   most_tokens_.value_or(kUsualTextTokens) + text_tokens_, passages_);
+    for (Passage& passage : std::span(passages_).subspan(known))
+      passage.session.info.identity.rotation = rotation_of(passage.session.info.identity);
+  }
+
+  // The lossy codec's trainer reads its rows several times, from a file with no name beside the
+  // output.
+  void keep_for_lossy(const Source& file, Rotation rotation, Context& context) {
+    if (!is_lossy_ ||
+        different_tokens(passages_) >= most_tokens_.value_or(kUsualTextTokens) + text_tokens_)
+      return;
+    if (!scratch_) scratch_ = ArchiveWriter::draft(*output_);
+    const std::string name = std::to_string(kept_++);
+    pack_scratch(*scratch_, context.runtime(), file, name, rotation);
+    add_lossy_passages(scratch_, std::array{scratch_->require_session(name)}, context);
   }
 
   Rotation rotation_of(ModelIdentity recorded) const {
@@ -224,32 +260,34 @@ class Train final : public Command {
     return true;
   }
 
-  void add_archive(const fs::path& path, ProfileTrainer& trainer, Context& context) {
-    Archive& archive = context.read(path.string());
+  void add_archive(const fs::path& path, ProfileTrainer* trainer, Context& context) {
+    const std::shared_ptr<Archive> snapshot = context.open(path.string()).snapshot();
+    Archive& archive = *snapshot;
     const std::vector<SessionEntry> sessions = sessions_of_model(archive);
     context.progress().begin("reading " + path.string(), source_bytes_of(archive, sessions));
-    bool any = false;
+    std::vector<SessionEntry> fitting;
     for (const SessionEntry& entry : sessions) {
       try {
         naming_damage("'" + entry.name + "'", [&] {
           const Session session = archive.read_session(entry);
           if (!fits_model(archive, session, context)) return;
-          trainer.add(archive, session, rotation_of(session.info.identity));
-          any = true;
+          if (trainer != nullptr)
+            trainer->add(archive, session, rotation_of(session.info.identity));
+          fitting.push_back(entry);
         });
       } catch (const FreedError&) {
         context.note(fmt::format("'{}' was evicted meanwhile, and is passed over", entry.name));
       }
     }
-    if (!any) {
+    add_lossy_passages(snapshot, fitting, context);
+    if (fitting.empty()) {
       fail(engine_.has_model() ? ErrorKind::kModelMismatch : ErrorKind::kInvalidArgument,
            "{} has no caches of {} to train on", path.string(),
            engine_.model().settings().path.value_or("any model"));
     }
   }
 
-  void add_caches(const std::vector<fs::path>& paths, ProfileTrainer& trainer,
-                  Context& context) const {
+  void add_caches(const std::vector<fs::path>& paths, ProfileTrainer* trainer, Context& context) {
     uint64_t total_bytes = 0;
     for (const fs::path& path : paths) {
       const std::unique_ptr<File> file = context.files().open(path, Access::kRead);
@@ -260,53 +298,54 @@ class Train final : public Command {
     for (const fs::path& path : paths) {
       const std::unique_ptr<File> file = context.files().open(path, Access::kRead);
       const Import import = import_file(*file);
-      trainer.add(*file, import.layout, rotation_of(import.info.identity));
+      if (trainer != nullptr) trainer->add(*file, import.layout, rotation_of(import.info.identity));
+      keep_for_lossy(*file, rotation_of(import.info.identity), context);
     }
   }
 
-  void pass_over_lossy(std::string_view why, Context& context) const {
-    if (wants_lossy_ == true)
-      fail(ErrorKind::kUnsupported, "the lossy codec cannot be trained: {}", why);
-    context.note(fmt::format("the profile is for the exact codec only: {}", why));
-  }
-
-  // Returns the seconds that the prefill took.
-  double add_texts(const Inputs& inputs, ProfileTrainer& trainer, Context& context) {
-    const LinearAlgebra& algebra = load_linear_algebra(context.runtime().pool.threads());
+  void read_texts(const TrainingInputs& inputs) {
     ModelRunner& runner = engine_.runner();
     TrainingText text(runner.engine(), runner.context_tokens(kUsualPassageTokens));
     for (const auto& [path, content] : inputs.texts) text.add(path, content);
-    passages_ = text.choose(most_tokens_.value_or(kUsualTextTokens));
-    size_t total_tokens = 0;
-    size_t longest = 0;
-    for (const std::vector<Token>& passage : passages_) {
-      total_tokens += passage.size();
-      longest = std::max(longest, passage.size());
-    }
-    LlamaModel& model = model_.emplace(runner.conversation(), algebra, context.progress());
-    if (wants_lossy_ != false && longest < LossyTraining::kLeastPassageTokens) {
-      pass_over_lossy(fmt::format("no text or chat fills a context of {} tokens",
-                                  LossyTraining::kLeastPassageTokens),
-                      context);
-    } else if (wants_lossy_ != false) {
-      lossy_.emplace(model, trainer, algebra, passages_, output_.value_or(""), context.runtime());
-    }
-    context.progress().begin("prefilling", total_tokens, WorkUnit::kTokens);
+    texts_ = text.choose(most_tokens_.value_or(kUsualTextTokens));
+    for (const std::vector<Token>& tokens : texts_) text_tokens_ += tokens.size();
+  }
 
-    add_passages(model, passages_, trainer, lossy_ ? &*lossy_ : nullptr);
+  void begin_prefill(Context& context) const {
+    context.progress().begin("prefilling", text_tokens_, WorkUnit::kTokens);
+  }
 
-    return model.prefill_seconds();
+  void store_texts(ProfileTrainer* trainer, Context& context) {
+    begin_prefill(context);
+    for (const std::vector<Token>& tokens : texts_) {
+      const Bytes state =
+          model(context).state_after({.tokens = tokens}, static_cast<uint32_t>(tokens.size()));
+      const MemorySource file(state);
+      if (trainer != nullptr)
+        trainer->add(file, import_file(file).layout, model(context).rotation());
+      keep_for_lossy(file, model(context).rotation(), context);
+    }
   }
 
   std::optional<std::string> output_;
+  std::optional<std::string> source_;
   bool force_ = false;
   std::optional<uint32_t> most_tokens_;
   std::optional<bool> wants_lossy_;
   EngineFlags engine_;
+
+  bool is_lossy_ = false;
   ModelIdentity identity_;
-  std::vector<std::vector<Token>> passages_;
+  const LinearAlgebra* algebra_ = nullptr;
   std::optional<LlamaModel> model_;
-  std::optional<LossyTraining> lossy_;
+  std::vector<std::vector<Token>> texts_;
+  size_t text_tokens_ = 0;
+  std::shared_ptr<ArchiveWriter> scratch_;
+  size_t kept_ = 0;
+  std::vector<Passage> passages_;
+  Journal journal_;
+  bool has_gradients_ = false;
+  double prefill_seconds_ = 0;
 };
 
 }  // namespace

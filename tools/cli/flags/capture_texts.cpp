@@ -35,10 +35,11 @@ void CaptureText::tokenize(const Engine& engine) {
 
 std::vector<CaptureText> capture_texts(const std::string& prompt,
                                        const std::optional<std::string>& file_flag,
-                                       const std::optional<std::string>& name_flag) {
+                                       const std::optional<std::string>& name_flag,
+                                       bool for_server) {
   const std::filesystem::path file = file_flag.value_or("-");
   std::vector<CaptureText> texts;
-  if (auto chats = file_flag ? read_chats(prompt, file) : std::nullopt) {
+  if (auto chats = file_flag ? read_chats(prompt, file, for_server) : std::nullopt) {
     for (Chat& chat : *chats)
       texts.push_back(
           {.name = name_of(chat, file, name_flag), .chat = std::move(chat), .file = file});

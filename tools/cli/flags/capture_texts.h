@@ -22,6 +22,6 @@ struct CaptureText {
 // the values of --file and --name. Only a file can hold chats.
 std::vector<CaptureText> capture_texts(const std::string& prompt,
                                        const std::optional<std::string>& file,
-                                       const std::optional<std::string>& name);
+                                       const std::optional<std::string>& name, bool for_server);
 
 }  // namespace kvtrie

@@ -7,15 +7,17 @@ namespace kvtrie {
 void CodingFlags::declare(Options& options) {
   options.choice(
       "codec", codec_names(), [this](size_t i) { settings_.codec = codec_names()[i]; },
-      "exact, the default, gives the same bytes back; lossy needs a profile, and is many times "
-      "smaller; model is exact too, but decoding runs --model; tokens keeps only the tokens");
+      "exact, the default, gives the same bytes back; lossy is many times smaller, and needs a "
+      "profile, which serve trains by itself;"
+      " model is exact too, but decoding runs --model; tokens keeps only the tokens");
   options.choice(
       "quality", {kQualities[0].name, kQualities[1].name, kQualities[2].name},
       [this](size_t i) { settings_.quality = kQualities[i].name; },
-      "for lossy: a mean KL divergence of about 0.002, 0.01 or 0.05 nats (default: high)");
+      "for lossy: a mean KL divergence of about 0.002, 0.01 or 0.05 nats above the engine's own "
+      "noise (default: high)");
   options.number(
       "max-kl", settings_.max_kl, 1e-4F, 1.0F,
-      "for lossy: that divergence, as a bound that is kept to where a model can measure it");
+      "for lossy: the whole divergence, as a bound that is kept to where a model can measure it");
   options.text("profile", "P.kvp", settings_.profile,
                "a profile from `kvtrie train`; the archive keeps it, and goes on using it for that "
                "model");

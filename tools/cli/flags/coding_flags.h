@@ -1,5 +1,6 @@
 #pragma once
 
+#include "format/codecs/session_codec.h"
 #include "tools/cli/command.h"
 
 namespace kvtrie {
@@ -8,6 +9,8 @@ namespace kvtrie {
 class CodingFlags {
  public:
   void declare(Options& options);
+  // Works as --codec lossy does. It comes before `load`.
+  void choose_lossy() { settings_.codec = traits(Codec::kLossy).name; }
   // Checks the flags, and reads the profile if one is given.
   const CodingSpec& load(Context& context, const ModelSpec& model);
   const CodingSpec& spec() const { return spec_; }

@@ -19,7 +19,16 @@ void declare_type(Options& options, std::string_view name, std::optional<Element
 }  // namespace
 
 void EngineFlags::declare(Options& options) {
+  declare_model(options);
+  declare_llama(options);
+}
+
+void EngineFlags::declare_model(Options& options) {
   model_.declare(options);
+  server_.declare(options);
+}
+
+void EngineFlags::declare_llama(Options& options) {
   options.number("ctx-size,c", options_.context_tokens, 1U, kMaxRows,
                  "the most tokens to allow (default: the model's training length)");
   options.number("batch-size,b", options_.engine.batch_tokens, 2U, 1U << 20, "as in llama.cpp");
@@ -39,7 +48,27 @@ void EngineFlags::declare(Options& options) {
   options.flag("verbose,v", options_.engine.verbose, "show llama.cpp's log");
 }
 
+void EngineFlags::resolve(Context& context) {
+  Options own;
+  model_.declare(own);
+  declare_llama(own);
+  // Parsing sets every switch anew, so those that were given are kept apart.
+  const auto switches =
+      std::tuple(options_.engine.full_window, options_.engine.verbose, model_.settings().any_shape);
+  own.parse(server_.take_own_flags());
+  std::tie(options_.engine.full_window, options_.engine.verbose, model_.settings().any_shape) =
+      switches;
+  server_.complete(model_.settings(), context);
+  if (server_.is_given() && !has_model())
+    fail(ErrorKind::kInvalidArgument,
+         "--server needs the model that it is to run; give --model FILE.gguf");
+}
+
 ModelRunner& EngineFlags::load(Context& context, bool requires_model) {
+  if (server_.is_used())
+    options_.server = [this, &context](const RunnerOptions& options) {
+      return server_.open(model_, options, context);
+    };
   if (requires_model && !has_model())
     fail(ErrorKind::kInvalidArgument, "this command runs a model; give --model FILE.gguf");
   return runner_.emplace(model_.load(context), options_, context.runtime(), context.notices());

@@ -1,7 +1,6 @@
 #pragma once
 
-#include "tools/cli/flags/model_flags.h"
-#include "tools/engine/model_runner.h"
+#include "tools/cli/flags/server_choice.h"
 
 namespace kvtrie {
 
@@ -9,18 +8,25 @@ namespace kvtrie {
 class EngineFlags {
  public:
   void declare(Options& options);
-  // `pack` takes only the model's flags, and runs it as llama.cpp does by default.
-  void declare_model(Options& options) { model_.declare(options); }
+  // `pack` and `compact` take only the flags that say which model runs, and where.
+  void declare_model(Options& options);
+  // Settles which model is meant, which the server's flags may tell. It comes before all below.
+  void resolve(Context& context);
   // Reads the model, and returns a runner that has not loaded it yet.
   ModelRunner& load(Context& context, bool requires_model);
 
   bool has_model() const { return model_.is_given(); }
+  bool names_server() const { return server_.is_given(); }
+  bool uses_server() const { return server_.is_used(); }
   const ModelSpec& model() const { return model_.spec(); }
   EngineOptions& engine_options() { return options_.engine; }
   ModelRunner& runner() { return *runner_; }
 
  private:
+  void declare_llama(Options& options);
+
   ModelFlags model_;
+  ServerChoice server_;
   RunnerOptions options_;
   std::optional<ModelRunner> runner_;
 };

@@ -9,13 +9,6 @@
 namespace kvtrie {
 namespace {
 
-// These change a cache too, and are known by their text.
-constexpr auto kOtherSettings =
-    std::to_array<std::pair<std::string_view, size_t>>({{"--override-kv", 1},
-                                                        {"--control-vector", 1},
-                                                        {"--control-vector-scaled", 1},
-                                                        {"--control-vector-layer-range", 2}});
-
 bool is_readable(const std::string& path) { return std::ifstream(path).is_open(); }
 
 }  // namespace
@@ -27,11 +20,8 @@ void ServedModelFlags::load(Operands server_arguments, CodingFlags& coding, Cont
     const std::string flag = canonical_server_word(server_arguments[i]);
     if (flag.starts_with("--rope-") || flag.starts_with("--yarn-"))
       rope.insert(rope.end(), {flag, server_arguments[i + 1]});
-    for (const auto& [name, values] : kOtherSettings) {
-      for (size_t v = 1; flag == name && v <= values && i + v < server_arguments.size(); ++v)
-        other_settings_.push_back(fmt::format("{}={}", name.substr(2), server_arguments[i + v]));
-    }
   }
+  other_settings_ = ServerFlags(server_arguments).other_settings();
   Options options;
   declare_rope(options, given_.settings().rope);
   options.parse(rope);

@@ -6,6 +6,13 @@
 namespace kvtrie {
 namespace {
 
+// These change a cache too, and are known by their text.
+constexpr auto kOtherSettings =
+    std::to_array<std::pair<std::string_view, size_t>>({{"--override-kv", 1},
+                                                        {"--control-vector", 1},
+                                                        {"--control-vector-scaled", 1},
+                                                        {"--control-vector-layer-range", 2}});
+
 // The server itself refuses a value that is no number.
 double number_of(const std::optional<std::string>& word) {
   return word ? std::strtod(word->c_str(), nullptr) : 0;
@@ -41,6 +48,18 @@ bool ServerFlags::is_on(std::initializer_list<std::string_view> on,
     state = std::ranges::count(on, flag) != 0 || (state && std::ranges::count(off, flag) == 0);
   }
   return state;
+}
+
+std::vector<std::string> ServerFlags::other_settings() const {
+  std::vector<std::string> settings;
+  for (size_t i = 0; i < arguments_.size(); ++i) {
+    const std::string flag = canonical_server_word(arguments_[i]);
+    for (const auto& [name, values] : kOtherSettings) {
+      for (size_t v = 1; flag == name && v <= values && i + v < arguments_.size(); ++v)
+        settings.push_back(fmt::format("{}={}", name.substr(2), arguments_[i + v]));
+    }
+  }
+  return settings;
 }
 
 std::string ServerFlags::api_prefix() const {

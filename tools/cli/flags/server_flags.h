@@ -16,6 +16,8 @@ class ServerFlags {
   std::optional<std::string> value(std::initializer_list<std::string_view> names,
                                    const char* variable = nullptr) const;
 
+  // Returns the text of the flags that change a cache, beside its adapters and its RoPE.
+  std::vector<std::string> other_settings() const;
   std::string api_prefix() const;
   // Returns after how many idle seconds the server unloads its model, if it does.
   std::optional<double> sleep_seconds() const;

@@ -21,6 +21,7 @@ void UnpackFlags::declare(Options& options) {
 }
 
 void UnpackFlags::load(Context& context) {
+  engine_.resolve(context);
   engine_.load(context, false);
   export_.emplace(settings_, engine_.model(), context.files(), context.notices());
 }

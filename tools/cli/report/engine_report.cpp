@@ -21,16 +21,18 @@ std::string describe(const Prefill& prefill) {
 
 std::string describe(const Fidelity& fidelity) {
   return fmt::format(
-      "KL {:.2g} nats over {} (99th percentile {:.2g}), the same likeliest token at {:.1f}%, "
+      "KL {:.2g} nats over {} (99th percentile {:.2g}; the engine's own noise {:.2g}), the same "
+      "likeliest token at {:.1f}%, "
       "perplexity {:.2f} against {:.2f}",
       fidelity.mean_kl(), counted(fidelity.divergences.size(), "token"),
-      fidelity.percentile_kl(0.99), 100 * fidelity.top_agreement, fidelity.perplexity,
-      fidelity.reference_perplexity);
+      fidelity.percentile_kl(0.99), fidelity.floor_kl, 100 * fidelity.top_agreement,
+      fidelity.perplexity, fidelity.reference_perplexity);
 }
 
 Json json_of(const Fidelity& fidelity) {
   return {{"tokens", fidelity.divergences.size()},
           {"mean_kl", fidelity.mean_kl()},
+          {"floor_kl", fidelity.floor_kl},
           {"p99_kl", fidelity.percentile_kl(0.99)},
           {"top1_agreement", fidelity.top_agreement},
           {"perplexity", fidelity.perplexity},

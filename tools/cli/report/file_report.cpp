@@ -183,13 +183,15 @@ void inspect_profile(const File& file, Context& context) {
   }
   Json calibration = Json::array();
   std::vector<std::string> measured;
-  for (const Calibration& point : profile.calibration) {
+  const float floor = floor_of(profile.calibration);
+  for (const Calibration& point : std::span(profile.calibration).subspan(floor != 0 ? 1 : 0)) {
     calibration.push_back({{"step_level", point.step_level}, {"mean_kl", json_of(point.kl)}});
     measured.push_back(fmt::format("{:.2g}", point.kl));
   }
-  text += measured.empty() ? "  lossy: none, as that is trained on text through the model\n"
+  text += measured.empty() ? "  lossy: none, as that is trained through the model\n"
                            : fmt::format("  lossy: {}, calibrated at a KL of {}\n",
                                          human_size(lossy_bytes), fmt::join(measured, ", "));
+  if (floor != 0) text += fmt::format("  the engine's noise floor: {:.2g}\n", floor);
   if (!context.wants_json()) return context.print(text);
   context.print_json({{"format", "profile"},
                       {"model", profile.identity.is_known() ? Json(profile.identity.name) : Json()},
@@ -197,6 +199,7 @@ void inspect_profile(const File& file, Context& context) {
                       {"tokens", profile.rows},
                       {"predictors", predictors},
                       {"lossy_bytes", lossy_bytes},
+                      {"floor_kl", floor != 0 ? json_of(floor) : Json()},
                       {"calibration", calibration}});
 }
 

@@ -25,6 +25,8 @@ struct Options::State {
   po::options_description description{100, 60};
   std::map<std::string, std::string> aliases;
   std::vector<Flag> flags;
+  std::function<bool()> takes_rest;
+  std::vector<std::string>* rest = nullptr;
 
   void add(std::string_view name, const po::value_semantic* semantic, std::string help) {
     flags.push_back({.name = long_name(name)});
@@ -84,6 +86,11 @@ void Options::choice(std::string_view name, std::vector<std::string> words,
   state_->flags.back().words = std::move(words);
 }
 
+void Options::rest(std::function<bool()> takes_rest, std::vector<std::string>& rest) {
+  state_->takes_rest = std::move(takes_rest);
+  state_->rest = &rest;
+}
+
 double Options::parse_number(std::string_view name, const std::string& word, double least,
                              double most, bool whole) {
   double number = NAN;
@@ -97,9 +104,11 @@ double Options::parse_number(std::string_view name, const std::string& word, dou
 }
 
 std::vector<std::string> Options::parse(const std::vector<std::string>& arguments) try {
+  ptrdiff_t after_dashes = 0;
   // A flag's value is the next word, whatever it looks like: a prompt may well begin with a dash.
   const auto take_flag = [&](std::vector<std::string>& rest) -> std::vector<po::option> {
     const std::string& word = rest.front();
+    if (word == "--" && after_dashes == 0) after_dashes = std::ssize(rest) - 1;
     const auto alias = state_->aliases.find(word);
     const std::string key = alias != state_->aliases.end() ? alias->second
                             : word.starts_with("--")       ? word.substr(2)
@@ -123,7 +132,13 @@ std::vector<std::string> Options::parse(const std::vector<std::string>& argument
   po::variables_map variables;
   po::store(parsed, variables);
   po::notify(variables);
-  return po::collect_unrecognized(parsed.options, po::include_positional);
+  std::vector<std::string> operands =
+      po::collect_unrecognized(parsed.options, po::include_positional);
+  if (state_->takes_rest && state_->takes_rest()) {
+    state_->rest->assign(operands.end() - after_dashes, operands.end());
+    operands.erase(operands.end() - after_dashes, operands.end());
+  }
+  return operands;
 } catch (const po::error& error) {
   fail(ErrorKind::kInvalidArgument, "{}; --help lists the options", error.what());
 }

@@ -47,6 +47,10 @@ class Options {
         help);
   }
 
+  // If `takes_rest` is true once the flags are parsed, the words after `--` go to `rest`, and are
+  // no operands.
+  void rest(std::function<bool()> takes_rest, std::vector<std::string>& rest);
+
   // Returns the operands. Throws on a usage error.
   std::vector<std::string> parse(const std::vector<std::string>& arguments);
   std::string help() const;

@@ -153,6 +153,7 @@ class LlamaEngine final : public Engine {
     }
   }
 
+  bool gives_logits() const override { return true; }
   uint32_t state_version() const override { return LLAMA_STATE_SEQ_VERSION; }
   uint32_t vocabulary() const override {
     return static_cast<uint32_t>(llama_vocab_n_tokens(vocabulary_));
@@ -181,16 +182,14 @@ class LlamaEngine final : public Engine {
     });
   }
 
-  bool ends_reply(Token token) const override { return llama_vocab_is_eog(vocabulary_, token); }
-
-  std::string format_chat(std::span<const ChatMessage> messages, bool open_reply) const override {
+  std::string format_chat(const Chat& chat) const override {
     std::vector<llama_chat_message> list;
-    for (const ChatMessage& message : messages)
+    for (const ChatMessage& message : chat.messages)
       list.push_back({message.role.c_str(), message.content.c_str()});
     return fill_buffer<std::string>(0, [&](char* text, int32_t size) {
       const int32_t needed =
           llama_chat_apply_template(llama_model_chat_template(model_.get(), nullptr), list.data(),
-                                    list.size(), open_reply, text, size);
+                                    list.size(), chat.opens_reply, text, size);
       if (needed < 0) {
         fail(ErrorKind::kUnsupported,
              "libllama does not know the chat template of {}; give the formatted text instead",
@@ -273,12 +272,27 @@ class LlamaEngine final : public Engine {
       fail_in_engine("save its state");
   }
 
-  void load_state(ByteView state) override {
+  void load_state(ByteView state, std::span<const Token> /*tokens*/, StateUse /*use*/) override {
     if (llama_state_seq_set_data(context_.get(), state.data(), state.size(), 0) != state.size())
       fail_in_engine("load the state");
   }
 
-  void start_sampling(const SamplingOptions& options, std::span<const Token> history) override {
+  std::vector<Token> generate(const SamplingOptions& options, std::span<const Token> history,
+                              uint32_t most, const GenerationListener& listener) override {
+    start_sampling(options, history);
+    for (std::vector<Token> tokens;;) {
+      const Token token =
+          tokens.emplace_back(llama_sampler_sample(sampler_.get(), context_.get(), -1));
+      listener.on_text(text_of(token, false));
+      if (tokens.size() == most || ends_reply(token)) return tokens;
+      listener.on_run(token, predict({&token, 1}));
+    }
+  }
+
+ private:
+  bool ends_reply(Token token) const { return llama_vocab_is_eog(vocabulary_, token); }
+
+  void start_sampling(const SamplingOptions& options, std::span<const Token> history) {
     sampler_.reset(llama_sampler_chain_init(llama_sampler_chain_default_params()));
     const auto add = [&](llama_sampler* sampler) {
       llama_sampler_chain_add(sampler_.get(), sampler);
@@ -305,9 +319,6 @@ class LlamaEngine final : public Engine {
     for (const Token token : history) llama_sampler_accept(sampler_.get(), token);
   }
 
-  Token sample() override { return llama_sampler_sample(sampler_.get(), context_.get(), -1); }
-
- private:
   // Runs a batch. If `wanted` is null, only the last token gets logits.
   void run(std::span<const Token> tokens, int8_t* wanted) {
     std::vector<Token> copy(tokens.begin(), tokens.end());

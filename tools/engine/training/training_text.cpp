@@ -22,7 +22,8 @@ std::vector<size_t> spread_order(size_t count) {
 
 void TrainingText::add(const std::filesystem::path& path, std::string_view text) {
   std::vector<std::vector<Token>> passages;
-  if (const std::optional<std::vector<Chat>> chats = read_chats(text, path)) {
+  if (const std::optional<std::vector<Chat>> chats =
+          read_chats(text, path, !engine_.gives_logits())) {
     for (const Chat& chat : *chats) {
       std::vector<Token>& tokens = passages.emplace_back(tokenize_chat(engine_, chat, path));
       tokens.resize(std::min(tokens.size(), context_tokens_));

@@ -276,16 +276,23 @@ ByteView write_engine_state(SessionReader& reader, const StoredState& stored, ui
   return state;
 }
 
+void write_slot_header(ByteWriter& out, uint32_t version, bool packed_tokens,
+                       std::span<const Token> tokens) {
+  const auto count = static_cast<uint32_t>(tokens.size());
+  out.u32(kLlamaSequenceMagic);
+  out.u32(version);
+  if (packed_tokens) out.bytes(bytes_of(std::array{count + 4, UINT32_MAX, 1U}));
+  out.u32(count);
+  out.bytes(bytes_of(tokens));
+  if (packed_tokens) out.u32(0);  // media
+}
+
 void write_slot_file(SessionReader& reader, const StoredState& stored, uint32_t tokens,
                      const SlotDialect& dialect, const OpenSink& open) {
   StateWriter writer(stored, dialect.engine);
   ByteWriter& out = writer.fields();
-  out.u32(kLlamaSequenceMagic);
-  out.u32(dialect.version);
-  if (dialect.packed_tokens) out.bytes(bytes_of(std::array{tokens + 4, UINT32_MAX, 1U}));
-  out.u32(tokens);
-  out.bytes(bytes_of(std::span(stored.tokens).first(tokens)));
-  if (dialect.packed_tokens) out.u32(0);  // media
+  write_slot_header(out, dialect.version, dialect.packed_tokens,
+                    std::span(stored.tokens).first(tokens));
   writer.add_sections(tokens);
   std::vector<Checkpoint> checkpoints = stored.state.readable_checkpoints;
   std::erase_if(checkpoints, [&](const Checkpoint& other) { return other.tokens >= tokens; });

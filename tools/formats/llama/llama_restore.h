@@ -29,6 +29,10 @@ struct SlotDialect {
 // other difference.
 void check_convertible(const StoredState& stored, const LlamaBody& engine);
 
+// Writes what a slot file has before its sections.
+void write_slot_header(ByteWriter& out, uint32_t version, bool packed_tokens,
+                       std::span<const Token> tokens);
+
 // These write the first `tokens` of the session, which `restorable` must allow.
 ByteView write_engine_state(SessionReader& reader, const StoredState& stored, uint32_t tokens,
                             const EngineDialect& engine, Scratch<uint8_t>& buffer);

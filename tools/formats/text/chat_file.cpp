@@ -25,6 +25,10 @@ constexpr auto kUnformattedChatKeys = std::to_array<std::string_view>(
 constexpr auto kUnformattedMessageKeys = std::to_array<std::string_view>(
     {"tool_calls", "function_call", "tool_call_id", "name", "tools", "functions",
      "reasoning_content", "reasoning", "thinking", "image", "images", "audio"});
+// A server's route /apply-template takes these of them, in the body of a chat completion.
+constexpr auto kRequestKeys =
+    std::to_array<std::string_view>({"tools", "chat_template_kwargs", "reasoning_effort",
+                                     "tool_calls", "tool_call_id", "name", "reasoning_content"});
 constexpr auto kSystemKeys = std::to_array<std::string_view>({"system", "system_prompt"});
 constexpr auto kTextPartTypes =
     std::to_array<std::string_view>({"text", "input_text", "output_text"});
@@ -83,9 +87,18 @@ const Json* find(const Json& object, std::string_view key) {
 
 bool is_message(const Json& value) { return value.contains("role") || value.contains("from"); }
 
+bool is_chat_completion(const Json& value) {
+  return value.contains("messages") && value["messages"].is_array() &&
+         std::ranges::none_of(kSystemKeys,
+                              [&](std::string_view key) { return find(value, key) != nullptr; }) &&
+         std::ranges::all_of(value["messages"],
+                             [](const Json& message) { return message.contains("role"); });
+}
+
 class ChatReader {
  public:
-  ChatReader(std::string_view text, const std::filesystem::path& path) : text_(text), path_(path) {}
+  ChatReader(std::string_view text, const std::filesystem::path& path, bool for_server)
+      : text_(text), path_(path), for_server_(for_server) {}
 
   std::vector<Chat> read() {
     bool has_own_lines = true;
@@ -168,8 +181,10 @@ class ChatReader {
   void refuse_keys(const Json& object, Keys keys) {
     for (const std::string_view key : keys) {
       const Json* const value = find(object, key);
-      if (value != nullptr && (*value != false || key == "enable_thinking"))
+      if (value == nullptr || (*value == false && key != "enable_thinking")) continue;
+      if (!is_request_ || std::ranges::count(kRequestKeys, key) == 0)
         refuse_unformatted(*value, fmt::format("\"{}\"", key));
+      needs_request_ = true;
     }
   }
 
@@ -215,6 +230,8 @@ class ChatReader {
     // A server hands any "role" to the template, but never sees ShareGPT's names.
     if (is_sharegpt && !role)
       refuse_unformatted(message[role_key], fmt::format(R"("from": {})", quoted(speaker)));
+    if (is_request_ && message.contains("tool_calls") && !message.contains(content_key))
+      return {.role = speaker};
     if (!message.contains(content_key))
       refuse(line_of(message), fmt::format("a message has no \"{}\"", content_key));
     return {.role = std::string(role.value_or(speaker)),
@@ -245,12 +262,16 @@ class ChatReader {
 
   Chat read_chat(const Json& value) {
     Chat chat{.line = line_of(value)};
+    is_request_ = for_server_ && is_chat_completion(value);
+    needs_request_ = false;
     const Json* const messages = value.is_object() ? read_settings(value, chat) : &value;
     if (messages == nullptr || !messages->is_array() || messages->empty()) {
       refuse(chat.line, R"(a chat must have one message or more, as in )"
                         R"({"messages": [{"role": ..., "content": ...}]})");
     }
     for (const Json& message : *messages) chat.messages.push_back(read_message(message));
+    if (needs_request_)
+      chat.request = text_.substr(start_ + value.start_pos(), value.end_pos() - value.start_pos());
     return chat;
   }
 
@@ -261,6 +282,10 @@ class ChatReader {
 
   std::string_view text_;
   const std::filesystem::path& path_;
+  bool for_server_;
+  // A server would take the current chat as it is, and it has keys that only a server can format.
+  bool is_request_ = false;
+  bool needs_request_ = false;
   std::vector<Chat> chats_;
   size_t start_ = 0;  // of the top-level value that is being read
   size_t end_ = 0;
@@ -271,10 +296,10 @@ class ChatReader {
 }  // namespace
 
 std::optional<std::vector<Chat>> read_chats(std::string_view text,
-                                            const std::filesystem::path& path) {
+                                            const std::filesystem::path& path, bool for_server) {
   if (!is_named_as_lines(path) && (!begins_with_chat(text) || quotes_chat(text)))
     return std::nullopt;
-  return ChatReader(text, path).read();
+  return ChatReader(text, path, for_server).read();
 }
 
 std::string describe_line(const std::filesystem::path& path, size_t line) {

@@ -115,24 +115,31 @@ Moved LlamaBackend::move(const Move& move, const Abandoned& is_abandoned,
   const std::shared_ptr<const ServerTraits> traits = server();
   const LlamaClient calls = client(is_abandoned);
   const bool saves = move.kind == Move::Kind::kSave || move.kind == Move::Kind::kSaveBoundaries;
+  const bool lends = move.kind == Move::Kind::kLend;
   std::optional<Moved::Outcome> obstacle = Moved::Outcome::kFailed;
-  store_.counters.attempt(
-      fmt::format("slot {} was not {}", move.slot, saves ? "saved" : "restored"), [&] {
-        const ServerProps props = move.kind != Move::Kind::kErase ? calls.props() : traits->props;
-        if (props.is_sleeping && saves) {
-          obstacle = Moved::Outcome::kAsleep;
-        } else if (move.kind != Move::Kind::kErase &&
-                   signature_of(props, calls) != traits->signature) {
-          obstacle = Moved::Outcome::kOtherServer;
-        } else {
-          obstacle.reset();
-        }
-      });
+  store_.counters.attempt(fmt::format("slot {} was not {}", move.slot,
+                                      saves   ? "saved"
+                                      : lends ? "lent to the trainer"
+                                              : "restored"),
+                          [&] {
+                            const ServerProps props =
+                                move.kind != Move::Kind::kErase ? calls.props() : traits->props;
+                            if (props.is_sleeping && (saves || lends)) {
+                              obstacle = Moved::Outcome::kAsleep;
+                            } else if (move.kind != Move::Kind::kErase &&
+                                       signature_of(props, calls) != traits->signature) {
+                              obstacle = Moved::Outcome::kOtherServer;
+                            } else {
+                              obstacle.reset();
+                            }
+                          });
   if (obstacle) {
     Moved moved{.slot = move.slot, .outcome = *obstacle, .content = move.content};
     if (move.kind == Move::Kind::kSaveBoundaries) moved.content.lacks_boundaries = false;
     return moved;
   }
+  if (lends)
+    return lend(move, calls, traits->signature, [&] { return is_interrupted() || is_abandoned(); });
   const auto is_same_server = [&] {
     return signature_of(calls.props(), calls) == traits->signature;
   };
@@ -141,6 +148,20 @@ Moved LlamaBackend::move(const Move& move, const Abandoned& is_abandoned,
                     .is_interrupted = is_interrupted,
                     .is_same_server = is_same_server})
       .run();
+}
+
+Moved LlamaBackend::lend(const Move& move, const LlamaClient& calls, const std::string& signature,
+                         const Abandoned& should_end) {
+  lender_.lend(calls, move.slot, signature, should_end);
+  Moved moved{.slot = move.slot};
+  // If the server has gone, so has the slot, and the trainer tells of that.
+  try {
+    calls.erase(move.slot);
+    moved.outcome = Moved::Outcome::kDone;
+  } catch (const Error&) {
+    moved.outcome = Moved::Outcome::kFailed;
+  }
+  return moved;
 }
 
 bool LlamaBackend::is_responsive() try {

@@ -1,6 +1,24 @@
 #pragma once
 
+// This folder holds what the proxy knows about llama-server:
+//
+//   llama_backend  carries out the scheduler's actions, with the others here and with store/;
+//   slot_mover     is its part that saves and restores one slot;
+//   slot_lender    is its part that lends one to the trainer;
+//   server_traits  finds out by experiment how one running server treats its slots;
+//   server_guards  keeps the guards that the server has only when clients reach it directly;
+//   slot_request   reads a client's request: which tokens it will run, and in how many slots;
+//   chat_forms     rewrites the bodies of the other chat routes as chat completions;
+//   reply_scanner  picks the token counts out of a reply as it streams by;
+//   row_check      tells whether stored rows are those that this server would compute.
+//
+// The server is a stock one of any build, and is reached only through its public routes and its
+// slot folder. So the proxy has no tokenizer and no chat template of its own, and asks the server.
+// The calls themselves are in tools/engine/server, and the layout of a slot file in
+// tools/formats/llama.
+
 #include "tools/serve/backend.h"
+#include "tools/serve/llama/slot_lender.h"
 #include "tools/serve/llama/slot_mover.h"
 
 namespace kvtrie {
@@ -28,6 +46,10 @@ class LlamaBackend final : public Backend {
   // Returns a text that changes when another server process answers, or an adapter's scale changes.
   std::string signature_of(const ServerProps& props, const LlamaClient& client);
 
+  // Returns the server that was met last, or null.
+  std::shared_ptr<const ServerTraits> server();
+  SlotLender& lender() { return lender_; }
+
   Met meet(const Meet& meet, const Abandoned& is_abandoned) override;
   Surveyed survey(const Abandoned& is_abandoned) override;
   Found find(const Find& find) override;
@@ -39,10 +61,12 @@ class LlamaBackend final : public Backend {
  private:
   void probe(const LlamaClient& client, const std::string& known_signature, Met& met);
   LlamaClient client(const Abandoned& is_abandoned);
-  std::shared_ptr<const ServerTraits> server();
+  Moved lend(const Move& move, const LlamaClient& calls, const std::string& signature,
+             const Abandoned& should_end);
 
   LlamaBackendOptions options_;
   SlotStore store_;
+  SlotLender lender_;
   std::atomic<bool> has_adapters_ = false;
   std::mutex mutex_;
   LlamaClient client_;

@@ -3,7 +3,7 @@
 // llama-server guards a machine by what it sees of its own address. Behind the proxy it sees only
 // the loopback address, so the proxy makes up for that.
 
-#include "tools/serve/http/http.h"
+#include "tools/http/http.h"
 
 namespace kvtrie {
 

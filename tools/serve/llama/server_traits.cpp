@@ -2,30 +2,13 @@
 
 #include <algorithm>
 
-#include "tools/serve/llama/slot_transfer.h"
+#include "tools/engine/server/slot_transfer.h"
 
 namespace kvtrie {
 namespace {
 
-// These tokens are in any vocabulary, and no chat begins with them.
-constexpr std::array<Token, 2> kSampleTokens{7, 8};
 // Some builds make no checkpoint within the first 64 tokens.
 constexpr size_t kCheckpointedTokens = 72;
-// These bound a cell's fields together with its token in the list, and the header of a tensor or
-// a stream (spec/interchange.md).
-constexpr uint64_t kMaxCellBytes = 28;
-constexpr uint64_t kMaxHeaderBytes = 16;
-constexpr uint32_t kFirstVersionWithCheckpoints = 4;
-
-uint64_t most_bytes(const LlamaSection& section, uint32_t cells) {
-  if (section.groups.empty()) return 0;
-  if (section.recurrent) cells = 1;
-  uint64_t bytes = cells * kMaxCellBytes + (section.streams + 4) * kMaxHeaderBytes;
-  for (const auto* records : {&section.groups.front().keys, &section.groups.front().values}) {
-    for (const TensorRecord& record : *records) bytes += kMaxHeaderBytes + cells * record.row_bytes;
-  }
-  return bytes;
-}
 
 // Changes the last token of a prompt. A recurrent model can then reuse tokens only by a checkpoint.
 bool finds_checkpoint(const LlamaClient& client) {
@@ -60,7 +43,7 @@ ServerTraits ServerTraits::probe(const LlamaClient& client, SlotFolder& folder, 
   const LlamaBody& body = traits.sample.body;
   traits.model.check_fit(traits.sample);
   const bool is_recurrent = std::ranges::any_of(body, &LlamaSection::recurrent);
-  const bool rewinds = body.size() == 1 && !is_recurrent;
+  const bool rewinds = can_rewind(traits.sample);
   ServerBehaviour& behaviour = traits.behaviour = {
       .slots = slots,
       .context_tokens = traits.props.context_tokens,
@@ -68,7 +51,7 @@ ServerTraits ServerTraits::probe(const LlamaClient& client, SlotFolder& folder, 
       .rewinds = rewinds,
       .is_recurrent = is_recurrent,
       .makes_checkpoints = !rewinds,
-      .saves_checkpoints = traits.sample.version >= kFirstVersionWithCheckpoints,
+      .saves_checkpoints = saves_checkpoints(traits.sample),
       .shows_slots = traits.props.shows_slots};
   if (behaviour.shows_slots) {
     const std::vector<SlotReport> reports = client.slot_reports();
@@ -88,21 +71,6 @@ ServerTraits ServerTraits::probe(const LlamaClient& client, SlotFolder& folder, 
   if (is_recurrent) behaviour.makes_checkpoints = finds_checkpoint(client);
   erase_all();
   return traits;
-}
-
-uint64_t ServerTraits::most_file_bytes(uint32_t tokens, uint32_t checkpoints) const {
-  uint64_t bytes = sample.trailer_bodies.empty() ? 0 : sample_bytes;
-  for (const LlamaSection& section : sample.body) {
-    const bool is_partial = section.recurrent || &section != &sample.body.front();
-    const bool is_trimmed = is_partial && behaviour.saves_checkpoints && model.window != 0;
-    const uint64_t copies = is_partial && behaviour.saves_checkpoints ? 1 + checkpoints : 1;
-    bytes += copies * most_bytes(section, is_trimmed ? std::min(tokens, model.window) : tokens);
-  }
-  if (sample.draft_body) {
-    for (const LlamaSection& section : sample.trailer_bodies[*sample.draft_body])
-      bytes += uint64_t{1 + (behaviour.rewinds ? 0 : checkpoints)} * most_bytes(section, tokens);
-  }
-  return bytes + uint64_t{tokens} * sizeof(Token);
 }
 
 }  // namespace kvtrie

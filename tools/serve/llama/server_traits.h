@@ -1,9 +1,11 @@
 #pragma once
 
+#include "tools/engine/server/llama_client.h"
+#include "tools/engine/server/slot_folder.h"
+#include "tools/engine/server/slot_sample.h"
 #include "tools/formats/llama/llama_restore.h"
 #include "tools/library/model_spec.h"
-#include "tools/serve/llama/llama_client.h"
-#include "tools/serve/store/slot_folder.h"
+#include "tools/serve/scheduler/messages.h"
 
 namespace kvtrie {
 
@@ -35,7 +37,10 @@ struct ServerTraits {
   // need.
   uint32_t needed_window() const { return model.window == 0 ? 0 : model.window + 2; }
   // Returns an upper bound on the size of a slot file with that many tokens and checkpoints.
-  uint64_t most_file_bytes(uint32_t tokens, uint32_t checkpoints) const;
+  uint64_t most_file_bytes(uint32_t tokens, uint32_t checkpoints) const {
+    return most_slot_bytes(sample, sample_bytes,
+                           {.tokens = tokens, .checkpoints = checkpoints, .window = model.window});
+  }
 };
 
 }  // namespace kvtrie

@@ -3,10 +3,11 @@
 #include <algorithm>
 
 #include "format/session/token_index.h"
+#include "tools/engine/server/disguise.h"
+#include "tools/engine/server/slot_transfer.h"
 #include "tools/engine/stopwatch.h"
 #include "tools/serve/llama/row_check.h"
 #include "tools/serve/llama/slot_request.h"
-#include "tools/serve/llama/slot_transfer.h"
 
 namespace kvtrie {
 namespace {
@@ -70,6 +71,7 @@ Moved SlotMover::run() {
       case Move::Kind::kRestore:
         moved_.outcome = try_to_restore(move_.session, move_.request->tokens);
         return;
+      case Move::Kind::kLend:  // The backend does the lending itself.
       case Move::Kind::kErase:
         moved_.outcome = erase();
         return;
@@ -97,7 +99,7 @@ void SlotMover::save_existing(const LlamaClient& client, uint32_t slot, const Se
   // Errors other than damage come from the server's set-up. They show here first, and pass through.
   if (!survives_damage([&] { import = save_slot(client, slot, *file); })) return;
   if (!import || !import->llama || import->llama->tokens < kMinGainTokens ||
-      import->llama->media != 0)
+      import->llama->media != 0 || is_disguised(import->tokens))
     return;
   model.check_fit(*import->llama);
   std::string name = session_name(*import, model);
@@ -122,7 +124,7 @@ Moved::Outcome SlotMover::save() {
   const uint64_t file_bytes = file->file().size();
   store_.counters.add(Counter::kSlotFileBytes, file_bytes);
   if (!questions_.is_same_server()) return Outcome::kOtherServer;
-  if (!import || !import->llama || import->llama->media != 0) {
+  if (!import || !import->llama || import->llama->media != 0 || is_disguised(import->tokens)) {
     if (!content_.may_be_empty)
       store_.counters.warn(fmt::format("slot {} was emptied before it could be saved", id));
     return Outcome::kEmpty;
@@ -167,7 +169,8 @@ Moved::Outcome SlotMover::save() {
                           .file = file,
                           .import = std::move(*import),
                           .model = server_.model,
-                          .was_continued = content_.was_continued});
+                          .was_continued = content_.was_continued,
+                          .decoded_tokens = content_.decoded_tokens});
   store_.counters.add(Counter::kSaveSeconds,
                       std::chrono::duration<double>(Clock::now() - start).count());
   return Outcome::kDone;
@@ -306,6 +309,7 @@ SlotContent SlotMover::write_file(SessionReader& reader, const StoredState& stor
       .session = info.name,
       .is_copy = true,
       .origin = std::max(info.origin, info.is_lossy() ? Origin::kContinued : Origin::kImported),
+      .decoded_tokens = info.has_lossy_past() ? tokens : 0,
       .min_reuse =
           min_reuse_of(stored.groups_for(tokens), tokens, server_, dialect.engine.window_cells)};
   // Only the original file has all of a drafter's own state. Otherwise a converted file is better,

@@ -6,6 +6,7 @@
 #include <chrono>
 #include <variant>
 
+#include "tools/engine/server/slot_report.h"
 #include "tools/serve/scheduler/slot_content.h"
 
 namespace kvtrie {
@@ -57,11 +58,6 @@ struct Met {
 
 // Asks the server what its slots are doing.
 struct Survey {};
-struct SlotReport {
-  bool is_busy = false;
-  int64_t task = -1;  // This numbers the last request that ran in the slot.
-  std::optional<uint32_t> tokens;
-};
 struct Surveyed {
   std::vector<SlotReport> slots;  // There are none if the server did not answer.
 };
@@ -92,6 +88,9 @@ struct Move {
     // Some models' states cannot be rewound once they are restored. For those, this rewinds the
     // live slot to the ends of its last messages, and saves it at each, for a retry or an edit.
     kSaveBoundaries,
+    // This lends the slot to the trainer, which may fill it with rows that no client must get, and
+    // erases it afterwards.
+    kLend,
   };
 
   Kind kind = Kind::kSave;
@@ -136,6 +135,12 @@ struct Slept {
   Clock::time_point seen_at;
 };
 
+// The trainer wants a slot with room for this many tokens, once the server has nothing else to do.
+// It asks again for as long as it has none.
+struct Borrow {
+  uint32_t tokens = 0;
+};
+
 // No more requests will come, and every slot is to be saved.
 struct Stopping {};
 struct Stopped {
@@ -153,7 +158,8 @@ struct Log {
   bool is_warning = false;
 };
 
-using Event = std::variant<Arrived, Finished, Met, Surveyed, Found, Moved, Slept, Stopping, Tick>;
+using Event =
+    std::variant<Arrived, Finished, Met, Surveyed, Found, Moved, Slept, Borrow, Stopping, Tick>;
 using Action = std::variant<Dispatch, Meet, Survey, Find, Move, Interrupt, NoteUse, Log, Stopped>;
 
 }  // namespace kvtrie

@@ -29,7 +29,10 @@ class Observer {
   void operator()(Tick /*tick*/) const {}
   void operator()(Stopping /*stopping*/) const { state_.stopping_since = state_.now; }
 
+  void operator()(Borrow borrow) const { state_.borrow = borrow; }
+
   void operator()(Arrived arrival) const {
+    state_.is_loan_put_off = false;
     state_.jobs.push_back({.arrival = std::move(arrival), .arrived_at = state_.now});
   }
 
@@ -81,6 +84,7 @@ class Observer {
   }
 
   void operator()(Finished end) const {
+    state_.last_job_at = state_.now;
     Job* const job = state_.find_job(end.id);
     if (job == nullptr) return;
     job->end = end;
@@ -131,6 +135,7 @@ class Observer {
     const Move::Kind kind = *std::exchange(slot.move, std::nullopt);
     slot.changed_at = state_.now;
     if (kind != Move::Kind::kSave) slot.task.reset();
+    if (kind == Move::Kind::kLend && moved.outcome != Outcome::kDone) state_.is_loan_put_off = true;
     if (moved.outcome == Outcome::kOtherServer) {
       state_.is_stale = true;
       return;
@@ -171,6 +176,7 @@ class Observer {
       SlotContent guess;
       guess.record(job.arrival.request, job.end.status, job.end.counts, *state_.server);
       guess.origin = state_.worst_origin;
+      if (guess.origin >= Origin::kContinued) guess.decoded_tokens = UINT32_MAX;
       guess.may_be_empty = true;
       guess.is_counted = false;
       guess.max_tokens = state_.server->context_tokens;
@@ -213,8 +219,10 @@ class Observer {
     const bool may_hold_other_rows =
         server.has_adapters && slot.content.tokens.empty() && !job.end.counts.reused_tokens;
     slot.content.record(job.arrival.request, job.end.status, job.end.counts, server);
-    if (slot.content.may_be_shifted)
+    if (slot.content.may_be_shifted) {
       slot.content.origin = std::max(slot.content.origin, state_.worst_origin);
+      if (state_.worst_origin >= Origin::kContinued) slot.content.decoded_tokens = UINT32_MAX;
+    }
     if (job.arrived_at < state_.adapters_ran_at ||
         (may_hold_other_rows && slot.content.may_be_empty))
       state_.lose_content(slot);

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <numeric>
 
 #include "tools/serve/scheduler/choice.h"
 
@@ -25,6 +26,11 @@ constexpr double kToleranceSeconds = 0.2;
 // Only a restore can correct its estimate, so each that is passed up lowers it by this factor.
 constexpr double kEstimateDecay = 0.7;
 
+// A slot is lent once the server has been idle for as long as before a save, but within these
+// bounds.
+constexpr Clock::duration kShortestLoanDelay = 200ms;
+constexpr Clock::duration kLongestLoanDelay = 10s;
+
 // The functions whose names begin with `ensure` return true if their condition holds. If it does
 // not, they start what will bring it about, and a later step asks again.
 class Planner {
@@ -34,6 +40,7 @@ class Planner {
 
   void run() {
     if (state_.is_meeting || state_.has_stopped) return;
+    if (!ensure_no_loan()) return;
     if (state_.stopping_since) return plan_stop();
     if (!ensure_server_is_known()) return;
     // A request that is sent or restored may free the way for an earlier one.
@@ -45,6 +52,7 @@ class Planner {
     if (!state_.server) return;
     plan_surveys();
     plan_idle_saves();
+    plan_loan();
   }
 
  private:
@@ -473,6 +481,48 @@ class Planner {
         ensure_boundaries(id, slot.used_at, false);
       }
     }
+  }
+
+  bool ensure_no_loan() {
+    const auto lent = std::ranges::find(slots_, Move::Kind::kLend, &SlotState::move);
+    if (lent == slots_.end()) return true;
+    if (!state_.jobs.empty() || state_.stopping_since)
+      hurry(static_cast<uint32_t>(lent - slots_.begin()));
+    return false;
+  }
+
+  // An empty slot is lent first, and else the one that has been idle the longest.
+  void plan_loan() {
+    if (!state_.borrow || state_.is_loan_put_off || !state_.jobs.empty() || is_acting() ||
+        has_doubts() ||
+        !has_reached(state_.last_job_at +
+                     std::clamp(state_.save_idle, kShortestLoanDelay, kLongestLoanDelay)))
+      return;
+    std::vector<uint32_t> order(slots_.size());
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::sort(order, {}, [&](uint32_t id) {
+      return std::pair(slots_[id].content.max_tokens != 0, slots_[id].used_at);
+    });
+    uint64_t cells = state_.borrow->tokens;
+    for (const uint32_t id : order) {
+      if (!ensure_saved(id, slots_[id].used_at) ||
+          !ensure_boundaries(id, slots_[id].used_at, false))
+        return;
+      if (needs_save(slots_[id])) return;  // Its save has failed, so the slot must not be lost.
+      cells += id != order.front() ? slots_[id].content.max_tokens : 0;
+    }
+    // Slots that share their cells also share the ring of a sliding window, of which a trial needs
+    // all.
+    const bool lacks_cells =
+        server().shared_cells != 0 &&
+        (cells > server().shared_cells || (!server().rewinds && !server().is_recurrent));
+    for (const uint32_t id : std::span(order).subspan(1)) {
+      if (lacks_cells && slots_[id].content.max_tokens != 0)
+        return start(Move::Kind::kErase, id, false);
+    }
+    state_.borrow.reset();
+    start(Move::Kind::kLend, order.front(), false);
+    note_task_started(order.front());
   }
 
   void plan_stop() {

@@ -19,6 +19,10 @@
 //   - A request that the server may serve better is sent **loose**, with no `id_slot`. A survey of
 //     the slots then tells where it went.
 //   - A slot that is running a request is never saved, restored or erased.
+//   - A slot is lent to the trainer only while all are idle and saved. Any request ends the loan,
+//   and is
+//     sent once that slot has been erased, as the server might otherwise copy it into its own
+//     cache.
 
 #include <deque>
 #include <list>
@@ -115,6 +119,12 @@ struct SchedulerState {
   // This slot has run so many tokens since any other was given a request.
   uint32_t streak_slot = 0;
   uint64_t streak_tokens = 0;
+
+  std::optional<Borrow> borrow;
+  Clock::time_point last_job_at;
+  // A loan has failed, or would have woken the server, so none is tried until another request has
+  // come.
+  bool is_loan_put_off = false;
 
   int searches_running = 0;
   std::optional<Clock::time_point> survey_running_since;

@@ -92,6 +92,7 @@ void SlotContent::record(std::shared_ptr<const SlotRequest> done, int status,
   const auto reused =
       static_cast<uint32_t>(counts.reused_tokens.value_or(sure_reuse(done->tokens, server)));
   if (counts.reused_tokens == 0) *this = {};
+  decoded_tokens = std::min(decoded_tokens, counts.reused_tokens ? reused : common);
   // More than the common tokens come from --cache-reuse, or from the server's own cache in memory.
   if (reused > common && (was_opaque || reused > max_tokens || common < tokens.size()))
     may_be_shifted = true;

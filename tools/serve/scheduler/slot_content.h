@@ -88,6 +88,8 @@ struct SlotContent {
 
   // A save records this as the origin of the rows, which decides who will trust them.
   Origin origin = Origin::kImported;
+  // This many first rows may have been decoded from lossy ones, and must never be quantised again.
+  uint32_t decoded_tokens = 0;
   // The server may have moved rows to other positions, which makes them approximate.
   bool may_be_shifted = false;
 

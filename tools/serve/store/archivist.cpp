@@ -1,6 +1,7 @@
 #include "tools/serve/store/archivist.h"
 
 #include "format/os/resources.h"
+#include "tools/library/lossy_conversion.h"
 
 namespace kvtrie {
 namespace {
@@ -36,6 +37,14 @@ constexpr uint64_t kSafePart = 4;
 // A save also adds its records, and the changed nodes of the index.
 constexpr uint64_t kRecordBytes = 16 << 10;
 
+// The latest sessions stay exact while they have no more than this part of the limit, or the second
+// part while rows are being collected for training.
+constexpr uint64_t kExactPart = 10;
+constexpr uint64_t kCollectedPart = 3;
+// A conversion takes this many times the bytes that are to be freed, since the lossy rows need some
+// of them.
+constexpr double kConvertedFactor = 1.5;
+
 uint64_t scaled(uint64_t bytes, double factor) {
   return static_cast<uint64_t>(static_cast<double>(bytes) * factor) + kRecordBytes;
 }
@@ -58,14 +67,15 @@ std::string session_name(const Import& import, const ServedModel& model) {
   return fmt::format("{}{:016x}", kServeNamePrefix, hash);
 }
 
-Archivist::Archivist(StoreOptions options, DiskBudget& budget, Counters& counters)
+Archivist::Archivist(StoreOptions options, DiskBudget& budget, SlotFolder& folder,
+                     Counters& counters)
     : options_(std::move(options)),
       budget_(budget),
       counters_(counters),
       runtime_(options_.threads),
       repository_(options_.path, runtime_, options_.repository_options(counters)),
       space_(repository_, budget, counters, [this] { return is_out_of_time(); }),
-      stored_share_(options_.coding.shrinks_rows() ? kShrunkShare : 1),
+      converter_(repository_, space_, folder, options_.coding, counters),
       thread_([this] { run(); }) {
   std::unique_lock lock(mutex_);
   woken_.wait(lock, [&] { return has_looked_; });
@@ -144,6 +154,13 @@ std::shared_ptr<SlotFile> Archivist::create_file(SlotFolder& folder, uint64_t by
   }
 }
 
+std::future<void> Archivist::approve(Approval approval) {
+  const std::scoped_lock lock(mutex_);
+  wants_tidying_ = true;
+  woken_.notify_all();
+  return approval_.emplace(std::move(approval), std::promise<void>()).second.get_future();
+}
+
 void Archivist::begin_to_finish() {
   const std::scoped_lock lock(mutex_);
   counts_losses_ = true;
@@ -161,6 +178,11 @@ bool Archivist::finish() {
 void Archivist::run() {
   // On a CPU, a model's threads wait for the slowest of them at each layer.
   lower_thread_priority();
+  if (options_.coding.is_lossy()) {
+    space_.set_shrinker({.shrink = std::bind_front(&Archivist::shrink, this), .is_active = [this] {
+                           return stores_exactly_ || has_backlog_ || options_.is_lossy_when_full;
+                         }});
+  }
   // An archive that cannot be read is reported by the first save.
   try {
     has_archive_ = repository_.exists();
@@ -212,11 +234,53 @@ bool Archivist::is_out_of_time() {
   return finishing_since_ && Clock::now() > *finishing_since_ + kWriterTimeoutAtExit;
 }
 
+// Only this thread empties `approval_`, and the trainer waits for that before it fills it again.
+void Archivist::take_approval() {
+  std::unique_lock lock(mutex_);
+  if (!approval_) return;
+  const Approval approval = approval_->first;
+  lock.unlock();
+  std::exception_ptr failure;
+  try {
+    converter_.approve(approval);
+    has_backlog_ = !options_.is_lossy_when_full;
+  } catch (const Error&) {
+    failure = std::current_exception();
+  }
+  lock.lock();
+  std::promise<void> done = std::move(std::exchange(approval_, std::nullopt).value().second);
+  failure ? done.set_exception(failure) : done.set_value();
+}
+
+std::set<std::string> Archivist::shrink(uint64_t wanted_bytes) {
+  const uint64_t limit_bytes = budget_.archive_limit();
+  const uint64_t spared_bytes = is_collecting_                ? limit_bytes / kCollectedPart
+                                : options_.is_lossy_when_full ? limit_bytes / kExactPart
+                                                              : 0;
+  return converter_
+      .convert(scaled(wanted_bytes, kConvertedFactor), spared_bytes,
+               [this] { return is_out_of_time(); })
+      .spared;
+}
+
 bool Archivist::try_to_tidy() try {
-  return space_.tidy([&] {
+  const auto should_pause = [&] {
     const std::scoped_lock lock(mutex_);
     return !waiting_.empty() || finishing_since_;
-  });
+  };
+  take_approval();
+  if (has_backlog_ && !is_collecting_) {
+    // A pass that has converted something is followed by another, which then has more room.
+    has_backlog_ = false;
+    try {
+      const Converter::Result result = converter_.convert(UINT64_MAX, 0, should_pause);
+      if (result.has_changed) space_.free_unused();
+      has_backlog_ = result.has_changed || result.was_paused;
+    } catch (const ArchiveBusy&) {
+      has_backlog_ = true;
+    }
+  }
+  return space_.tidy(should_pause) || (has_backlog_ && !is_collecting_);
 } catch (const ArchiveBusy&) {
   return true;
 } catch (const std::exception& error) {
@@ -275,9 +339,35 @@ uint64_t Archivist::unshared_bytes(const SavedSlot& saved) {
   return saved.import.layout.size_bytes - shared_bytes;
 }
 
+// A conversation that has gone on from lossy rows has no exact ones to keep.
+bool Archivist::may_be_lossy_now(const SavedSlot& saved) {
+  if ((options_.is_lossy_when_full || is_collecting_) &&
+      saved.import.info.origin < Origin::kContinued)
+    return false;
+  const bool has_bases = options_.coding.has_bases(
+      repository_.exists() ? &repository_.read() : nullptr, saved.model.identity);
+  repository_.release();
+  return has_bases && saved.decoded_tokens <= saved.import.tokens.size();
+}
+
 void Archivist::store_now(const SavedSlot& saved) {
-  const Clock::time_point start = Clock::now();
   is_storing_ = true;
+  if (!options_.coding.is_lossy()) return store_as(saved, options_.coding);
+  stores_exactly_ = !may_be_lossy_now(saved);
+  try {
+    if (!stores_exactly_) return store_as(saved, options_.coding);
+  } catch (const DecodedRowsNotFound&) {
+    counters_.note(fmt::format(
+        "slot {} is stored exactly, as the lossy session that it came from is gone", saved.slot));
+  }
+  store_as(saved, options_.coding.as_exact());
+}
+
+void Archivist::store_as(const SavedSlot& saved, const CodingSpec& coding) {
+  const Clock::time_point start = Clock::now();
+  double& stored_share =
+      stored_shares_.try_emplace(coding.codec().id, coding.shrinks_rows() ? kShrunkShare : 1)
+          .first->second;
   if (std::exchange(has_archive_, false) && !repository_.exists())
     counters_.warn(options_.path.string() + " is gone with its sessions, so a new one is begun");
   // What the server's own file records of the rotation outweighs what the user said.
@@ -285,14 +375,17 @@ void Archivist::store_now(const SavedSlot& saved) {
   const ModelSpec spec = saved.model.spec->with_layout(
       recorded != Rotation::kUnknown ? recorded : saved.model.identity.rotation, 0);
   saved.model.spec->offer_to(runtime_);
-  const NewSession session{.name = saved.name,
-                           .bytes = &saved.file->file(),
-                           .import = saved.import,
-                           .rope_factors = saved.model.rope_factors};
+  NewSession session{.name = saved.name,
+                     .bytes = &saved.file->file(),
+                     .import = saved.import,
+                     .rope_factors = saved.model.rope_factors,
+                     .decoded_tokens = saved.decoded_tokens};
+  if (options_.coding.is_lossy() && !coding.is_lossy())
+    session.labels[kMayBecomeLossyLabel] = "yes";
   const uint64_t file_bytes = saved.import.layout.size_bytes;
   const uint64_t new_bytes = budget_.is_bounded() ? unshared_bytes(saved) : file_bytes;
-  uint64_t whole_bytes = scaled(file_bytes, options_.coding.shrinks_rows() ? stored_share_ : 1);
-  uint64_t growth_bytes = scaled(new_bytes, stored_share_);
+  uint64_t whole_bytes = scaled(file_bytes, coding.shrinks_rows() ? stored_share : 1);
+  uint64_t growth_bytes = scaled(new_bytes, stored_share);
   for (bool is_first = true;; is_first = false) {
     if (!space_.has_room(growth_bytes)) {
       is_storing_ = false;
@@ -307,7 +400,7 @@ void Archivist::store_now(const SavedSlot& saved) {
     try {
       report = repository_.add(*archive, {&session, 1},
                                {.model = spec,
-                                .coding = options_.coding,
+                                .coding = coding,
                                 .replace = true,
                                 .labels = options_.labels,
                                 .requires_profile_fit = false});
@@ -325,9 +418,12 @@ void Archivist::store_now(const SavedSlot& saved) {
     }
     space_.settle(*archive);
     const uint64_t row_bytes = report.bytes_added - report.sessions.front().profile_bytes;
-    stored_share_ = std::clamp(static_cast<double>(row_bytes) / static_cast<double>(new_bytes),
-                               kShareDecay * stored_share_, 1.0);
+    stored_share = std::clamp(static_cast<double>(row_bytes) / static_cast<double>(new_bytes),
+                              kShareDecay * stored_share, 1.0);
     has_archive_ = true;
+    stored_tokens_ +=
+        saved.import.tokens.size() -
+        std::min<size_t>(saved.import.tokens.size(), report.sessions.front().shared_tokens);
     if (saved.was_continued) repository_.note_use(saved.name);
     counters_.note(
         fmt::format("slot {}: saved {} tokens as '{}', adding {} bytes{}", saved.slot,

@@ -2,11 +2,12 @@
 
 #include <condition_variable>
 #include <deque>
+#include <future>
 #include <thread>
 
+#include "tools/engine/server/slot_folder.h"
 #include "tools/serve/llama/server_traits.h"
-#include "tools/serve/store/slot_folder.h"
-#include "tools/serve/store/space_keeper.h"
+#include "tools/serve/store/converter.h"
 
 namespace kvtrie {
 
@@ -17,7 +18,8 @@ struct SavedSlot {
   std::shared_ptr<SlotFile> file;
   Import import;
   ServedModel model;
-  bool was_continued = false;  // Its conversation has had more than one turn.
+  bool was_continued = false;   // Its conversation has had more than one turn.
+  uint32_t decoded_tokens = 0;  // This many first rows may have been decoded from lossy ones.
 };
 
 // Returns the name under which the proxy stores such a slot.
@@ -28,7 +30,7 @@ std::string session_name(const Import& import, const ServedModel& model);
 // it writes, and while another command has that, the slot files wait. Any thread may call it.
 class Archivist {
  public:
-  Archivist(StoreOptions options, DiskBudget& budget, Counters& counters);
+  Archivist(StoreOptions options, DiskBudget& budget, SlotFolder& folder, Counters& counters);
   ~Archivist();
   Archivist(const Archivist&) = delete;
   Archivist& operator=(const Archivist&) = delete;
@@ -53,6 +55,15 @@ class Archivist {
                                         const std::function<bool()>& is_urgent,
                                         const Abandoned& is_abandoned);
 
+  // These are for the trainer. The first returns how many new tokens have been stored since the
+  // start.
+  uint64_t stored_tokens() const { return stored_tokens_; }
+  // While this is set, new sessions are stored exactly although there is a profile, so that a
+  // better one can be trained.
+  void collect_exact_rows(bool collects) { is_collecting_ = collects; }
+  // The result is ready once any new profile has been stored, and has the error if it could not be.
+  std::future<void> approve(Approval approval);
+
   // From now on, a slot that cannot be stored makes `finish` return false.
   void begin_to_finish();
   // Stores what is waiting, and ends the thread. A background copy is left for the next start.
@@ -63,6 +74,10 @@ class Archivist {
   // Returns false if the slot is to be tried again.
   bool try_to_store(const SavedSlot& saved);
   void store_now(const SavedSlot& saved);
+  void store_as(const SavedSlot& saved, const CodingSpec& coding);
+  bool may_be_lossy_now(const SavedSlot& saved);
+  void take_approval();
+  std::set<std::string> shrink(uint64_t wanted_bytes);
   uint64_t unshared_bytes(const SavedSlot& saved);
   // Returns whether there is more to do.
   bool try_to_tidy();
@@ -76,8 +91,12 @@ class Archivist {
   Runtime runtime_;
   Repository repository_;
   SpaceKeeper space_;
-  double stored_share_;  // A save adds about this share of the bytes of its new rows.
-  int failures_ = 0;     // The first waiting slot has failed this often.
+  Converter converter_;
+  // A save adds about this share of the bytes of its new rows, by codec.
+  std::map<Codec, double> stored_shares_;
+  bool stores_exactly_ = true;  // The last session was stored so.
+  bool has_backlog_ = false;    // Some exact sessions may be waiting to become lossy.
+  int failures_ = 0;            // The first waiting slot has failed this often.
   bool has_told_of_writer_ = false;
   bool has_archive_ = false;  // It was there at the start, or at the last save.
 
@@ -87,12 +106,15 @@ class Archivist {
   std::deque<std::string> stored_;
   bool has_failed_lately_ = false;
   std::map<std::string, int> uses_;
+  std::optional<std::pair<Approval, std::promise<void>>> approval_;
   bool wants_tidying_ = true;
   bool has_looked_ = false;  // The budget knows the archive's size.
   bool counts_losses_ = false;
   bool has_lost_ = false;
   std::optional<Clock::time_point> finishing_since_;
   std::atomic<bool> is_storing_ = false;
+  std::atomic<bool> is_collecting_ = false;
+  std::atomic<uint64_t> stored_tokens_ = 0;
   std::jthread thread_;
 };
 

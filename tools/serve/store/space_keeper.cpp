@@ -11,6 +11,9 @@ struct Shares {
 };
 // In place, an eviction frees 4% or more. It writes the index anew, which is a small part of that.
 constexpr Shares kInPlace{.limit = 1, .trigger = 0.98, .target = 0.94};
+// A session is appended as a lossy one before its exact rows are freed, and this share is kept for
+// that.
+constexpr double kShrinkersShare = 0.03;
 // The archive and its copy must fit together, and what is saved meanwhile goes into both. With no
 // holes the evicted sessions take their space until the end.
 constexpr Shares kCopyWithoutHoles{.limit = 0.57, .trigger = 0.52, .target = 0.37};
@@ -60,7 +63,7 @@ void SpaceKeeper::look() {
   if (has_holes) survives_damage([&] { archive->punch_holes(); });
   has_holes_ = has_holes;
   occupied_bytes_ = occupied_by(*archive);
-  if (!has_holes) {
+  if (!has_holes && budget_.is_bounded()) {
     counters_.note(fmt::format(
         "the file system of {} cannot punch holes, so only about half of --max-size holds sessions",
         repository_.path().string()));
@@ -85,7 +88,9 @@ SpaceKeeper::Levels SpaceKeeper::levels() const {
   const Shares shares = !has_holes_.value_or(true) ? kCopyWithoutHoles
                         : copy_                    ? kCopyWithHoles
                                                    : kInPlace;
-  const auto total = static_cast<double>(budget_.archive_limit());
+  const bool keeps_share = shrinker_.is_active && shrinker_.is_active();
+  const double total =
+      static_cast<double>(budget_.archive_limit()) * (keeps_share ? 1 - kShrinkersShare : 1);
   return {.limit = static_cast<uint64_t>(total * shares.limit),
           .trigger = static_cast<uint64_t>(total * shares.trigger),
           .target = static_cast<uint64_t>(total * shares.target)};
@@ -139,8 +144,39 @@ void SpaceKeeper::settle(ArchiveWriter& archive) {
   if (budget_.is_bounded()) budget_.claim_for_archive(occupied_by(archive) + copy_bytes());
 }
 
+void SpaceKeeper::append(ArchiveWriter& archive, const std::function<void()>& work) {
+  const uint64_t written_before = archive.bytes_written();
+  const auto account = [&] {
+    count_written(archive.bytes_written() - written_before);
+    settle(archive);
+  };
+  if (budget_.is_bounded()) {
+    archive.set_size_limit(
+        archive.size_bytes() +
+        budget_.claim_for_archive(occupied_by(archive) + copy_bytes(), UINT64_MAX));
+  }
+  try {
+    work();
+  } catch (const std::exception&) {
+    account();
+    throw;
+  }
+  account();
+}
+
+void SpaceKeeper::free_unused() {
+  look();
+  if (copy_ || (!has_holes_.value_or(true) && budget_.is_bounded()))
+    return;  // The next copy leaves them out.
+  if (has_holes_.value_or(true)) {
+    evict(UINT64_MAX, [](const CompactionReport&) { return true; });
+  } else {
+    copy_.emplace(repository_);
+  }
+}
+
 bool SpaceKeeper::tidy(const std::function<bool()>& should_pause) {
-  if (!budget_.is_bounded()) return false;
+  if (!budget_.is_bounded() && !copy_) return false;
   look();
   if (copy_) return !advance_copy(should_pause);
   if (!repository_.exists()) return false;
@@ -180,28 +216,35 @@ bool SpaceKeeper::begin_rare_copy() {
 
 bool SpaceKeeper::evict(uint64_t target_bytes,
                         const std::function<bool(const CompactionReport&)>& accepts) try {
+  const std::set<std::string> spared = shrinker_.shrink && occupied_bytes_ > target_bytes
+                                           ? shrinker_.shrink(occupied_bytes_ - target_bytes)
+                                           : std::set<std::string>();
   const std::shared_ptr<ArchiveWriter> archive = lock_now(repository_);
   const CompactionReport report = repository_.evict(
-      *archive,
-      {.max_bytes = target_bytes,
-       .max_is_promised = false,
-       .is_pinned = [](const std::string& name) { return !name.starts_with(kServeNamePrefix); },
-       // Otherwise one damaged session would stop every save from now on.
-       .evicts_damaged = true,
-       .is_serving = true,
-       .on_plan =
-           [&](const CompactionReport& plan) {
-             if (!accepts(plan)) throw TurnedDown();
-           }});
+      *archive, {.max_bytes = target_bytes,
+                 .max_is_promised = false,
+                 .is_pinned =
+                     [&](const std::string& name) {
+                       return !name.starts_with(kServeNamePrefix) || spared.contains(name);
+                     },
+                 // Otherwise one damaged session would stop every save from now on.
+                 .evicts_damaged = true,
+                 .is_serving = true,
+                 .on_plan =
+                     [&](const CompactionReport& plan) {
+                       if (!accepts(plan)) throw TurnedDown();
+                     }});
   occupied_bytes_ = occupied_by(*archive);
   settle(*archive);
   count_written(archive->bytes_written());
   const size_t count = report.evicted.size();
+  if (count == 0 && report.bytes_after <= target_bytes) return true;
   counters_.add(Counter::kEvictions, count);
   counters_.note(
       fmt::format("evicted {} of {} sessions, which takes the archive from {} to {} bytes", count,
                   count + report.kept, report.bytes_before, report.bytes_after));
-  if (report.pinned != 0 && report.kept == report.pinned && report.bytes_after > target_bytes) {
+  if (report.pinned > spared.size() && report.kept == report.pinned &&
+      report.bytes_after > target_bytes) {
     counters_.warn(fmt::format(
         "the sessions that serve did not make take {}, which leaves little room to keep "
         "any of its own; raise --max-size",

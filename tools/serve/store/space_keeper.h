@@ -1,7 +1,7 @@
 #pragma once
 
 #include "tools/library/background_copy.h"
-#include "tools/serve/store/disk_budget.h"
+#include "tools/library/disk_budget.h"
 #include "tools/serve/store/store_options.h"
 
 namespace kvtrie {
@@ -26,6 +26,15 @@ class SpaceKeeper {
         counters_(counters),
         is_out_of_time_(std::move(is_out_of_time)) {}
 
+  // Before each eviction, this is asked to free that many bytes in another way, by appending. It
+  // returns the sessions that are then to be spared. While `is_active` is true, some of the limit
+  // is kept for it.
+  struct Shrinker {
+    std::function<std::set<std::string>(uint64_t wanted_bytes)> shrink;
+    std::function<bool()> is_active;
+  };
+  void set_shrinker(Shrinker shrinker) { shrinker_ = std::move(shrinker); }
+
   // Returns whether the archive may grow by this much with nothing evicted.
   bool has_room(uint64_t growth_bytes);
   // Makes room for a session that adds `growth_bytes`, or `whole_bytes` if it shares nothing.
@@ -34,6 +43,10 @@ class SpaceKeeper {
   // Lets the writer append up to this much, as far as there is room. `settle` must follow.
   void allow_growth(ArchiveWriter& archive, uint64_t growth_bytes);
   void settle(ArchiveWriter& archive);
+  // Runs housekeeping that appends, with all the room that there is.
+  void append(ArchiveWriter& archive, const std::function<void()>& work);
+  // Gives back the space of the records that no session uses.
+  void free_unused();
 
   // Evicts before a save has to wait for that, or goes on with a copy until `should_pause` is true.
   // Returns whether there is more to do.
@@ -64,6 +77,7 @@ class SpaceKeeper {
   DiskBudget& budget_;
   Counters& counters_;
   std::function<bool()> is_out_of_time_;
+  Shrinker shrinker_;
   std::optional<bool> has_holes_;  // This is known once the archive has been opened for writing.
   uint64_t occupied_bytes_ = 0;
   uint64_t apparent_bytes_ = 0;

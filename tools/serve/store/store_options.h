@@ -5,8 +5,10 @@
 //   session_finder  searches the archive for a prompt's prefix, and reads sessions, with no lock;
 //   archivist       stores saved slots, on a thread of its own, and makes every other change too;
 //   space_keeper    keeps the archive within the size limit, on the archivist's thread;
-//   slot_folder     finds room for the files through which slots are saved and restored;
-//   disk_budget     divides the size limit between those files and the archive.
+//   converter       makes exact sessions lossy, on that thread too.
+//
+// A DiskBudget divides the size limit between the archive and the files of the SlotFolder, through
+// which slots are saved and restored.
 //
 // A request waits only until the server has written a slot file. If that slot is wanted again
 // before it is stored, it is restored from that very file. So a request waits for the archive's
@@ -23,6 +25,8 @@ constexpr std::string_view kServeNamePrefix = "serve/";
 struct StoreOptions {
   std::filesystem::path path;
   CodingSpec coding;
+  // The codec is lossy, but sessions become so only when the archive is full.
+  bool is_lossy_when_full = false;
   Labels labels;
   std::optional<Origin> trust;
   uint64_t max_bytes = UINT64_MAX;  // This is for the archive, any copy of it, and the slot files.

@@ -1,0 +1,92 @@
+#include "tools/serve/store/converter.h"
+
+#include "tools/library/lossy_conversion.h"
+
+namespace kvtrie {
+
+void Converter::approve(Approval approval) {
+  if (const std::shared_ptr<const ProfileFile> profile = std::move(approval.new_profile)) {
+    const uint64_t size_bytes = profile->profile().size_bytes();
+    space_.make_room(size_bytes, size_bytes);
+    const std::shared_ptr<ArchiveWriter> archive = lock_now(repository_);
+    space_.append(*archive, [&] {
+      archive->transact([&] { store_profile(*archive, repository_.runtime(), *profile); });
+    });
+    counters_.add(Counter::kProfilesTrained, 1);
+  }
+  approval_ = std::move(approval);
+}
+
+std::optional<uint64_t> Converter::convert_one(const std::string& name, uint64_t freed_bytes) {
+  const ServedModel& model = approval_.value().model;
+  const std::shared_ptr<ArchiveWriter> archive = lock_now(repository_);
+  // Another command may have removed or replaced it since the plan was made.
+  const std::optional<SessionEntry> entry = archive->find_session(name);
+  if (!entry) return std::nullopt;
+  const Session session = archive->read_session(*entry);
+  if (!may_become_lossy(session.info) || !can_be_lossy(session.layout) ||
+      conversion_cost(repository_, session, *model.spec, approval_.value().size_share) >
+          freed_bytes)
+    return std::nullopt;
+  const std::shared_ptr<SlotFile> scratch = folder_.create(session.info.source_bytes);
+  if (!scratch) return std::nullopt;
+  const ModelSpec spec = model.spec->with_layout(session.info.identity.rotation, 0);
+  uint64_t added_bytes = 0;
+  try {
+    space_.append(*archive, [&] {
+      added_bytes = convert_session(repository_, *archive, session, scratch->file(),
+                                    {.model = spec, .coding = coding_, .replace = true});
+    });
+  } catch (const Error&) {
+    if (archive->was_full()) return std::nullopt;
+    throw;
+  }
+  return added_bytes;
+}
+
+Converter::Result Converter::convert(uint64_t wanted_bytes, uint64_t spared_bytes,
+                                     const std::function<bool()>& should_pause) {
+  if (!approval_ || !repository_.exists()) return {};
+  ConversionPlan plan;
+  {
+    const std::shared_ptr<ArchiveWriter> archive = lock_now(repository_);
+    plan = plan_conversion(*archive, repository_.runtime(), approval_->model.identity, wanted_bytes,
+                           spared_bytes);
+    space_.append(*archive,
+                  [&] { remove_superseded(*archive, repository_.runtime(), plan.superseded); });
+  }
+  Result result{.has_changed = !plan.superseded.empty(), .spared = std::move(plan.spared)};
+  // A shared prefix is freed only with the last session that has it, so each counts on those after
+  // it too.
+  uint64_t left_bytes = 0;
+  for (const Eviction& next : plan.converted) left_bytes += next.freed_bytes;
+  uint64_t exact_bytes = 0;
+  uint64_t lossy_bytes = 0;
+  size_t count = 0;
+  for (const Eviction& next : plan.converted) {
+    result.was_paused = should_pause();
+    if (result.was_paused) break;
+    std::optional<uint64_t> added_bytes;
+    try {
+      if (!failed_.contains(next.name)) added_bytes = convert_one(next.name, left_bytes);
+    } catch (const Error& error) {
+      failed_.insert(next.name);
+      counters_.warn(fmt::format("'{}' stays exact: {}", next.name,
+                                 counters_.explain(error.what(), remedy_of(error))));
+    }
+    left_bytes -= next.freed_bytes;
+    if (!added_bytes) continue;
+    exact_bytes += next.freed_bytes;
+    lossy_bytes += *added_bytes;
+    ++count;
+  }
+  if (count == 0) return result;
+  result.has_changed = true;
+  counters_.note(fmt::format("made {} lossy, which takes them from {} to {}",
+                             counted(count, "session"), human_size(exact_bytes),
+                             human_size(lossy_bytes)));
+  counters_.add(Counter::kConversions, count);
+  return result;
+}
+
+}  // namespace kvtrie

@@ -1,0 +1,77 @@
+#pragma once
+
+// training/ lets `serve --codec lossy` do without a profile. Until there is one, sessions are
+// stored exactly. Then:
+//
+//   1. training_need.h says that there are enough rows to train on, and to repay a profile.
+//   2. The trainer runs tools/engine/training/probe_training.h on them. Its engine works in a slot
+//   that the scheduler
+//      lends while the server is idle, and its own work pauses while any request runs.
+//      training_progress.h keeps what is done.
+//   3. It measures a sample of the sessions at the user's setting.
+//   4. The archivist stores the profile, and its converter makes the sessions lossy.
+//
+// If any step fails, the sessions stay exact, and one line says why.
+
+#include "tools/engine/training/probe_training.h"
+#include "tools/serve/executor.h"
+#include "tools/serve/llama/llama_backend.h"
+#include "tools/serve/training/training_need.h"
+
+namespace kvtrie {
+
+class Trainer {
+ public:
+  struct Parts {
+    Executor& executor;
+    LlamaBackend& backend;
+    SlotStore store;
+    DiskBudget& budget;
+  };
+
+  // The codec of the options must be lossy. This starts a thread, which ends with the object.
+  Trainer(StoreOptions options, std::optional<size_t> asked_tokens, const Parts& parts);
+  ~Trainer() { begin_to_stop(); }
+  Trainer(const Trainer&) = delete;
+  Trainer& operator=(const Trainer&) = delete;
+
+  // This does not wait.
+  void begin_to_stop() { is_stopping_ = true; }
+
+ private:
+  struct Work;
+
+  void run();
+  void attend(const ServerTraits& server);
+  TrainingFacts facts_of(Archive& archive, std::span<const Passage> passages) const;
+  void train(Work& work, bool has_profile);
+  // Throws if the sample misses the setting.
+  void require_fit(const SampleCheck& check) const;
+  void approve(Approval approval);
+  // Both throw kInterrupted once the proxy is stopping.
+  void check_stopping() const;
+  void wait_until_quiet() const;
+  void put_off(const std::exception& error);
+
+  StoreOptions options_;
+  std::optional<size_t> asked_tokens_;
+  Parts parts_;
+  std::atomic<bool> is_stopping_ = false;
+
+  // These belong to the thread, and concern the current model.
+  struct State {
+    ModelIdentity model;
+    // The archive is looked at again once this many tokens have been stored, and not before that
+    // time.
+    uint64_t due_tokens = 0;
+    Clock::time_point due_at;
+    Clock::duration retry_delay{};
+    size_t tokens = 0;  // There were this many to train on at the last look.
+    bool is_approved = false;
+    bool has_told_of_waiting = false;
+  };
+  State state_;
+  std::jthread thread_;
+};
+
+}  // namespace kvtrie
