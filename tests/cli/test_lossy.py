@@ -228,6 +228,6 @@ def test_train_says_when_it_cannot_serve_the_lossy_codec(tiny):
     train = ["train", "-o", "p.kvp", "--force", "--model", model, text]
     assert "exact codec only" in run(*train, "-c", 600).errors
     assert "640" in refused(*train, "-c", 600, *LOSSY, status=4)
-    assert "probed" in refused(*train, "-fa", "off", *LOSSY, status=4)
+    assert "q8_0" in refused(*train, "-ctk", "q4_0", "-ctv", "q4_0", *LOSSY, status=4)
     assert not ask(*train, "--codec", "exact")["lossy"]
     assert "text" in refused("train", "-o", "q.kvp", cache(model, "a", 2), *LOSSY, status=2)

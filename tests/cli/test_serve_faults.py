@@ -235,7 +235,8 @@ def test_a_wrong_set_up_is_named_at_once(tiny):
     assert "before --" in error("--model", model, "--", "--host", "127.0.0.1", status=2)
     assert "no program" in error("--model", model, "--server", "./none", status=1)
     assert "no cache" in error("--model", model, "--codec", "tokens", status=2)
-    assert "profile" in error("--model", model, "--codec", "lossy", status=2)
+    assert "--max-size" in error("--model", model, "--when-full", "lossy", status=2)
+    assert "--codec lossy" in error("--model", model, "--train-after", 5000, status=2)
     words = ["serve", ARCHIVE, "--port", "0", "--model", model, "--", "--no-such-flag"]
     assert "before it was ready" in run(*words, status=1).errors.splitlines()[-1]
     port = free_port()

@@ -10,6 +10,7 @@ namespace {
 
 constexpr uint32_t kSystemTokens = 100;
 constexpr int kWeightsOfModel = 10;
+constexpr int kProbeWeights = -kWeightsOfModel;
 
 double share(size_t part, size_t whole) {
   return static_cast<double>(part) / static_cast<double>(whole);
@@ -99,6 +100,7 @@ std::optional<FakeServer::Start> FakeServer::start(const Task& task) {
   const std::optional<uint32_t> id = select(task, updates_cache);
   if (!id) return std::nullopt;
   is_asleep_ = false;
+  for (const Slot& any : slots_) starts_beside_probes += any.state.weights == kProbeWeights ? 1 : 0;
   Slot& slot = slots_[*id];
   FakeState& state = slot.state;
   const std::span<const Token> prompt = prompt_of(*task.request);
@@ -215,9 +217,18 @@ void FakeServer::restore(const Move& move, Moved& moved) {
   slot.state = std::move(state);
 }
 
+void FakeServer::probe(uint32_t slot) {
+  if (is_asleep_ || process_ != met_process_) return;
+  ++loans;
+  slots_[slot] = {.is_busy = true, .task = ++tasks_};
+  empty_idle_slots();
+  slots_[slot].is_busy = false;
+  slots_[slot].state = {.tokens = std::vector<Token>(kSystemTokens), .weights = kProbeWeights};
+}
+
 Moved FakeServer::move(const Move& move) {
   Moved moved{.slot = move.slot, .content = move.content};
-  if (move.kind == Move::Kind::kErase) {
+  if (move.kind == Move::Kind::kErase || slots_[move.slot].state.weights == kProbeWeights) {
     slots_[move.slot].state = {};
     return {.slot = move.slot, .outcome = Moved::Outcome::kDone};
   }

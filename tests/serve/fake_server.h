@@ -49,12 +49,17 @@ class FakeServer {
   Surveyed survey() const;
   Found find(const Find& find) const;
   Moved move(const Move& move);
+  // Fills an idle slot with the rows of a probe. The move that has lent it erases them.
+  void probe(uint32_t slot);
   void evict(std::mt19937_64& random);
 
   // These count the replies and the sessions that came from the rows of other weights.
   int wrong_replies = 0;
   int wrong_sessions = 0;
   int restores = 0;
+  // These count the loans, and the requests that began while a slot held the rows of a probe.
+  int loans = 0;
+  int starts_beside_probes = 0;
 
  private:
   struct Slot {

@@ -49,6 +49,8 @@ class Simulation {
     after(patience, [this, id] { leave(id); });
   }
 
+  void borrow() { post(Borrow{.tokens = 1000}); }
+
   void restart(bool with_other_model) {
     server.restart(with_other_model);
     queued_.clear();
@@ -122,7 +124,17 @@ class Simulation {
     for (const auto& [id, client] : clients_) {
       if (client.is_sent && pins_[id] == move.slot) FAIL("a slot is moved while it runs a request");
     }
-    after(lag(), [this, move] { carry_out(move); });
+    if (move.kind != Move::Kind::kLend) return after(lag(), [this, move] { carry_out(move); });
+    server.probe(move.slot);
+    loan_ = move;
+    after(2s, [this] { end_loan(); });
+  }
+
+  void perform(Interrupt /*interrupt*/) {
+    after(lag(), [this] { end_loan(); });
+  }
+  void end_loan() {
+    if (const std::optional<Move> move = std::exchange(loan_, std::nullopt)) carry_out(*move);
   }
 
   // The server puts an action off while its slot is busy.
@@ -204,6 +216,7 @@ class Simulation {
   std::vector<RequestId> queued_;
   std::map<uint32_t, RequestId> running_;
   std::set<uint32_t> moving_;
+  std::optional<Move> loan_;
   bool has_stopped_ = false;
 };
 
@@ -237,6 +250,7 @@ FakeServer::Task odd_task(Conversation& conversation, const ServerBehaviour& beh
 TEST_CASE("whatever the server and the clients do, all are served, and no rows are mixed up",
           "[stress]") {
   int restores = 0;
+  int loans = 0;
   for (size_t seed = 0; seed < sweep(1000, 10000); ++seed) {
     INFO("seed " << seed);
     std::mt19937_64 random(seed);
@@ -266,13 +280,18 @@ TEST_CASE("whatever the server and the clients do, all are served, and no rows a
         if (kind == 3) world.server.evict(random);
       });
     }
+    for (int wish = 0; wish < 10; ++wish)
+      world.after(std::chrono::milliseconds(random() % 5000), [&] { world.borrow(); });
     world.run();
     REQUIRE(world.stop());
+    REQUIRE(world.server.starts_beside_probes == 0);
+    loans += world.server.loans;
     REQUIRE(world.server.wrong_replies == 0);
     REQUIRE(world.server.wrong_sessions == 0);
     restores += world.server.restores;
   }
   CHECK(restores > 1000);
+  CHECK(loans > 500);
 }
 
 TEST_CASE("no request reuses much less than it does with no proxy", "[stress]") {
@@ -295,7 +314,9 @@ TEST_CASE("no request reuses much less than it does with no proxy", "[stress]") 
       bare.end(alone.slot);
       std::optional<uint32_t> reused;
       world.send(task, 100ms, 1h, [&](Simulation::Outcome outcome) { reused = outcome.reused; });
-      // Some turns follow at once, and others after the idle saves.
+      // Some turns follow at once, and others after the idle saves, and after a loan to the
+      // trainer.
+      if (seed % 2 == 0) world.borrow();
       world.run([&, pauses = random() % 3 == 0] { return reused && !pauses; });
       REQUIRE(reused.value() + kMinGainTokens >= alone.reused);
       ours += *reused;

@@ -22,6 +22,7 @@ import policies
 import prediction
 import restoring
 import scale
+import serve_lossy
 import serve_reuse
 import serve_space
 import serving
@@ -40,6 +41,8 @@ PARTS: dict[str, Callable[[Setting], None]] = {
     "serve": serving.run,
     "serve-reuse": lambda setting: serve_reuse.run(setting.report, setting.workloads.corpus),
     "serve-space": lambda setting: serve_space.run(setting.report),
+    "serve-lossy": serve_lossy.run_small,
+    "serve-lossy-360m": serve_lossy.run_larger,
     "lossy": lossy.run,
     "lossy-rounds": lossy.run_rounds,
     "model": model_codecs.run,

@@ -60,7 +60,7 @@ double cache_error(ForwardPass& pass, std::span<const Token> tokens, uint32_t po
   return difference.relative();
 }
 
-nlohmann::json compare(const std::string& path, const std::string& text, int rounds) {
+nlohmann::json compare_passes(const std::string& path, const std::string& text, int rounds) {
   const size_t threads = default_threads();
   const EngineOptions options{.model = path, .threads = static_cast<int>(threads)};
   const std::unique_ptr<Engine> engine = load_engine(options);
@@ -84,7 +84,7 @@ nlohmann::json compare(const std::string& path, const std::string& text, int rou
         pass.run(std::span(all).subspan(first, std::min(kMaxBlockRows, position - first)), first);
     }));
     if (round != 0) continue;
-    const std::vector<float> theirs = conversation.predict(last);
+    const std::vector<float> theirs = conversation.logits_after(last);
     result["cache_error"] = cache_error(pass, last, position, MemorySource(conversation.save()));
     pass.run(last, position);
     Difference difference;
@@ -101,7 +101,7 @@ nlohmann::json compare(const std::string& path, const std::string& text, int rou
 int main(int count, char** words) try {
   if (count != 3 && count != 4)
     throw std::runtime_error("usage: kvtrie_pass MODEL TEXT_FILE [ROUNDS]");
-  std::cout << kvtrie::compare(words[1], kvtrie::read_text_file(words[2]),
+  std::cout << kvtrie::compare_passes(words[1], kvtrie::read_text_file(words[2]),
                                count == 4 ? std::stoi(words[3]) : 1)
             << '\n';
   return 0;

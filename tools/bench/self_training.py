@@ -45,9 +45,7 @@ def chat_texts(workloads: Workloads, names: Sequence[str]) -> Iterator[str]:
                 yield text[start : start + CHARACTERS_A_CHAT]
 
 
-def serving(
-    rig: TinyRig, model: Model, *flags: Word
-) -> contextlib.AbstractContextManager[Running]:
+def serving(rig: TinyRig, model: Model, *flags: Word) -> contextlib.AbstractContextManager[Running]:
     port = free_port()
     words: list[Word] = ["env", "KVTRIE_ENGINE=none", KVTRIE, "serve", rig.archive, "--port", port]
     words += ["--model", model.path, "--server", os.environ["KVTRIE_CURRENT_SERVER"]]
@@ -66,7 +64,7 @@ def wait_for(proxy: Running, holds: Callable[[], object]) -> None:
     while not holds():
         if proxy.counter("warnings") or time.monotonic() > deadline:
             raise RuntimeError(proxy.log.read_text()[-2000:])
-        time.sleep(0.05)
+        time.sleep(0.25)
 
 
 def longest_wait(proxy: Running) -> float:
@@ -96,7 +94,10 @@ def train(workloads: Workloads, model: Model, folder: Path) -> SelfTrained:
         start, exact_bytes = time.perf_counter(), ask("inspect", rig.archive)["archive_bytes"]
         wait = longest_wait(proxy)
         wait_for(proxy, lambda: proxy.counter("converted_sessions") == len(sent))
-        seconds, server_seconds = time.perf_counter() - start, proxy.counter("training_server_seconds")
+        seconds, server_seconds = (
+            time.perf_counter() - start,
+            proxy.counter("training_server_seconds"),
+        )
         peak = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{proxy.pid}/status").read_text())
     ask("compact", rig.archive)
     totals = ask("inspect", rig.archive)
@@ -124,6 +125,8 @@ def self_trained(workloads: Workloads, model: Model) -> SelfTrained:
     if not record.exists():
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
-        record.write_text(json.dumps(dataclasses.asdict(train(workloads, model, folder)), default=str))
+        record.write_text(
+            json.dumps(dataclasses.asdict(train(workloads, model, folder)), default=str)
+        )
     fields = json.loads(record.read_text())
     return SelfTrained(**fields | {name: Path(fields[name]) for name in ("archive", "chats")})

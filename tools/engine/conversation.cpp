@@ -181,8 +181,13 @@ std::vector<Token> Conversation::generate(const SamplingOptions& options, uint32
 }
 
 Predictions Conversation::predict(std::span<const Token> tokens, size_t stride) {
+  if (engine_.gives_logits()) return {logits_after(tokens), tokens};
   tokens_.insert(tokens_.end(), tokens.begin(), tokens.end());
-  if (!engine_.gives_logits()) return Predictions(engine_.predict_likeliest(tokens, stride));
+  return Predictions(engine_.predict_likeliest(tokens, stride));
+}
+
+std::vector<float> Conversation::logits_after(std::span<const Token> tokens) {
+  tokens_.insert(tokens_.end(), tokens.begin(), tokens.end());
   std::vector<float> all;
   all.reserve(tokens.size() * engine_.vocabulary());
   for (size_t first = 0; first < tokens.size(); first += batch_tokens()) {
@@ -190,7 +195,7 @@ Predictions Conversation::predict(std::span<const Token> tokens, size_t stride) 
         engine_.predict(tokens.subspan(first, std::min(batch_tokens(), tokens.size() - first)));
     all.insert(all.end(), logits.begin(), logits.end());
   }
-  return {std::move(all), tokens};
+  return all;
 }
 
 std::vector<PlaneGradient> Conversation::probe(std::span<const Token> tokens, float temperature,

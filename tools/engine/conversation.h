@@ -71,6 +71,7 @@ class Conversation {
   // These append the tokens too. A server needs a request for each prediction, and is asked only
   // after every `stride`-th token.
   Predictions predict(std::span<const Token> tokens, size_t stride = 1);
+  std::vector<float> logits_after(std::span<const Token> tokens);
   std::vector<PlaneGradient> probe(std::span<const Token> tokens, float temperature,
                                    const LinearAlgebra& algebra);
 

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "tools/engine/server/llama_client.h"
-#include "tools/serve/scheduler/slot_content.h"
 #include "tools/http/memory_budget.h"
+#include "tools/serve/scheduler/slot_content.h"
 
 namespace kvtrie {
 
