@@ -143,3 +143,10 @@ def test_lossy_rows_and_their_continuations_are_not_trained_on(muted, profile):
     run("label", "x.kvt", "a", "--origin", "continued")
     run("pack", "x.kvt", cache(muted, "b", 8, characters=1200), *LOSSY, "--profile", profile)
     assert "640" in refused("train", "-o", "p.kvp", "x.kvt", *LOSSY, "-m", muted, status=4)
+
+
+def test_a_text_may_fill_all_of_a_short_context(tiny):
+    model = tiny("llama", "--layers", "2", "--kv-heads", "1", "--context", "768")
+    texts = [write("hi", b"H"), write("text", prose(1, 1600).encode())]
+    assert told("train", "-o", "p.kvp", "-m", model, *texts)["lossy"]
+    assert told("train", "-o", "q.kvp", "--from", "p.kvp", "-m", model, *texts)["lossy"]

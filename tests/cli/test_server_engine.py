@@ -177,3 +177,11 @@ def test_words_after_two_dashes_are_still_operands_with_no_server(model):
     assert (
         json.loads(run("pack", "--json", "x.kvt", "--", "-a").stdout)["sessions"][0]["name"] == "-a"
     )
+
+
+def test_the_environment_turns_rotation_off_in_the_server_too(model, monkeypatch):
+    monkeypatch.setenv("LLAMA_ATTN_ROT_DISABLE", "1")
+    result = told(
+        "capture", "x.kvt", "-m", model, "--name", "a", "-p", "Hello", "-ctk", "q8_0", *through()
+    )
+    assert result["sessions"][0]["rotation"] is False

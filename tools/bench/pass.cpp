@@ -102,7 +102,7 @@ int main(int count, char** words) try {
   if (count != 3 && count != 4)
     throw std::runtime_error("usage: kvtrie_pass MODEL TEXT_FILE [ROUNDS]");
   std::cout << kvtrie::compare_passes(words[1], kvtrie::read_text_file(words[2]),
-                               count == 4 ? std::stoi(words[3]) : 1)
+                                      count == 4 ? std::stoi(words[3]) : 1)
             << '\n';
   return 0;
 } catch (const std::exception& error) {

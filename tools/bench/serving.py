@@ -182,8 +182,11 @@ def warm_turns(rig: Rig, talk: list[Messages], rounds: int) -> dict[str, str]:
             for way in (1, 0) if (turn + number) % 2 else (0, 1):
                 port = (rig.upstream, proxy)[way]
                 chat(port, talk[turn - 1], 1)
-                rig.forget()  # going back may have saved the turn that is to be timed
-                replies.setdefault((way, turn), []).append(chat(port, talk[turn]))
+                # Going back saves the turn, so each repetition begins its new messages differently.
+                first, *others = talk[turn][len(talk[turn - 1]) :]
+                marked = first | {"content": f"{number}{way} {first['content']}"}
+                reply = chat(port, [*talk[turn - 1], marked, *others])
+                replies.setdefault((way, turn), []).append(reply)
     ways = [[runs for (w, _), runs in replies.items() if w == way] for way in (0, 1)]
     alone, proxied = (sum(min(r.seconds for r in runs) for runs in way) for way in ways)
     outside = [

@@ -10,13 +10,13 @@ namespace {
 // llama.cpp pads its caches to this many cells.
 constexpr uint32_t kCellPadding = 256;
 
+}  // namespace
+
 bool environment_disables_rotation() {
   static const char* const kValue = std::getenv("LLAMA_ATTN_ROT_DISABLE");
   static const bool kDisabled = kValue != nullptr && std::strtol(kValue, nullptr, 10) != 0;
   return kDisabled;
 }
-
-}  // namespace
 
 uint32_t padded_context(uint32_t cells) {
   return (cells + kCellPadding - 1) / kCellPadding * kCellPadding;

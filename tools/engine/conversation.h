@@ -29,6 +29,9 @@ struct CacheOptions {
   bool admits(const StoredState& stored) const;
 };
 
+// Returns whether llama.cpp's variable says so. That is read at the first call, which must come
+// before an engine sets it.
+bool environment_disables_rotation();
 // Returns the size of the context that llama.cpp opens when it is asked for `cells`.
 uint32_t padded_context(uint32_t cells);
 

@@ -109,7 +109,15 @@ Conversation& ModelRunner::conversation() {
 }
 
 uint32_t ModelRunner::context_tokens(uint32_t most) {
-  return options_.context_tokens.value_or(std::min(engine().trained_tokens(), most));
+  const uint32_t trained = engine().trained_tokens();
+  const uint32_t tokens = options_.context_tokens.value_or(std::min(trained, most));
+  if (!uses_server() || options_.cache.fixed_tokens) return tokens;
+  // A server wants room for a token after the prompt, and opens no context beyond the model's own.
+  // Nor can it be given a larger one if that has other RoPE factors.
+  const LongRope rule = options_.cache.long_rope;
+  const bool keeps_factors =
+      rule.factors_for(padded_context(tokens)) == rule.factors_for(padded_context(tokens + 1));
+  return std::min(tokens - (keeps_factors ? 0 : 1), trained - 1);
 }
 
 void ModelRunner::check_length(size_t tokens, std::string_view what) {

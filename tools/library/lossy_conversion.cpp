@@ -10,6 +10,13 @@ constexpr double kSizeSlack = 2;
 // A refinement of the last rows takes about as much as this many other rows.
 constexpr uint32_t kRefinementRows = 512;
 
+uint64_t raw_row_bytes(const Session& session) {
+  uint64_t total = 0;
+  for (const Section& section : session.layout.sections)
+    total += can_be_lossy(section) ? section.rows * section.row_bytes() : 0;
+  return total;
+}
+
 }  // namespace
 
 bool may_become_lossy(const SessionInfo& info) {
@@ -35,6 +42,11 @@ ConversionPlan plan_conversion(Archive& archive, Runtime& runtime, const ModelId
   uint64_t freed_bytes = 0;
   for (Eviction& next : order) {
     if (freed_bytes >= wanted_bytes) break;
+    // Recurrent states stay as they are.
+    if (!next.superseded)
+      next.freed_bytes =
+          std::min(next.freed_bytes,
+                   raw_row_bytes(archive.read_session(archive.require_session(next.name))));
     freed_bytes += next.freed_bytes;
     (next.superseded ? plan.superseded : plan.converted).push_back(std::move(next));
   }

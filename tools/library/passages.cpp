@@ -33,6 +33,7 @@ void add_passages(const std::shared_ptr<Archive>& archive, std::span<const Sessi
     runtime.progress.check_cancelled();
     survives_damage([&] {
       Passage passage{.archive = archive, .session = archive->read_session(*latest[i].second)};
+      if (!can_be_lossy(passage.session.layout)) return;
       passage.tokens = reader.read_tokens(passage.session);
       for (const Passage& other : passages)
         passage.first = std::max(passage.first, common_length(other.tokens, passage.tokens));

@@ -20,9 +20,9 @@ struct Passage {
 // Returns whether llama.cpp saved the session, and its rows are exact and trusted.
 bool has_own_rows(const SessionInfo& info);
 
-// Adds those of the sessions that have their own rows to `passages`, the latest first, until these
-// have `most_tokens` different tokens. Sessions that are damaged, or have been evicted, are passed
-// over.
+// Adds those of the sessions that have their own rows, and could be lossy, to `passages`, the
+// latest first, until these have `most_tokens` different tokens. Sessions that are damaged, or have
+// been evicted, are passed over.
 void add_passages(const std::shared_ptr<Archive>& archive, std::span<const SessionEntry> sessions,
                   Runtime& runtime, size_t most_tokens, std::vector<Passage>& passages);
 // Returns the sessions that are recorded as that model's.

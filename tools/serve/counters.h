@@ -44,6 +44,7 @@ class Counters {
   void add(Counter counter, Number amount) {
     values_[static_cast<size_t>(counter)] += static_cast<double>(amount);
   }
+  double value(Counter counter) const { return values_[static_cast<size_t>(counter)]; }
   void note(std::string_view line) const { note_(line); }
   void warn(std::string_view line) {
     add(Counter::kWarnings, 1);

@@ -147,7 +147,7 @@ class Resume final : public Command {
   // A saved reply may stop before, inside or after the text that closes a turn, with which `next`
   // begins.
   std::string missing_part(std::span<const Token> tokens, const std::string& next) {
-    constexpr size_t kLongestTurnEnd = 32;
+    constexpr size_t kLongestTurnEnd = 128;
     std::string tail;
     for (size_t i = tokens.size(); i-- > 0 && tail.size() < kLongestTurnEnd;)
       tail.insert(0, conversation().engine().text_of(tokens[i], true));

@@ -141,6 +141,8 @@ class Serve final : public Command {
           store_, asked_tokens_,
           Trainer::Parts{
               .executor = executor, .backend = backend, .store = store, .budget = budget});
+    // What an earlier run has left would take room that nothing counts.
+    if (!trainer) TrainingProgress(store_.path, budget).clear();
 
     const bool allows_tools = allows_tools_ || (!upstream_ && flags.allows_unauthenticated_tools());
     Proxy proxy({.upstream = upstream, .allows_unauthenticated_tools = allows_tools}, executor,

@@ -111,8 +111,9 @@ class Train final : public Command {
     ProfileTrainer trainer(engine_.model().hints(), load_regression(), context.runtime());
     algebra_ = &load_linear_algebra(context.runtime().pool.threads());
     if (most_tokens_) trainer.set_most_rows(*most_tokens_);
-    add_stored(inputs, &trainer, context);
     if (!inputs.texts.empty()) read_texts(inputs);
+    keeps_passages_ = is_lossy_ && !can_use_gradients();
+    add_stored(inputs, &trainer, context);
     std::optional<GradientTraining> gradients;
     if (is_lossy_ && can_use_gradients())
       gradients.emplace(model(context), trainer, *algebra_, texts_, *output_, context.runtime());
@@ -130,9 +131,11 @@ class Train final : public Command {
     has_gradients_ = gradients && gradients->finish(profile);
     if (!is_lossy_ || has_gradients_) return profile;
     // Whether the model's attention has gradients, with these flags, shows only in trying.
+    keeps_passages_ = true;
     if (gradients) store_texts(nullptr, context);
     gradients.reset();
     try {
+      if (!has_lossy_rows_) fail(ErrorKind::kUnsupported, "{}", kNoLossyRows);
       ProbeTraining training(model(context), passages_, journal_, *output_, context.runtime());
       training.fit(trainer, *algebra_, profile);
       training.calibrate(profile);
@@ -150,11 +153,14 @@ class Train final : public Command {
     const ProfileFile source = ProfileFile::read(*context.files().open(*source_, Access::kRead));
     if (source.profile().calibration.empty())
       fail(ErrorKind::kInvalidArgument, "{} has nothing for the lossy codec", *source_);
+    keeps_passages_ = true;
     add_stored(inputs, nullptr, context);
     if (!inputs.texts.empty()) read_texts(inputs);
     for (const std::vector<Token>& tokens : texts_) passages_.push_back({.tokens = tokens});
     ProbeTraining training(model(context), passages_, journal_, *output_, context.runtime());
-    const Bytes sample = model(context).state_after(passages_.front(), kSinkRows);
+    const Bytes sample = model(context).state_after(
+        std::ranges::max(passages_, {}, [](const Passage& one) { return one.tokens.size(); }),
+        kSinkRows);
     const auto has_basis = [&](const Section& section) {
       return !source.profile().bases_for(SectionKind::of(section)).empty();
     };
@@ -188,7 +194,8 @@ class Train final : public Command {
 
   // Gradients give the smaller sessions (docs/results.md), but only the linked engine has them.
   bool can_use_gradients() const {
-    return !engine_.uses_server() && is_dense(engine_.model().header().value()) &&
+    return !texts_.empty() && !engine_.uses_server() &&
+           is_dense(engine_.model().header().value()) &&
            std::ranges::any_of(texts_, [](const std::vector<Token>& text) {
              return text.size() >= kLeastPassageTokens;
            });
@@ -203,7 +210,7 @@ class Train final : public Command {
   void add_lossy_passages(const std::shared_ptr<Archive>& archive,
                           std::span<const SessionEntry> sessions, Context& context) {
     const size_t known = passages_.size();
-    if (is_lossy_)
+    if (keeps_passages_)
       add_passages(archive, sessions, context.runtime(),
                    most_tokens_.value_or(kUsualTextTokens) + text_tokens_, passages_);
     for (Passage& passage : std::span(passages_).subspan(known))
@@ -213,12 +220,13 @@ class Train final : public Command {
   // The lossy codec's trainer reads its rows several times, from a file with no name beside the
   // output.
   void keep_for_lossy(const Source& file, Rotation rotation, Context& context) {
-    if (!is_lossy_ ||
+    if (!keeps_passages_ ||
         different_tokens(passages_) >= most_tokens_.value_or(kUsualTextTokens) + text_tokens_)
       return;
     if (!scratch_) scratch_ = ArchiveWriter::draft(*output_);
     const std::string name = std::to_string(kept_++);
-    pack_scratch(*scratch_, context.runtime(), file, name, rotation);
+    has_lossy_rows_ |=
+        can_be_lossy(pack_scratch(*scratch_, context.runtime(), file, name, rotation).layout);
     add_lossy_passages(scratch_, std::array{scratch_->require_session(name)}, context);
   }
 
@@ -273,6 +281,7 @@ class Train final : public Command {
           if (!fits_model(archive, session, context)) return;
           if (trainer != nullptr)
             trainer->add(archive, session, rotation_of(session.info.identity));
+          has_lossy_rows_ |= can_be_lossy(session.layout);
           fitting.push_back(entry);
         });
       } catch (const FreedError&) {
@@ -335,6 +344,8 @@ class Train final : public Command {
   EngineFlags engine_;
 
   bool is_lossy_ = false;
+  bool keeps_passages_ = false;  // Probes or calibration will need the stored rows.
+  bool has_lossy_rows_ = false;
   ModelIdentity identity_;
   const LinearAlgebra* algebra_ = nullptr;
   std::optional<LlamaModel> model_;

@@ -47,6 +47,15 @@ std::vector<std::string> flags_for(const ContextOptions& context, const EngineOp
   return words;
 }
 
+// A command that can do without running the model goes on if that is unsupported.
+std::string find_program_or_refuse(const std::optional<std::string>& given) try {
+  return find_server(given);
+} catch (const Error&) {
+  if (given) throw;
+  fail(ErrorKind::kUnsupported, Remedy::kGiveServer,
+       "this kvtrie links no llama.cpp, and there is no llama-server to run the model in");
+}
+
 }  // namespace
 
 void ServerChoice::declare(Options& options) {
@@ -125,7 +134,7 @@ std::shared_ptr<ServerAccess> ServerChoice::open(const ModelFlags& model,
     return use_running_server(LlamaClient(HttpAddress::parse(*upstream_), credentials_of(flags)),
                               slot_folder_.value(), is_abandoned);
   }
-  std::vector<std::string> start{find_server(program_),
+  std::vector<std::string> start{find_program_or_refuse(program_),
                                  "--model",
                                  std::filesystem::absolute(options.engine.model),
                                  "--host",
@@ -143,6 +152,7 @@ std::shared_ptr<ServerAccess> ServerChoice::open(const ModelFlags& model,
     return words;
   };
   const CacheOptions& cache = options.cache;
+  const bool rotates = !environment_disables_rotation();
   const auto trained = static_cast<uint32_t>(
       std::clamp<uint64_t>(model.spec().header().value().number("context_length"), 1, kMaxRows));
   return start_server(
@@ -152,7 +162,9 @@ std::shared_ptr<ServerAccess> ServerChoice::open(const ModelFlags& model,
                          .key_type = ggml_type_of(cache.key_type.value_or(ElementType::kF16)),
                          .value_type = ggml_type_of(cache.value_type.value_or(ElementType::kF16)),
                          .flash_attention = cache.flash_attention,
-                         .rotation = cache.rotation != Rotation::kOff},
+                         .rotation = cache.rotation == Rotation::kUnknown
+                                         ? rotates
+                                         : cache.rotation == Rotation::kOn},
        .may_stand_in =
            [rule = cache.long_rope](uint32_t size, uint32_t larger) {
              return rule.factors_for(size) == rule.factors_for(larger);

@@ -31,7 +31,9 @@ Excerpts::Excerpts(std::span<const Passage> passages, LlamaModel& model)
   const size_t least = std::max(kLeastPassageTokens, std::min<size_t>(longest, kTrialTokens) / 3);
   Passage joined;
   for (const Passage& passage : passages) {
-    if (passage.tokens.size() >= least) {
+    const bool reaches_own_tokens =
+        passage.first == 0 || passage.first + kLeastOwnTokens + kFidelityTokens <= most_tokens_;
+    if (passage.tokens.size() >= least && reaches_own_tokens) {
       passages_.push_back(std::make_shared<const Passage>(passage));
     } else {
       joined.tokens.insert(joined.tokens.end(),

@@ -18,8 +18,8 @@ struct Excerpt {
   Bytes state(LlamaModel& model) const { return model.state_after(*passage, cut); }
 };
 
-// Cuts excerpts from all over some passages. If too few of those are long enough, short ones are
-// joined.
+// Cuts excerpts from all over some passages. If too few of those are long enough, or differ early
+// enough, the own tokens of the others are joined.
 class Excerpts {
  public:
   // Throws if the passages, or the model's context, have fewer than kLeastPassageTokens.

@@ -37,10 +37,4 @@ Journal::Numbers Journal::recall(const std::string& step, size_t count,
   return numbers;
 }
 
-void Journal::clear() {
-  steps_.clear();
-  std::error_code ignored;
-  std::filesystem::remove(path_, ignored);
-}
-
 }  // namespace kvtrie

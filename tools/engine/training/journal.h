@@ -22,8 +22,6 @@ class Journal {
 
   // Returns the `count` numbers that were recorded for the step, or else takes it and records them.
   Numbers recall(const std::string& step, size_t count, const std::function<Numbers()>& take);
-  // Forgets everything, and removes the file.
-  void clear();
 
  private:
   std::filesystem::path path_;

@@ -508,7 +508,6 @@ class Planner {
       if (!ensure_saved(id, slots_[id].used_at) ||
           !ensure_boundaries(id, slots_[id].used_at, false))
         return;
-      if (needs_save(slots_[id])) return;  // Its save has failed, so the slot must not be lost.
       cells += id != order.front() ? slots_[id].content.max_tokens : 0;
     }
     // Slots that share their cells also share the ring of a sliding window, of which a trial needs
@@ -516,6 +515,11 @@ class Planner {
     const bool lacks_cells =
         server().shared_cells != 0 &&
         (cells > server().shared_cells || (!server().rewinds && !server().is_recurrent));
+    // A slot whose save has failed must not be lost.
+    const auto is_unsaved = [&](uint32_t id) { return needs_save(slots_[id]); };
+    if (lacks_cells || server().empties_idle_slots ? std::ranges::any_of(order, is_unsaved)
+                                                   : is_unsaved(order.front()))
+      return;
     for (const uint32_t id : std::span(order).subspan(1)) {
       if (lacks_cells && slots_[id].content.max_tokens != 0)
         return start(Move::Kind::kErase, id, false);

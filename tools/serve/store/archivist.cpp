@@ -43,7 +43,7 @@ constexpr uint64_t kExactPart = 10;
 constexpr uint64_t kCollectedPart = 3;
 // A conversion takes this many times the bytes that are to be freed, since the lossy rows need some
 // of them.
-constexpr double kConvertedFactor = 1.5;
+constexpr double kConvertedFactor = 1.2;
 
 uint64_t scaled(uint64_t bytes, double factor) {
   return static_cast<uint64_t>(static_cast<double>(bytes) * factor) + kRecordBytes;
@@ -154,6 +154,15 @@ std::shared_ptr<SlotFile> Archivist::create_file(SlotFolder& folder, uint64_t by
   }
 }
 
+void Archivist::collect_exact_rows(bool collects) {
+  if (!is_collecting_.exchange(collects) || collects) return;
+  // What has been collected in vain is converted now.
+  const std::scoped_lock lock(mutex_);
+  has_backlog_ = !options_.is_lossy_when_full;
+  wants_tidying_ = true;
+  woken_.notify_all();
+}
+
 std::future<void> Archivist::approve(Approval approval) {
   const std::scoped_lock lock(mutex_);
   wants_tidying_ = true;
@@ -244,6 +253,7 @@ void Archivist::take_approval() {
   try {
     converter_.approve(approval);
     has_backlog_ = !options_.is_lossy_when_full;
+    if (approval.new_profile) is_collecting_ = false;
   } catch (const Error&) {
     failure = std::current_exception();
   }
@@ -252,15 +262,13 @@ void Archivist::take_approval() {
   failure ? done.set_exception(failure) : done.set_value();
 }
 
-std::set<std::string> Archivist::shrink(uint64_t wanted_bytes) {
+SpaceKeeper::Shrunk Archivist::shrink(uint64_t wanted_bytes,
+                                      const std::function<bool()>& should_pause) {
   const uint64_t limit_bytes = budget_.archive_limit();
   const uint64_t spared_bytes = is_collecting_                ? limit_bytes / kCollectedPart
                                 : options_.is_lossy_when_full ? limit_bytes / kExactPart
                                                               : 0;
-  return converter_
-      .convert(scaled(wanted_bytes, kConvertedFactor), spared_bytes,
-               [this] { return is_out_of_time(); })
-      .spared;
+  return converter_.convert(scaled(wanted_bytes, kConvertedFactor), spared_bytes, should_pause);
 }
 
 bool Archivist::try_to_tidy() try {
@@ -273,7 +281,7 @@ bool Archivist::try_to_tidy() try {
     // A pass that has converted something is followed by another, which then has more room.
     has_backlog_ = false;
     try {
-      const Converter::Result result = converter_.convert(UINT64_MAX, 0, should_pause);
+      const SpaceKeeper::Shrunk result = converter_.convert(UINT64_MAX, 0, should_pause);
       if (result.has_changed) space_.free_unused();
       has_backlog_ = result.has_changed || result.was_paused;
     } catch (const ArchiveBusy&) {

@@ -59,8 +59,8 @@ class Archivist {
   // start.
   uint64_t stored_tokens() const { return stored_tokens_; }
   // While this is set, new sessions are stored exactly although there is a profile, so that a
-  // better one can be trained.
-  void collect_exact_rows(bool collects) { is_collecting_ = collects; }
+  // better one can be trained. The approval of that ends it.
+  void collect_exact_rows(bool collects);
   // The result is ready once any new profile has been stored, and has the error if it could not be.
   std::future<void> approve(Approval approval);
 
@@ -77,7 +77,7 @@ class Archivist {
   void store_as(const SavedSlot& saved, const CodingSpec& coding);
   bool may_be_lossy_now(const SavedSlot& saved);
   void take_approval();
-  std::set<std::string> shrink(uint64_t wanted_bytes);
+  SpaceKeeper::Shrunk shrink(uint64_t wanted_bytes, const std::function<bool()>& should_pause);
   uint64_t unshared_bytes(const SavedSlot& saved);
   // Returns whether there is more to do.
   bool try_to_tidy();
@@ -95,7 +95,6 @@ class Archivist {
   // A save adds about this share of the bytes of its new rows, by codec.
   std::map<Codec, double> stored_shares_;
   bool stores_exactly_ = true;  // The last session was stored so.
-  bool has_backlog_ = false;    // Some exact sessions may be waiting to become lossy.
   int failures_ = 0;            // The first waiting slot has failed this often.
   bool has_told_of_writer_ = false;
   bool has_archive_ = false;  // It was there at the start, or at the last save.
@@ -113,6 +112,7 @@ class Archivist {
   bool has_lost_ = false;
   std::optional<Clock::time_point> finishing_since_;
   std::atomic<bool> is_storing_ = false;
+  std::atomic<bool> has_backlog_ = false;  // Some exact sessions may be waiting to become lossy.
   std::atomic<bool> is_collecting_ = false;
   std::atomic<uint64_t> stored_tokens_ = 0;
   std::jthread thread_;

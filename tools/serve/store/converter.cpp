@@ -29,7 +29,13 @@ std::optional<uint64_t> Converter::convert_one(const std::string& name, uint64_t
           freed_bytes)
     return std::nullopt;
   const std::shared_ptr<SlotFile> scratch = folder_.create(session.info.source_bytes);
-  if (!scratch) return std::nullopt;
+  const auto lacks_room = [&] {
+    if (!std::exchange(has_told_of_room_, true))
+      counters_.note(fmt::format(
+          "'{}' stays exact for now, as --max-size leaves no room to make it lossy", name));
+    return std::nullopt;
+  };
+  if (!scratch) return lacks_room();
   const ModelSpec spec = model.spec->with_layout(session.info.identity.rotation, 0);
   uint64_t added_bytes = 0;
   try {
@@ -38,14 +44,14 @@ std::optional<uint64_t> Converter::convert_one(const std::string& name, uint64_t
                                     {.model = spec, .coding = coding_, .replace = true});
     });
   } catch (const Error&) {
-    if (archive->was_full()) return std::nullopt;
+    if (archive->was_full()) return lacks_room();
     throw;
   }
   return added_bytes;
 }
 
-Converter::Result Converter::convert(uint64_t wanted_bytes, uint64_t spared_bytes,
-                                     const std::function<bool()>& should_pause) {
+SpaceKeeper::Shrunk Converter::convert(uint64_t wanted_bytes, uint64_t spared_bytes,
+                                       const std::function<bool()>& should_pause) {
   if (!approval_ || !repository_.exists()) return {};
   ConversionPlan plan;
   {
@@ -55,12 +61,12 @@ Converter::Result Converter::convert(uint64_t wanted_bytes, uint64_t spared_byte
     space_.append(*archive,
                   [&] { remove_superseded(*archive, repository_.runtime(), plan.superseded); });
   }
-  Result result{.has_changed = !plan.superseded.empty(), .spared = std::move(plan.spared)};
-  // A shared prefix is freed only with the last session that has it, so each counts on those after
-  // it too.
+  SpaceKeeper::Shrunk result{.has_changed = !plan.superseded.empty(),
+                             .spared = std::move(plan.spared)};
+  // A shared prefix is freed only with the last session that has it, so all share what they will
+  // free.
   uint64_t left_bytes = 0;
   for (const Eviction& next : plan.converted) left_bytes += next.freed_bytes;
-  uint64_t exact_bytes = 0;
   uint64_t lossy_bytes = 0;
   size_t count = 0;
   for (const Eviction& next : plan.converted) {
@@ -74,16 +80,14 @@ Converter::Result Converter::convert(uint64_t wanted_bytes, uint64_t spared_byte
       counters_.warn(fmt::format("'{}' stays exact: {}", next.name,
                                  counters_.explain(error.what(), remedy_of(error))));
     }
-    left_bytes -= next.freed_bytes;
+    left_bytes -= std::min(left_bytes, added_bytes.value_or(next.freed_bytes));
     if (!added_bytes) continue;
-    exact_bytes += next.freed_bytes;
     lossy_bytes += *added_bytes;
     ++count;
   }
   if (count == 0) return result;
   result.has_changed = true;
-  counters_.note(fmt::format("made {} lossy, which takes them from {} to {}",
-                             counted(count, "session"), human_size(exact_bytes),
+  counters_.note(fmt::format("made {} lossy, in {} of new rows", counted(count, "session"),
                              human_size(lossy_bytes)));
   counters_.add(Counter::kConversions, count);
   return result;

@@ -28,15 +28,10 @@ class Converter {
   // Stores any new profile. Until this is called, nothing is converted.
   void approve(Approval approval);
 
-  struct Result {
-    bool has_changed = false;  // There is space to be freed.
-    bool was_paused = false;
-    std::set<std::string> spared;
-  };
   // Converts sessions whose exact rows have `wanted_bytes`, but spares the latest, up to
   // `spared_bytes`.
-  Result convert(uint64_t wanted_bytes, uint64_t spared_bytes,
-                 const std::function<bool()>& should_pause);
+  SpaceKeeper::Shrunk convert(uint64_t wanted_bytes, uint64_t spared_bytes,
+                              const std::function<bool()>& should_pause);
 
  private:
   // Returns the bytes that it added, or nothing if there is no room, or converting would not repay.
@@ -48,6 +43,7 @@ class Converter {
   const CodingSpec& coding_;
   Counters& counters_;
   std::optional<Approval> approval_;
+  bool has_told_of_room_ = false;
   std::set<std::string> failed_;  // These are not tried again.
 };
 

@@ -112,6 +112,11 @@ void SpaceKeeper::make_room(uint64_t growth_bytes, uint64_t whole_bytes) {
   finish_copy();
   if (has_room(growth_bytes)) return;
   const Levels level = levels();
+  // A save is waiting, so no more is made lossy than it needs.
+  if (whole_bytes <= level.limit)
+    shrink(left_of(has_holes_.value_or(true) ? level.limit : level.target, growth_bytes),
+           is_out_of_time_);
+  if (has_room(growth_bytes)) return;
   bool has_pinned = false;
   const auto leaves_room = [&](const CompactionReport& plan) {
     has_pinned = plan.pinned != 0;
@@ -182,6 +187,7 @@ bool SpaceKeeper::tidy(const std::function<bool()>& should_pause) {
   if (!repository_.exists()) return false;
   if (has_holes_.value_or(true) && needs_copy() && begin_rare_copy()) return true;
   const Levels level = levels();
+  if (occupied_bytes_ > level.trigger && !shrink(level.target, should_pause)) return true;
   bool is_reserve_too_large = false;
   const auto is_worth_it = [&](const CompactionReport& plan) {
     // Nothing is evicted for a slot file that would have no room even so.
@@ -214,18 +220,27 @@ bool SpaceKeeper::begin_rare_copy() {
   return false;
 }
 
+// With no holes nothing is freed until the copy, so the shrinker is asked only once.
+bool SpaceKeeper::shrink(uint64_t target_bytes, const std::function<bool()>& should_pause) {
+  while (shrinker_.shrink && occupied_bytes_ > target_bytes) {
+    Shrunk shrunk = shrinker_.shrink(occupied_bytes_ - target_bytes, should_pause);
+    spared_ = std::move(shrunk.spared);
+    if (shrunk.has_changed) free_unused();
+    if (shrunk.was_paused) return false;
+    if (!shrunk.has_changed || !has_holes_.value_or(true) || copy_) break;
+  }
+  return true;
+}
+
 bool SpaceKeeper::evict(uint64_t target_bytes,
                         const std::function<bool(const CompactionReport&)>& accepts) try {
-  const std::set<std::string> spared = shrinker_.shrink && occupied_bytes_ > target_bytes
-                                           ? shrinker_.shrink(occupied_bytes_ - target_bytes)
-                                           : std::set<std::string>();
   const std::shared_ptr<ArchiveWriter> archive = lock_now(repository_);
   const CompactionReport report = repository_.evict(
       *archive, {.max_bytes = target_bytes,
                  .max_is_promised = false,
                  .is_pinned =
                      [&](const std::string& name) {
-                       return !name.starts_with(kServeNamePrefix) || spared.contains(name);
+                       return !name.starts_with(kServeNamePrefix) || spared_.contains(name);
                      },
                  // Otherwise one damaged session would stop every save from now on.
                  .evicts_damaged = true,
@@ -243,7 +258,7 @@ bool SpaceKeeper::evict(uint64_t target_bytes,
   counters_.note(
       fmt::format("evicted {} of {} sessions, which takes the archive from {} to {} bytes", count,
                   count + report.kept, report.bytes_before, report.bytes_after));
-  if (report.pinned > spared.size() && report.kept == report.pinned &&
+  if (report.pinned > spared_.size() && report.kept == report.pinned &&
       report.bytes_after > target_bytes) {
     counters_.warn(fmt::format(
         "the sessions that serve did not make take {}, which leaves little room to keep "

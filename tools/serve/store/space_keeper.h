@@ -26,13 +26,17 @@ class SpaceKeeper {
         counters_(counters),
         is_out_of_time_(std::move(is_out_of_time)) {}
 
-  // Before each eviction, this is asked to free that many bytes in another way, by appending. It
-  // returns the sessions that are then to be spared. While `is_active` is true, some of the limit
-  // is kept for it.
-  struct Shrinker {
-    std::function<std::set<std::string>(uint64_t wanted_bytes)> shrink;
-    std::function<bool()> is_active;
+  // A shrinker frees space with no eviction, by appending smaller forms of sessions.
+  struct Shrunk {
+    bool has_changed = false;  // There is space to be freed.
+    bool was_paused = false;
+    std::set<std::string> spared;  // These sessions are not to be evicted.
   };
+  struct Shrinker {
+    std::function<Shrunk(uint64_t wanted_bytes, const std::function<bool()>& should_pause)> shrink;
+    std::function<bool()> is_active;  // While this is true, some of the limit is kept for it.
+  };
+  // Nothing is evicted while this can still free space.
   void set_shrinker(Shrinker shrinker) { shrinker_ = std::move(shrinker); }
 
   // Returns whether the archive may grow by this much with nothing evicted.
@@ -66,6 +70,8 @@ class SpaceKeeper {
   bool begin_rare_copy();
   uint64_t occupied_by(Archive& archive) const;
   Levels levels() const;
+  // Returns false if it was paused. Otherwise, what is still above the target must be evicted.
+  bool shrink(uint64_t target_bytes, const std::function<bool()>& should_pause);
   // `accepts` sees the plan, and may turn it down. Returns whether it was carried out.
   bool evict(uint64_t target_bytes, const std::function<bool(const CompactionReport&)>& accepts);
   // Returns whether the copy is complete.
@@ -78,6 +84,7 @@ class SpaceKeeper {
   Counters& counters_;
   std::function<bool()> is_out_of_time_;
   Shrinker shrinker_;
+  std::set<std::string> spared_;
   std::optional<bool> has_holes_;  // This is known once the archive has been opened for writing.
   uint64_t occupied_bytes_ = 0;
   uint64_t apparent_bytes_ = 0;

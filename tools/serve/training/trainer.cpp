@@ -9,7 +9,6 @@
 #include "tools/engine/server/server_engine.h"
 #include "tools/engine/stopwatch.h"
 #include "tools/library/lossy_conversion.h"
-#include "tools/serve/training/training_progress.h"
 
 namespace kvtrie {
 namespace {
@@ -25,6 +24,9 @@ constexpr Clock::duration kLongestRetryDelay = 1h;
 // otherwise when their number has grown by this part.
 constexpr uint64_t kLookTokens = 2048;
 constexpr uint64_t kLookPart = 8;
+// A profile whose sample was measured by an earlier process is taken to keep this share of the
+// rows' bytes.
+constexpr double kUsualSizeShare = 0.1;
 // A trial has up to this many tokens.
 constexpr uint32_t kBorrowedTokens = 4608;
 
@@ -48,7 +50,7 @@ class LentServer final : public ServerAccess {
   }
 
   std::shared_ptr<SlotFile> create_file(uint64_t bytes) override {
-    return parts_.store.archivist.create_file(parts_.store.folder, bytes, false,
+    return parts_.store.archivist.create_file(parts_.store.folder, bytes, true,
                                               [] { return false; }, {});
   }
 
@@ -57,6 +59,13 @@ class LentServer final : public ServerAccess {
   std::string signature_;
   std::function<void()> check_stopping_;
 };
+
+bool has_been_converted(Archive& archive, std::span<const SessionEntry> sessions) {
+  return std::ranges::any_of(sessions, [&](const SessionEntry& entry) {
+    const SessionInfo info = archive.read_info(entry);
+    return info.is_lossy() && info.labels.contains(kMayBecomeLossyLabel);
+  });
+}
 
 // The trials lie in memory, where that is to be had, so that they do not count against the size
 // limit.
@@ -67,23 +76,18 @@ std::filesystem::path trial_path() {
 
 }  // namespace
 
-// This is all that one attempt works with.
-struct Trainer::Work {
-  const ServedModel& model;
-  std::span<const Passage> passages;
-  Runtime& runtime;
-  TrainingProgress& progress;
-  ProbeTraining& training;
-};
-
 Trainer::Trainer(StoreOptions options, std::optional<size_t> asked_tokens, const Parts& parts)
     : options_(std::move(options)),
       asked_tokens_(asked_tokens),
       parts_(parts),
+      progress_(options_.path, parts.budget),
       thread_([this] { run(); }) {}
 
 void Trainer::check_stopping() const {
   if (is_stopping_) fail(ErrorKind::kInterrupted, "interrupted");
+  if (read_file_ &&
+      !local_file_system().status(options_.path).value_or(FileStatus()).is_same_file(*read_file_))
+    throw FreedError(options_.path);
 }
 
 void Trainer::wait_until_quiet() const {
@@ -103,6 +107,7 @@ void Trainer::run() {
     const uint64_t stored_tokens = parts_.store.archivist.stored_tokens();
     if (stored_tokens < state_.due_tokens || Clock::now() < state_.due_at) continue;
     state_.due_tokens = stored_tokens + 1;
+    read_file_.reset();
     try {
       attend(*server);
       state_.retry_delay = {};
@@ -130,87 +135,104 @@ void Trainer::put_off(const std::exception& error) {
                             counters.explain(error.what(), remedy_of(error))));
 }
 
-TrainingFacts Trainer::facts_of(Archive& archive, std::span<const Passage> passages) const {
-  TrainingFacts facts{.tokens = different_tokens(passages),
+TrainingFacts Trainer::facts_of(Archive& archive, const Section& rows,
+                                std::span<const Passage> passages,
+                                const std::optional<Profile>& known) {
+  const SectionKind kind = SectionKind::of(rows);
+  TrainingFacts facts{.width = std::reduce(kind.widths.begin(), kind.widths.end(), size_t{0}),
+                      .row_bytes = rows.row_bytes(),
+                      .tokens = different_tokens(passages),
                       .occupied_bytes = archive.occupied_bytes(),
                       .limit_bytes = options_.max_bytes,
+                      .has_evicted = parts_.store.counters.value(Counter::kEvictions) != 0,
                       .is_lossy_when_full = options_.is_lossy_when_full,
                       .asked_tokens = asked_tokens_};
-  for (const Passage& passage : passages)
+  uint64_t file_bytes = 0;
+  uint64_t file_tokens = 1;
+  for (const Passage& passage : passages) {
     facts.convertible_tokens +=
         may_become_lossy(passage.session.info) ? passage.end - passage.first : 0;
+    file_bytes += passage.session.info.source_bytes;
+    file_tokens += passage.tokens.size();
+  }
+  facts.token_bytes = state_.token_bytes = std::max(state_.token_bytes, file_bytes / file_tokens);
+  state_.tokens = facts.tokens;
+  if (!known) return facts;
+  facts.profile_tokens = std::max<size_t>(known->rows, 1);
+  facts.profile_bytes = known->size_bytes();
+  // The user's own profile is never replaced.
+  if (options_.coding.options().profile == nullptr &&
+      facts.occupied_bytes > kRetrainingProfiles * facts.profile_bytes)
+    facts.lossy_bytes = lossy_row_bytes(archive);
   return facts;
+}
+
+bool Trainer::announce(const TrainingNeed& need, const TrainingFacts& facts) {
+  using Kind = TrainingNeed::Kind;
+  Counters& counters = parts_.store.counters;
+  const bool has_profile = facts.profile_tokens != 0;
+  parts_.store.archivist.collect_exact_rows(has_profile && need.kind != Kind::kNone);
+  if (need.kind == Kind::kNoRoom) {
+    state_.due_tokens = UINT64_MAX;
+    counters.warn(
+        fmt::format("the sessions stay exact: a profile takes up to {}, so --max-size must be "
+                    "twice that or more",
+                    human_size(BasisTrainer::most_bytes(facts.width))));
+  } else if (need.kind == Kind::kWait) {
+    state_.due_tokens += std::min<uint64_t>(need.tokens - facts.tokens, kLookTokens) - 1;
+    if (!std::exchange(state_.has_told_of_waiting, true)) {
+      counters.note(fmt::format(
+          "sessions are stored exactly until there are {} tokens to train {} on; there are {}",
+          need.tokens, has_profile ? "a better profile" : "the lossy codec", facts.tokens));
+    }
+  } else if (need.kind == Kind::kNone) {
+    progress_.clear();
+    state_.due_tokens += state_.due_tokens / kLookPart;
+  }
+  return need.kind != Kind::kNoRoom;
 }
 
 void Trainer::attend(const ServerTraits& server) {
   Counters& counters = parts_.store.counters;
-  Archivist& archivist = parts_.store.archivist;
   const ServedModel& model = server.model;
-  const CellGroup* const rows = server.sample.first_attention();
-  const Section section = rows != nullptr ? section_of(*rows) : Section();
-  if (!can_be_lossy(section)) {
+  const CellGroup* const group = server.sample.first_attention();
+  const Section rows = group != nullptr ? section_of(*group) : Section();
+  if (!can_be_lossy(rows)) {
     state_.due_tokens = UINT64_MAX;
     return counters.warn(fmt::format("the sessions stay exact: {}", kNoLossyRows));
   }
   Runtime runtime(options_.threads);
-  runtime.progress.listen({.on_advance = [this](uint64_t) { wait_until_quiet(); }});
   Repository repository(options_.path, runtime, {.profiles = options_.profiles});
   if (!repository.exists()) return;
   const std::shared_ptr<Archive> archive = repository.snapshot();
-  std::vector<Passage> passages;
-  add_passages(archive, sessions_of(*archive, model.identity), runtime, kMostTrainingTokens,
-               passages);
-  TrainingFacts facts = facts_of(*archive, passages);
-  state_.tokens = facts.tokens;
-  const SectionKind kind = SectionKind::of(section);
-  facts.width = std::reduce(kind.widths.begin(), kind.widths.end(), size_t{0});
-  facts.row_bytes = section.row_bytes();
+  read_file_ = archive->file().status();
+  const std::vector<SessionEntry> sessions = sessions_of(*archive, model.identity);
   const std::optional<Profile> known = options_.coding.find_bases(archive.get(), model.identity);
-  if (known) {
-    facts.profile_tokens = std::max<size_t>(known->rows, 1);
-    facts.profile_bytes = known->size_bytes();
-    // The user's own profile is never replaced.
-    if (options_.coding.options().profile == nullptr &&
-        facts.occupied_bytes > kRetrainingProfiles * facts.profile_bytes)
-      facts.lossy_bytes = lossy_row_bytes(*archive);
-  }
+  // This must not wait for the server to be idle, since a full archive would evict exact sessions
+  // meanwhile.
+  if (known && !state_.is_approved && has_been_converted(*archive, sessions))
+    approve({.model = model, .size_share = kUsualSizeShare});
+  runtime.progress.listen({.on_advance = [this](uint64_t) { wait_until_quiet(); }});
+  std::vector<Passage> passages;
+  add_passages(archive, sessions, runtime, kMostTrainingTokens, passages);
+  const TrainingFacts facts = facts_of(*archive, rows, passages, known);
   const TrainingNeed need = training_need(facts);
-  const bool waits = need.kind == TrainingNeed::Kind::kWait;
-  if (need.kind == TrainingNeed::Kind::kNoRoom) {
-    state_.due_tokens = UINT64_MAX;
-    return counters.warn(
-        fmt::format("the sessions stay exact: a profile takes up to {}, so --max-size must be "
-                    "twice that or more",
-                    human_size(BasisTrainer::most_bytes(facts.width))));
-  }
-  archivist.collect_exact_rows(known && need.kind != TrainingNeed::Kind::kNone);
-  if (waits && !std::exchange(state_.has_told_of_waiting, true)) {
-    counters.note(fmt::format(
-        "sessions are stored exactly until there are {} tokens to train {} on; there are {}",
-        need.tokens, known ? "a better profile" : "the lossy codec", facts.tokens));
-  }
-  state_.due_tokens += waits ? std::min<uint64_t>(need.tokens - facts.tokens, kLookTokens) - 1
-                       : known && state_.is_approved ? state_.due_tokens / kLookPart
-                                                     : 0;
+  const bool trains = need.kind == TrainingNeed::Kind::kTrain;
   const bool checks = known && !state_.is_approved && facts.convertible_tokens != 0 &&
                       facts.tokens >= kLeastPassageTokens;
-  if (need.kind != TrainingNeed::Kind::kTrain && !checks) return;
+  if (!announce(need, facts) || (!trains && !checks)) return;
 
   const auto lent = [&](const RunnerOptions&) {
     return std::make_shared<LentServer>(parts_, server.signature, [this] { check_stopping(); });
   };
   ModelRunner runner(*model.spec, {.server = lent}, runtime, Notices());
+  if (trains)
+    counters.note(fmt::format("training the lossy codec on {} tokens, whenever the server is idle",
+                              facts.tokens));
   LlamaModel llama(runner.conversation(), runner.context_tokens(), runtime);
-  TrainingProgress progress(options_.path, model.identity, kind, parts_.budget);
-  ProbeTraining training(llama, passages, progress.journal(), trial_path(), runtime);
-  if (need.kind == TrainingNeed::Kind::kTrain) {
-    Work work{.model = model,
-              .passages = passages,
-              .runtime = runtime,
-              .progress = progress,
-              .training = training};
-    return train(work, known.has_value());
-  }
+  Journal journal = progress_.journal(model.identity, SectionKind::of(rows));
+  ProbeTraining training(llama, passages, journal, trial_path(), runtime);
+  if (trains) return train(model, passages, training, runtime, known.has_value());
   const SampleCheck check = training.check(
       options_.coding.with_profile(options_.coding.load_bases(archive.get(), model.identity))
           .options());
@@ -225,49 +247,49 @@ void Trainer::require_fit(const SampleCheck& check) const {
 }
 
 void Trainer::approve(Approval approval) {
+  const std::optional<FileStatus> read_file = std::exchange(read_file_, std::nullopt);
   std::future<void> done = parts_.store.archivist.approve(std::move(approval));
   while (done.wait_for(kPauseInterval) != std::future_status::ready) check_stopping();
   done.get();
   state_.is_approved = true;
+  read_file_ = read_file;
 }
 
-void Trainer::train(Work& work, bool has_profile) {
-  Counters& counters = parts_.store.counters;
+void Trainer::train(const ServedModel& model, std::span<const Passage> passages,
+                    ProbeTraining& training, Runtime& runtime, bool has_profile) {
   const CodingSpec& coding = options_.coding;
-  const ModelIdentity& identity = work.model.identity;
-  std::optional<ProfileFile> draft = work.progress.read_draft();
-  counters.note(fmt::format("{} the lossy codec on {} tokens, whenever the server is idle",
-                            draft ? "calibrating" : "training", different_tokens(work.passages)));
-  if (coding.has_bound()) require_above_floor(coding.options().max_kl, work.training.floor());
+  if (coding.has_bound()) require_above_floor(coding.options().max_kl, training.floor());
+  std::optional<ProfileFile> draft = progress_.read_draft(model.identity);
   if (!draft) {
-    ProfileTrainer frames(work.model.spec->hints(), work.runtime);
-    for (const Passage& passage : work.passages)
+    ProfileTrainer frames(model.spec->hints(), runtime);
+    for (const Passage& passage : passages)
       frames.add(*passage.archive, passage.session, passage.session.info.identity.rotation);
-    work.training.fit(frames, load_linear_algebra(options_.threads),
-                      draft.emplace(identity, different_tokens(work.passages)));
+    training.fit(frames, load_linear_algebra(options_.threads),
+                 draft.emplace(model.identity, different_tokens(passages)));
     // The new profile becomes the archive's choice, so it must serve the exact codec as the old one
     // did.
-    if (const std::optional<ProfileFile> chosen = load_chosen_profile(
-            *work.passages.front().archive, identity, draft->profile().predictors.front().kind))
+    const SectionKind kind = draft->profile().predictors.front().kind;
+    if (const std::optional<ProfileFile> chosen =
+            load_chosen_profile(*passages.front().archive, model.identity, kind))
       draft->add_all(*chosen, PredictorRole::kExact);
-    work.progress.keep_draft(*draft);
+    progress_.keep_draft(*draft);
   }
   const auto profile = std::make_shared<ProfileFile>(std::move(*draft));
-  work.training.calibrate(*profile);
-  SampleCheck check = work.training.check(coding.with_profile(profile).options());
-  if (const double bound = coding.most_divergence(check.divergence.floor_kl);
-      check.divergence.mean_kl > bound && bound > check.divergence.floor_kl) {
-    lower_aims(*profile, finer_aim(check.divergence, bound));
-    check = work.training.check(coding.with_profile(profile).options());
+  training.calibrate(*profile);
+  SampleCheck check = training.check(coding.with_profile(profile).options());
+  const auto bound = [&] { return coding.most_divergence(check.divergence.floor_kl); };
+  if (check.divergence.mean_kl > bound() && bound() > check.divergence.floor_kl) {
+    lower_aims(*profile, finer_aim(check.divergence, bound()));
+    check = training.check(coding.with_profile(profile).options());
   }
-  work.progress.clear();
+  if (check.divergence.mean_kl > bound()) progress_.clear();
   require_fit(check);
-  counters.note(fmt::format(
+  approve({.model = model, .new_profile = profile, .size_share = check.size_share});
+  progress_.clear();
+  state_.has_told_of_waiting = false;
+  parts_.store.counters.note(fmt::format(
       "trained {} profile of {} on {} tokens: {}", has_profile ? "a better" : "a",
       human_size(profile->profile().size_bytes()), profile->profile().rows, describe(check)));
-  parts_.store.archivist.collect_exact_rows(false);
-  approve({.model = work.model, .new_profile = profile, .size_share = check.size_share});
-  state_.has_told_of_waiting = false;
 }
 
 }  // namespace kvtrie

@@ -17,6 +17,7 @@
 #include "tools/serve/executor.h"
 #include "tools/serve/llama/llama_backend.h"
 #include "tools/serve/training/training_need.h"
+#include "tools/serve/training/training_progress.h"
 
 namespace kvtrie {
 
@@ -39,16 +40,20 @@ class Trainer {
   void begin_to_stop() { is_stopping_ = true; }
 
  private:
-  struct Work;
-
   void run();
   void attend(const ServerTraits& server);
-  TrainingFacts facts_of(Archive& archive, std::span<const Passage> passages) const;
-  void train(Work& work, bool has_profile);
+  TrainingFacts facts_of(Archive& archive, const Section& rows, std::span<const Passage> passages,
+                         const std::optional<Profile>& known);
+  // Tells of the need, and arranges the next look at the archive. Returns false if there will never
+  // be room.
+  bool announce(const TrainingNeed& need, const TrainingFacts& facts);
+  void train(const ServedModel& model, std::span<const Passage> passages, ProbeTraining& training,
+             Runtime& runtime, bool has_profile);
   // Throws if the sample misses the setting.
   void require_fit(const SampleCheck& check) const;
   void approve(Approval approval);
-  // Both throw kInterrupted once the proxy is stopping.
+  // Both throw once the proxy is stopping, or a compaction has replaced the file that is being
+  // read, which would otherwise keep its space.
   void check_stopping() const;
   void wait_until_quiet() const;
   void put_off(const std::exception& error);
@@ -57,6 +62,8 @@ class Trainer {
   std::optional<size_t> asked_tokens_;
   Parts parts_;
   std::atomic<bool> is_stopping_ = false;
+  TrainingProgress progress_;
+  std::optional<FileStatus> read_file_;
 
   // These belong to the thread, and concern the current model.
   struct State {
@@ -67,6 +74,7 @@ class Trainer {
     Clock::time_point due_at;
     Clock::duration retry_delay{};
     size_t tokens = 0;  // There were this many to train on at the last look.
+    uint64_t token_bytes = 0;
     bool is_approved = false;
     bool has_told_of_waiting = false;
   };

@@ -24,8 +24,8 @@ TrainingNeed training_need(const TrainingFacts& facts) {
       facts.asked_tokens.value_or(std::max(BasisTrainer::enough_rows(facts.width), kLeastTokens));
   const size_t ample = std::min(kAmpleTimes * enough, kMostTrainingTokens);
   if (facts.profile_tokens != 0) {
-    const size_t wanted =
-        std::min<uint64_t>(ample, facts.limit_bytes / kCollectedPart / facts.row_bytes);
+    const size_t wanted = std::min<uint64_t>(
+        ample, facts.limit_bytes / kCollectedPart / std::max(facts.row_bytes, facts.token_bytes));
     if (2 * facts.profile_tokens > wanted ||
         facts.lossy_bytes < kRetrainingProfiles * facts.profile_bytes)
       return {};
@@ -36,6 +36,7 @@ TrainingNeed training_need(const TrainingFacts& facts) {
   const size_t repaying = profile_bytes * kSavedPart / facts.row_bytes + 1;
   // An archive that is filling up will never have many more exact rows than it has now.
   const bool is_filling =
+      facts.has_evicted ||
       facts.occupied_bytes > facts.limit_bytes / 4 * (facts.is_lossy_when_full ? 2 : 3);
   const size_t wanted = is_filling ? std::min(enough, kLeastTokens)
                         : facts.is_lossy_when_full && !facts.asked_tokens ? ample

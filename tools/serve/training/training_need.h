@@ -12,10 +12,12 @@ namespace kvtrie {
 struct TrainingFacts {
   size_t width = 0;  // This is the number of values that a token has in the rows that can be lossy.
   uint64_t row_bytes = 0;
-  size_t tokens = 0;              // This many different tokens have exact rows,
+  uint64_t token_bytes = 0;  // This counts a token's share of windows and recurrent states too.
+  size_t tokens = 0;         // This many different tokens have exact rows,
   size_t convertible_tokens = 0;  // and the rows of this many of them may become lossy.
   uint64_t occupied_bytes = 0;
   uint64_t limit_bytes = UINT64_MAX;
+  bool has_evicted = false;
   bool is_lossy_when_full = false;
   std::optional<size_t> asked_tokens;  // The user wants training to begin at this many.
 

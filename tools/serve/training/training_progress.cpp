@@ -4,32 +4,33 @@ namespace kvtrie {
 
 namespace fs = std::filesystem;
 
-TrainingProgress::TrainingProgress(const fs::path& archive, ModelIdentity model,
-                                   const SectionKind& kind, DiskBudget& budget)
+TrainingProgress::TrainingProgress(const fs::path& archive, DiskBudget& budget)
     : draft_path_(archive.string() + ".training.kvp"),
-      model_(std::move(model)),
-      budget_(budget),
-      journal_(archive.string() + ".training.json",
-               fmt::format("{:016x}, {}", model_.key(), kind.describe())) {}
-
-std::optional<ProfileFile> TrainingProgress::read_draft() {
-  std::optional<ProfileFile> draft;
-  try {
-    draft = ProfileFile::read(*local_file_system().open(draft_path_, Access::kRead));
-  } catch (const Error&) {
-    draft.reset();  // It is missing or damaged, and is fitted again.
-  }
-  if (draft && !draft->profile().identity.is_same_model(model_)) draft.reset();
-  if (draft && budget_.claim_for_file(draft->profile().size_bytes())) {
-    claimed_bytes_ = draft->profile().size_bytes();
+      journal_path_(archive.string() + ".training.json"),
+      budget_(budget) {
+  std::error_code missing;
+  const uint64_t size_bytes = fs::file_size(draft_path_, missing);
+  if (!missing && budget_.claim_for_file(size_bytes)) {
+    claimed_bytes_ = size_bytes;
   } else {
-    std::error_code ignored;
-    fs::remove(draft_path_, ignored);
+    remove_draft();
   }
-  return draft;
+}
+
+Journal TrainingProgress::journal(const ModelIdentity& model, const SectionKind& kind) const {
+  return {journal_path_, fmt::format("{:016x}, {}", model.key(), kind.describe())};
+}
+
+std::optional<ProfileFile> TrainingProgress::read_draft(const ModelIdentity& model) const try {
+  ProfileFile draft = ProfileFile::read(*local_file_system().open(draft_path_, Access::kRead));
+  return draft.profile().identity.is_same_model(model) ? std::optional(std::move(draft))
+                                                       : std::nullopt;
+} catch (const Error&) {
+  return std::nullopt;  // It is missing or damaged, and is fitted again.
 }
 
 void TrainingProgress::keep_draft(const ProfileFile& draft) {
+  remove_draft();
   if (!budget_.claim_for_file(draft.profile().size_bytes())) return;
   claimed_bytes_ = draft.profile().size_bytes();
   const std::unique_ptr<File> file = local_file_system().create(draft_path_);
@@ -37,11 +38,16 @@ void TrainingProgress::keep_draft(const ProfileFile& draft) {
   file->publish(true);
 }
 
-void TrainingProgress::clear() {
-  journal_.clear();
+void TrainingProgress::remove_draft() {
   std::error_code ignored;
   fs::remove(draft_path_, ignored);
   budget_.release_from_file(std::exchange(claimed_bytes_, 0));
+}
+
+void TrainingProgress::clear() {
+  std::error_code ignored;
+  fs::remove(journal_path_, ignored);
+  remove_draft();
 }
 
 }  // namespace kvtrie
