@@ -95,17 +95,8 @@ def test_a_bound_below_the_floor_is_named_at_once(tiny):
         check=True,
         capture_output=True,
     )
-    floor = ask(
-        "train",
-        "-o",
-        "p.kvp",
-        "-m",
-        model,
-        write("text", prose(1, 1400).encode()),
-        "-c",
-        700,
-        *LOSSY,
-    )["floor_kl"]
+    text = write("text", prose(1, 690).encode())
+    floor = told("train", "-o", "p.kvp", "-m", model, text, *LOSSY)["floor_kl"]
     assert floor > 0.0001
     capture = [
         "capture",
@@ -123,7 +114,7 @@ def test_a_bound_below_the_floor_is_named_at_once(tiny):
     line = refused(*capture, "--max-kl", 0.0001, status=4)
     assert "noise floor" in line and "--quality" in line
     assert not Path("x.kvt").exists()
-    assert ask(*capture, "--max-kl", floor + 0.01)["sessions"][0]["measured_kl"] <= floor + 0.01
+    assert told(*capture, "--max-kl", floor + 0.01)["sessions"][0]["measured_kl"] <= floor + 0.01
 
 
 @pytest.mark.parametrize(
@@ -142,7 +133,7 @@ def test_lossy_rows_and_their_continuations_are_not_trained_on(muted, profile):
     run("pack", "x.kvt", cache(muted, "a", 7, characters=1200), "-m", muted)
     run("label", "x.kvt", "a", "--origin", "continued")
     run("pack", "x.kvt", cache(muted, "b", 8, characters=1200), *LOSSY, "--profile", profile)
-    assert "640" in refused("train", "-o", "p.kvp", "x.kvt", *LOSSY, "-m", muted, status=4)
+    assert "640" in run("train", "-o", "p.kvp", "x.kvt", *LOSSY, "-m", muted, status=4).errors
 
 
 def test_a_text_may_fill_all_of_a_short_context(tiny):

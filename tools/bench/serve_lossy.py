@@ -2,13 +2,18 @@
 
 import contextlib
 import dataclasses
+import itertools
+import multiprocessing
+import os
 import shutil
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import torch
 from fidelity import Judge, Score
 from llama_tools import quantised
 from lossy import at_kl
@@ -18,7 +23,7 @@ from self_training import SelfTrained, self_trained
 from setting import QUALITIES, Setting
 from slot_files import read_planes, write_changed
 from timing import Word, ask
-from workloads import Model
+from workloads import Model, Workloads
 
 AIMS = {name: QUALITIES[name] for name in ("high", "medium")}
 PASSAGES, KEY_PASSAGES = 3, 3
@@ -113,6 +118,12 @@ def rate_at(curve: Sequence[Score], kl: float) -> float:
 
 def column(bench: Bench) -> dict[str, str]:
     floor, curves = bench.curves()
+    print(
+        bench.model.name,
+        floor,
+        {form: [(s.rate, s.kl) for s in c] for form, c in curves.items()},
+        flush=True,
+    )
     keys, trained = bench.keys(), bench.trained
 
     def each(cell: Callable[[float], str]) -> str:
@@ -150,13 +161,26 @@ def column(bench: Bench) -> dict[str, str]:
     }
 
 
+def column_on_core(setting: Setting, model: Model, core: int) -> dict[str, str]:
+    """A small model gains little from a second core, so each column has one of its own."""
+    os.sched_setaffinity(0, {core})
+    os.environ["LLAMA_ARG_THREADS"] = "1"
+    torch.set_num_threads(1)
+    workloads = Workloads(setting.workloads.corpus, setting.workloads.folder / model.name)
+    own = dataclasses.replace(setting, workloads=workloads, scratch=setting.scratch / model.name)
+    own.scratch.mkdir()
+    trained = self_trained(workloads, model)
+    print(trained, flush=True)
+    with contextlib.closing(Judge(model)) as judge:
+        return column(Bench(own, model, trained, judge))
+
+
 def run(setting: Setting, model: Model) -> None:
-    columns = {}
-    for weights, one in (("f16", model), ("Q4_K_M", quantised(model, "Q4_K_M"))):
-        trained = self_trained(setting.workloads, one)
-        with contextlib.closing(Judge(one)) as judge:
-            columns[f"{weights} weights"] = column(Bench(setting, one, trained, judge))
-        print(columns, flush=True)
+    models = {"f16 weights": model, "Q4_K_M weights": quantised(model, "Q4_K_M")}
+    cores = itertools.cycle(sorted(os.sched_getaffinity(0)))
+    with ProcessPoolExecutor(len(models), multiprocessing.get_context("spawn")) as pool:
+        results = pool.map(column_on_core, itertools.repeat(setting), models.values(), cores)
+        columns = dict(zip(models, results, strict=True))
     first, *_ = columns.values()
     setting.report.table(
         f"**{model.name}:** {PASSAGES} passages. Two figures are for `high` and for `medium`.",

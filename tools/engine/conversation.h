@@ -83,6 +83,13 @@ class Conversation {
   size_t batch_tokens() const {
     return std::min(options_.micro_batch_tokens, options_.batch_tokens);
   }
+  // Returns the fewest tokens of a restored trial. A server computes a sliding window again unless
+  // that has moved on.
+  uint32_t least_trial_tokens() const {
+    return engine_.gives_logits() || options_.full_window || engine_.window() == 0
+               ? 0
+               : engine_.window() + 2;
+  }
   Engine& engine() { return engine_; }
   std::span<const Token> tokens() const { return tokens_; }
   Origin origin() const { return origin_; }

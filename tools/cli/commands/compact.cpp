@@ -43,6 +43,7 @@ class Compact final : public Command {
 
   void run(Operands operands, Context& context) override {
     engine_.resolve(context);
+    engine_.prepare_for_trials();
     policy_.coding = coding_.load(context, engine_.load(context, false).model());
     policy_.names.assign(operands.begin() + 1, operands.end());
     policy_.on_plan = [&](const CompactionReport& plan) {

@@ -32,6 +32,7 @@ class Pack final : public Command {
   void run(Operands operands, Context& context) override {
     const std::vector<NewSession> inputs = inputs_.find(operands[0], operands.subspan(1), context);
     engine_.resolve(context);
+    engine_.prepare_for_trials();
     ModelRunner& runner = engine_.load(context, false);
     store_.coding.load(context, engine_.model());
     IngestPolicy policy = store_.policy(engine_.model());

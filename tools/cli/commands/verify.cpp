@@ -31,6 +31,7 @@ class Verify final : public Command {
 
   void run(Operands operands, Context& context) override {
     engine_.resolve(context);
+    engine_.prepare_for_trials();
     if (quick_ && against_)
       fail(ErrorKind::kInvalidArgument, "--against has to decode, so it cannot be --quick");
     if (quick_ && engine_.has_model())

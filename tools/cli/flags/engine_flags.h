@@ -12,6 +12,11 @@ class EngineFlags {
   void declare_model(Options& options);
   // Settles which model is meant, which the server's flags may tell. It comes before all below.
   void resolve(Context& context);
+  // A command that only measures calls this, so that a server goes on from a sliding window of any
+  // length.
+  void prepare_for_trials() {
+    options_.engine.full_window = options_.engine.full_window || uses_server();
+  }
   // Reads the model, and returns a runner that has not loaded it yet.
   ModelRunner& load(Context& context, bool requires_model);
 

@@ -20,15 +20,16 @@ std::span<const Token> Excerpt::following(size_t count) const {
 
 Excerpts::Excerpts(std::span<const Passage> passages, LlamaModel& model)
     : model_(model), most_tokens_(model.context_tokens()) {
+  const size_t shortest =
+      std::max<size_t>(kLeastPassageTokens, model.least_context_tokens() + kFidelityTokens);
   if (const Section* const section = lossy_section(passages)) {
     most_tokens_ = std::min<uint64_t>(
-        most_tokens_,
-        std::max<uint64_t>(kMostStateBytes / section->row_bytes(), kLeastPassageTokens));
+        most_tokens_, std::max<uint64_t>(kMostStateBytes / section->row_bytes(), shortest));
   }
   size_t longest = 0;
   for (const Passage& passage : passages) longest = std::max(longest, passage.tokens.size());
   // Refinement covers most of a short session, so long ones are what is calibrated for.
-  const size_t least = std::max(kLeastPassageTokens, std::min<size_t>(longest, kTrialTokens) / 3);
+  const size_t least = std::max(shortest, std::min<size_t>(longest, kTrialTokens) / 3);
   Passage joined;
   for (const Passage& passage : passages) {
     const bool reaches_own_tokens =
@@ -42,16 +43,15 @@ Excerpts::Excerpts(std::span<const Passage> passages, LlamaModel& model)
     }
   }
   for (std::span<const Token> left = joined.tokens;
-       passages_.size() < kFewestPassages && left.size() >= kLeastPassageTokens;) {
-    const std::span<const Token> some = left.first(std::min(left.size(), 2 * kLeastPassageTokens));
+       passages_.size() < kFewestPassages && left.size() >= shortest;) {
+    const std::span<const Token> some = left.first(std::min(left.size(), 2 * shortest));
     Passage part{.tokens = {some.begin(), some.end()}};
     part.tokens.front() = joined.tokens.front();  // A text's first token is the sink.
     passages_.push_back(std::make_shared<const Passage>(std::move(part)));
     left = left.subspan(some.size());
   }
-  if (passages_.empty() || most_tokens_ < kLeastPassageTokens) {
-    fail(ErrorKind::kUnsupported, "no text or chat fills a context of {} tokens",
-         kLeastPassageTokens);
+  if (passages_.empty() || most_tokens_ < shortest) {
+    fail(ErrorKind::kUnsupported, "no text or chat fills a context of {} tokens", shortest);
   }
 }
 
@@ -62,7 +62,8 @@ Excerpt Excerpts::cut(size_t index, uint32_t tokens) const {
   const uint32_t latest = std::min(std::max(tokens, passage->first + kLeastOwnTokens), size - next);
   // A passage that is used again is cut earlier, by up to a quarter.
   const auto use = static_cast<uint32_t>(index / passages_.size());
-  return {.passage = passage, .cut = latest - use * next % (latest / 4)};
+  return {.passage = passage,
+          .cut = std::max(latest - use * next % (latest / 4), model_.least_context_tokens())};
 }
 
 std::vector<Trial> Excerpts::trials(size_t first, size_t count) const {

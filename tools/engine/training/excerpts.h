@@ -22,7 +22,8 @@ struct Excerpt {
 // enough, the own tokens of the others are joined.
 class Excerpts {
  public:
-  // Throws if the passages, or the model's context, have fewer than kLeastPassageTokens.
+  // Throws if the passages, or the model's context, have fewer than kLeastPassageTokens, or too few
+  // for its window.
   Excerpts(std::span<const Passage> passages, LlamaModel& model);
 
   // Returns excerpt number `index`, with a context of about `tokens`. Successive ones are from

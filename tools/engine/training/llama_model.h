@@ -33,6 +33,7 @@ class LlamaModel final : public TrainedModel {
   // be cut there, and else from a prefill.
   Bytes state_after(const Passage& passage, uint32_t count);
   uint32_t context_tokens() const { return context_tokens_; }
+  uint32_t least_context_tokens() const { return conversation_.least_trial_tokens(); }
   double prefill_seconds() const { return prefill_seconds_; }
 
  private:
