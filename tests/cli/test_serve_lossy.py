@@ -124,7 +124,7 @@ def test_decoded_rows_whose_session_is_gone_are_stored_exactly(tiny):
 
 
 class ProbeWatch:
-    """Sees the probes go by, and calls `on_probe` with each one's number before its reply is passed on."""
+    """Sees the probes go by, and calls `on_probe` with each one's number before its reply."""
 
     def __init__(self, relay, on_probe=lambda number: None):
         self.prompts, self.on_probe = [], on_probe
@@ -184,7 +184,7 @@ def test_a_kill_in_a_probe_harms_nobody_and_training_goes_on(tiny):
             assert proxy.process.wait(60) == -signal.SIGKILL
         steps = json.loads(Path(f"{ARCHIVE}.training.json").read_text())["steps"]
         assert {f"old {number}" for number in range(4)} <= set(steps)
-        # The slot still holds the probe. It is saved, and put back once a client has gone round the proxy.
+        # The slot still holds the probe. It is put back after each client that has come directly.
         server.save("probe")
         for seed in range(count):
             assert odds(server, prompt(seed, TOKENS + 1))[1] == pytest.approx(

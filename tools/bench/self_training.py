@@ -49,7 +49,7 @@ def serving(rig: TinyRig, model: Model, *flags: Word) -> contextlib.AbstractCont
     port = free_port()
     words: list[Word] = ["env", "KVTRIE_ENGINE=none", KVTRIE, "serve", rig.archive, "--port", port]
     words += ["--model", model.path, "--server", os.environ["KVTRIE_CURRENT_SERVER"]]
-    words += ["--codec", "lossy", "--save-idle", 0.2, *flags]
+    words += ["--codec", "lossy", "--save-idle", "0.2", *flags]
     return rig.running([*words, "--", "--offline", "-c", model.positions], port)
 
 
@@ -69,7 +69,7 @@ def wait_for(proxy: Running, holds: Callable[[], object]) -> None:
 
 def longest_wait(proxy: Running) -> float:
     """Sends a few requests while the probes run, and returns the most seconds that one waited."""
-    waits = []
+    waits: list[float] = []
     for number in range(4):
         given = proxy.counter("training_server_seconds")
         wait_for(proxy, lambda: proxy.counter("training_server_seconds") > given + 1)  # noqa: B023

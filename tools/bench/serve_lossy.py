@@ -57,7 +57,9 @@ class Bench:
         if not profile:
             shutil.copyfile(self.trained.archive, archive)
         flags: list[Word] = ["--codec", "lossy", "--quality", quality, "--no-measure", "--quiet"]
-        flags += ["--model", self.model.path, *(["--profile", profile] if profile else [])]
+        flags += ["--model", self.model.path]
+        if profile:
+            flags += ["--profile", profile]
         added = ask("pack", archive, cache, *flags)
         ask("unpack", archive, cache.name, "-o", self.decoded, "--force")
         self.judge.add(self.decoded, 8 * (added["bytes_added"] - added["profile_bytes"]), score)
@@ -136,7 +138,8 @@ def column(bench: Bench) -> dict[str, str]:
         return min(rate_at(curve, kl) for form, curve in curves.items() if form.startswith("KVTC"))
 
     landed = dict(zip(reversed(QUALITIES.values()), curves["serve"], strict=True))
-    found = [str(sum(score.keys_found)) for score in keys]
+    planted = len(keys[0].keys_found)
+    found = "{2}; {3} ({0}; {1})".format(*(sum(score.keys_found) for score in keys))
     return {
         "the engine's noise floor, nats": f"{floor:.2g}",
         "**times smaller than f16, at those KLs above the floor**": each(
@@ -150,7 +153,7 @@ def column(bench: Bench) -> dict[str, str]:
             lambda kl: f"{landed[kl].kl / kl:.2f}"
         ),
         "at the setting: times smaller than f16": each(lambda kl: f"{16 / landed[kl].rate:.1f}"),
-        f"of {len(keys[0].keys_found)} keys, found (the original; at another batch size)": f"{found[2]}; {found[3]} ({found[0]}; {found[1]})",
+        f"of {planted} keys, found (the original; at another batch size)": found,
         "tokens stored when training began": f"{trained.tokens:,}",
         "the profile, MB": f"{trained.profile_bytes / 1e6:.1f}",
         "tokens that repay it, beside exact rows": f"{trained.repaid_after_tokens:,}",

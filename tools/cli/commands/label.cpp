@@ -23,7 +23,7 @@ class Label final : public Command {
         "how far the rows can be trusted; nothing else makes a session more trusted");
     options.flag("surprisal", surprisal_,
                  "run --model over the tokens, and record how likely each is, for `inspect`");
-    engine_.declare(options);
+    engine_.declare_linked(options);
   }
 
   void run(Operands operands, Context& context) override {

@@ -1,14 +1,11 @@
 #include <algorithm>
 #include <chrono>
 
-#include "format/session/verify.h"
-#include "format/train/profile_trainer.h"
 #include "tools/cli/flags/engine_flags.h"
-#include "tools/cli/flags/training_inputs.h"
+#include "tools/cli/flags/training_rows.h"
 #include "tools/cli/paths.h"
 #include "tools/cli/terminal/json.h"
 #include "tools/cli/terminal/text.h"
-#include "tools/engine/fidelity.h"
 #include "tools/engine/module.h"
 #include "tools/engine/training/gradient_training.h"
 #include "tools/engine/training/probe_training.h"
@@ -17,8 +14,6 @@
 
 namespace kvtrie {
 namespace {
-
-namespace fs = std::filesystem;
 
 // Ample for the widest predictor, and a few minutes of a small model's prefill.
 constexpr uint32_t kUsualTextTokens = 49152;
@@ -112,8 +107,10 @@ class Train final : public Command {
     algebra_ = &load_linear_algebra(context.runtime().pool.threads());
     if (most_tokens_) trainer.set_most_rows(*most_tokens_);
     if (!inputs.texts.empty()) read_texts(inputs);
-    keeps_passages_ = is_lossy_ && !can_use_gradients();
-    add_stored(inputs, &trainer, context);
+    TrainingRows rows(engine_.model(), &trainer, *output_, context);
+    if (is_lossy_ && !can_use_gradients()) rows.keep_passages(most_passage_tokens());
+    rows.add(inputs);
+    identity_ = rows.identity();
     std::optional<GradientTraining> gradients;
     if (is_lossy_ && can_use_gradients())
       gradients.emplace(model(context), trainer, *algebra_, texts_, *output_, context.runtime());
@@ -121,7 +118,7 @@ class Train final : public Command {
       begin_prefill(context);
       prefill_passages(model(context), texts_, trainer, gradients ? &*gradients : nullptr);
     } else {
-      store_texts(&trainer, context);
+      prefill_texts(rows, context);
     }
     prefill_seconds_ = model_ ? model_->prefill_seconds() : 0;
     context.progress().begin("fitting", trainer.work(), WorkUnit::kPlanes);
@@ -131,12 +128,16 @@ class Train final : public Command {
     has_gradients_ = gradients && gradients->finish(profile);
     if (!is_lossy_ || has_gradients_) return profile;
     // Whether the model's attention has gradients, with these flags, shows only in trying.
-    keeps_passages_ = true;
-    if (gradients) store_texts(nullptr, context);
-    gradients.reset();
+    if (gradients) {
+      gradients.reset();
+      rows.leave_trainer();
+      rows.keep_passages(most_passage_tokens());
+      prefill_texts(rows, context);
+    }
     try {
-      if (!has_lossy_rows_) fail(ErrorKind::kUnsupported, "{}", kNoLossyRows);
-      ProbeTraining training(model(context), passages_, journal_, *output_, context.runtime());
+      if (!rows.has_lossy_rows()) fail(ErrorKind::kUnsupported, "{}", kNoLossyRows);
+      ProbeTraining training(model(context), rows.passages(), journal_, *output_,
+                             context.runtime());
       training.fit(trainer, *algebra_, profile);
       training.calibrate(profile);
     } catch (const Error& error) {
@@ -153,13 +154,15 @@ class Train final : public Command {
     const ProfileFile source = ProfileFile::read(*context.files().open(*source_, Access::kRead));
     if (source.profile().calibration.empty())
       fail(ErrorKind::kInvalidArgument, "{} has nothing for the lossy codec", *source_);
-    keeps_passages_ = true;
-    add_stored(inputs, nullptr, context);
+    TrainingRows rows(engine_.model(), nullptr, *output_, context);
+    rows.keep_passages(most_passage_tokens());
+    rows.add(inputs);
+    std::vector<Passage>& passages = rows.passages();
     if (!inputs.texts.empty()) read_texts(inputs);
-    for (const std::vector<Token>& tokens : texts_) passages_.push_back({.tokens = tokens});
-    ProbeTraining training(model(context), passages_, journal_, *output_, context.runtime());
+    for (const std::vector<Token>& tokens : texts_) passages.push_back({.tokens = tokens});
+    ProbeTraining training(model(context), passages, journal_, *output_, context.runtime());
     const Bytes sample = model(context).state_after(
-        std::ranges::max(passages_, {}, [](const Passage& one) { return one.tokens.size(); }),
+        std::ranges::max(passages, {}, [](const Passage& one) { return one.tokens.size(); }),
         kSinkRows);
     const auto has_basis = [&](const Section& section) {
       return !source.profile().bases_for(SectionKind::of(section)).empty();
@@ -201,117 +204,6 @@ class Train final : public Command {
            });
   }
 
-  // The trainer may be null, here and below.
-  void add_stored(const TrainingInputs& inputs, ProfileTrainer* trainer, Context& context) {
-    for (const fs::path& archive : inputs.archives) add_archive(archive, trainer, context);
-    add_caches(inputs.caches, trainer, context);
-  }
-
-  void add_lossy_passages(const std::shared_ptr<Archive>& archive,
-                          std::span<const SessionEntry> sessions, Context& context) {
-    const size_t known = passages_.size();
-    if (keeps_passages_)
-      add_passages(archive, sessions, context.runtime(),
-                   most_tokens_.value_or(kUsualTextTokens) + text_tokens_, passages_);
-    for (Passage& passage : std::span(passages_).subspan(known))
-      passage.session.info.identity.rotation = rotation_of(passage.session.info.identity);
-  }
-
-  // The lossy codec's trainer reads its rows several times, from a file with no name beside the
-  // output.
-  void keep_for_lossy(const Source& file, Rotation rotation, Context& context) {
-    if (!keeps_passages_ ||
-        different_tokens(passages_) >= most_tokens_.value_or(kUsualTextTokens) + text_tokens_)
-      return;
-    if (!scratch_) scratch_ = ArchiveWriter::draft(*output_);
-    const std::string name = std::to_string(kept_++);
-    has_lossy_rows_ |=
-        can_be_lossy(pack_scratch(*scratch_, context.runtime(), file, name, rotation).layout);
-    add_lossy_passages(scratch_, std::array{scratch_->require_session(name)}, context);
-  }
-
-  Rotation rotation_of(ModelIdentity recorded) const {
-    engine_.model().apply_to(recorded);
-    return recorded.rotation;
-  }
-
-  // With --model, its sessions and the unrecorded ones that fit it. Without, there must be one
-  // model.
-  std::vector<SessionEntry> sessions_of_model(Archive& archive) {
-    std::vector<SessionEntry> sessions;
-    for (const SessionEntry& entry : archive.sessions()) {
-      const ModelIdentity recorded =
-          naming_damage("'" + entry.name + "'", [&] { return archive.read_info(entry).identity; });
-      if (!identity_.is_known()) identity_ = recorded;
-      if (!recorded.is_known() || recorded.is_same_model(identity_)) {
-        sessions.push_back(entry);
-      } else if (!engine_.has_model()) {
-        fail(ErrorKind::kInvalidArgument,
-             "there are sessions of both {} and {}; choose with --model", identity_.describe(),
-             recorded.describe());
-      }
-    }
-    return sessions;
-  }
-
-  bool fits_model(Archive& archive, const Session& session, Context& context) const {
-    if (session.layout.sections.empty() || session.info.is_tokens_only()) return false;
-    if (session.info.identity.is_known()) return true;
-    SessionReader reader(archive, context.runtime());
-    try {
-      engine_.model().check_fit(reader, session);
-    } catch (const Error& error) {
-      if (error.kind() != ErrorKind::kModelMismatch && error.kind() != ErrorKind::kUnsupported)
-        throw;
-      return false;
-    }
-    return true;
-  }
-
-  void add_archive(const fs::path& path, ProfileTrainer* trainer, Context& context) {
-    const std::shared_ptr<Archive> snapshot = context.open(path.string()).snapshot();
-    Archive& archive = *snapshot;
-    const std::vector<SessionEntry> sessions = sessions_of_model(archive);
-    context.progress().begin("reading " + path.string(), source_bytes_of(archive, sessions));
-    std::vector<SessionEntry> fitting;
-    for (const SessionEntry& entry : sessions) {
-      try {
-        naming_damage("'" + entry.name + "'", [&] {
-          const Session session = archive.read_session(entry);
-          if (!fits_model(archive, session, context)) return;
-          if (trainer != nullptr)
-            trainer->add(archive, session, rotation_of(session.info.identity));
-          has_lossy_rows_ |= can_be_lossy(session.layout);
-          fitting.push_back(entry);
-        });
-      } catch (const FreedError&) {
-        context.note(fmt::format("'{}' was evicted meanwhile, and is passed over", entry.name));
-      }
-    }
-    add_lossy_passages(snapshot, fitting, context);
-    if (fitting.empty()) {
-      fail(engine_.has_model() ? ErrorKind::kModelMismatch : ErrorKind::kInvalidArgument,
-           "{} has no caches of {} to train on", path.string(),
-           engine_.model().settings().path.value_or("any model"));
-    }
-  }
-
-  void add_caches(const std::vector<fs::path>& paths, ProfileTrainer* trainer, Context& context) {
-    uint64_t total_bytes = 0;
-    for (const fs::path& path : paths) {
-      const std::unique_ptr<File> file = context.files().open(path, Access::kRead);
-      engine_.model().check_fit(import_file(*file), path.string());
-      total_bytes += file->size();
-    }
-    context.progress().begin("reading caches", total_bytes);
-    for (const fs::path& path : paths) {
-      const std::unique_ptr<File> file = context.files().open(path, Access::kRead);
-      const Import import = import_file(*file);
-      if (trainer != nullptr) trainer->add(*file, import.layout, rotation_of(import.info.identity));
-      keep_for_lossy(*file, rotation_of(import.info.identity), context);
-    }
-  }
-
   void read_texts(const TrainingInputs& inputs) {
     ModelRunner& runner = engine_.runner();
     TrainingText text(runner.engine(), runner.context_tokens(kUsualPassageTokens));
@@ -324,15 +216,17 @@ class Train final : public Command {
     context.progress().begin("prefilling", text_tokens_, WorkUnit::kTokens);
   }
 
-  void store_texts(ProfileTrainer* trainer, Context& context) {
+  // Stored rows do not crowd out those of the texts.
+  size_t most_passage_tokens() const {
+    return most_tokens_.value_or(kUsualTextTokens) + text_tokens_;
+  }
+
+  void prefill_texts(TrainingRows& rows, Context& context) {
     begin_prefill(context);
     for (const std::vector<Token>& tokens : texts_) {
       const Bytes state =
           model(context).state_after({.tokens = tokens}, static_cast<uint32_t>(tokens.size()));
-      const MemorySource file(state);
-      if (trainer != nullptr)
-        trainer->add(file, import_file(file).layout, model(context).rotation());
-      keep_for_lossy(file, model(context).rotation(), context);
+      rows.add(MemorySource(state), model(context).rotation());
     }
   }
 
@@ -344,16 +238,11 @@ class Train final : public Command {
   EngineFlags engine_;
 
   bool is_lossy_ = false;
-  bool keeps_passages_ = false;  // Probes or calibration will need the stored rows.
-  bool has_lossy_rows_ = false;
   ModelIdentity identity_;
   const LinearAlgebra* algebra_ = nullptr;
   std::optional<LlamaModel> model_;
   std::vector<std::vector<Token>> texts_;
   size_t text_tokens_ = 0;
-  std::shared_ptr<ArchiveWriter> scratch_;
-  size_t kept_ = 0;
-  std::vector<Passage> passages_;
   Journal journal_;
   bool has_gradients_ = false;
   double prefill_seconds_ = 0;

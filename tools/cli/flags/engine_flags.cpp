@@ -23,6 +23,12 @@ void EngineFlags::declare(Options& options) {
   declare_llama(options);
 }
 
+void EngineFlags::declare_linked(Options& options) {
+  needs_linked_ = true;
+  model_.declare(options);
+  declare_llama(options);
+}
+
 void EngineFlags::declare_model(Options& options) {
   model_.declare(options);
   server_.declare(options);
@@ -65,7 +71,7 @@ void EngineFlags::resolve(Context& context) {
 }
 
 ModelRunner& EngineFlags::load(Context& context, bool requires_model) {
-  if (server_.is_used())
+  if (server_.is_used() && !needs_linked_)
     options_.server = [this, &context](const RunnerOptions& options) {
       return server_.open(model_, options, context);
     };

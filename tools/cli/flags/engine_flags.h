@@ -8,6 +8,8 @@ namespace kvtrie {
 class EngineFlags {
  public:
   void declare(Options& options);
+  // `label` needs logits, which only the linked engine gives.
+  void declare_linked(Options& options);
   // `pack` and `compact` take only the flags that say which model runs, and where.
   void declare_model(Options& options);
   // Settles which model is meant, which the server's flags may tell. It comes before all below.
@@ -32,6 +34,7 @@ class EngineFlags {
 
   ModelFlags model_;
   ServerChoice server_;
+  bool needs_linked_ = false;
   RunnerOptions options_;
   std::optional<ModelRunner> runner_;
 };
