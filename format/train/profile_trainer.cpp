@@ -91,7 +91,7 @@ ProfileFile ProfileTrainer::fit(const ModelIdentity& identity) {
   if (work() == 0) {
     fail(ErrorKind::kInvalidArgument,
          "there are only {} different tokens to train on; this model needs at least {}, and does "
-         "best with {} or more",
+         "best with {} or more; lossy rows do not count",
          rows(), fullest().least_rows(), ample_rows());
   }
   ProfileFile file(identity, rows());

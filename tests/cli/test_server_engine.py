@@ -168,6 +168,7 @@ def test_trouble_with_the_server_is_named(model):
     assert "no program" in refused(*capture, "-m", model, "--server", "missing", status=1)
     assert "--no-such" in refused(*capture, "-m", model, *through(SERVER, "--no-such"), status=1)
     assert "--model" in refused(*capture, *through(), status=2)
+    assert "--server" in refused(*capture, "-m", model, "--", "-ngl", 99, status=2)
     assert "--slot-dir" in refused(*capture, "--upstream", "http://127.0.0.1:1", status=2)
     assert not Path("x.kvt").exists()
 

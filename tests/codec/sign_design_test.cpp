@@ -1,5 +1,6 @@
 #include "codec/train/sign_design.h"
 
+#include <random>
 #include "tests/support/checks.h"
 
 namespace kvtrie::test {

@@ -356,6 +356,20 @@ TEST_CASE("a request for which a slot is free does not wait for another's reply"
   }
 }
 
+TEST_CASE("rows from the server's own cache are not taken for shifted ones, if it shifts none") {
+  std::mt19937_64 random(1);
+  const auto request = std::make_shared<const SlotRequest>(
+      SlotRequest{.kind = Kind::kText, .tokens = some_tokens(500, random)});
+  for (const std::optional<uint32_t> min_chunk :
+       {std::optional(0U), std::optional(64U), std::optional<uint32_t>()}) {
+    SlotContent content;
+    content.record(request, 200, {.reused_tokens = 499},
+                   {.context_tokens = 1000, .min_chunk = min_chunk});
+    CHECK(content.has_other_rows);
+    CHECK(content.may_be_shifted == (min_chunk != 0U));
+  }
+}
+
 TEST_CASE("a restore that was slow once is passed up with a note, and is soon tried again") {
   SchedulerState state{.prefill_token_seconds = 1e-3,
                        .restore_byte_seconds = {{Codec::kExact, 1e-6}}};

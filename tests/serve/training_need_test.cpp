@@ -1,5 +1,6 @@
 #include "tools/serve/training/training_need.h"
 
+#include <functional>
 #include "tests/support/checks.h"
 
 namespace kvtrie::test {

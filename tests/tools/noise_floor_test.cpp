@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include <random>
 #include "format/records/profile.h"
 #include "tests/support/checks.h"
 #include "tools/engine/predictions.h"

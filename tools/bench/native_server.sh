@@ -14,10 +14,11 @@ if [ ! -x "$server" ] || ! "$server" --version >/dev/null 2>&1; then
     tar -xf "$folder"/*.tar.gz -C "$folder/source" --strip-components=3 \
       --wildcards '*/vendor/llama.cpp'
     # The environment's flags ask for the oldest x86-64, and its headers are another llama.cpp's.
+    # The optimisation must stay llama.cpp's own, as at -O2 it prefills three times slower.
     # The program is linked statically, since it outlives the environment that built it.
     env -u CFLAGS -u CXXFLAGS -u CPPFLAGS -u LDFLAGS cmake -S "$folder/source" \
       -B "$folder/objects" -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=Release \
-      -DCMAKE_CXX_FLAGS_RELEASE="-O2 -DNDEBUG" -DBUILD_SHARED_LIBS=OFF -DGGML_NATIVE=ON \
+      -DBUILD_SHARED_LIBS=OFF -DGGML_NATIVE=ON \
       -DGGML_OPENMP=OFF -DCMAKE_EXE_LINKER_FLAGS="-static-libstdc++ -static-libgcc" \
       -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_APP=OFF \
       -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_OPENSSL=OFF

@@ -120,13 +120,7 @@ def rate_at(curve: Sequence[Score], kl: float) -> float:
 
 def column(bench: Bench) -> dict[str, str]:
     floor, curves = bench.curves()
-    print(
-        bench.model.name,
-        floor,
-        {form: [(s.rate, s.kl) for s in c] for form, c in curves.items()},
-        flush=True,
-    )
-    keys, trained = bench.keys(), bench.trained
+    keys = bench.keys()
 
     def each(cell: Callable[[float], str]) -> str:
         return "; ".join(cell(aim) for aim in AIMS.values())
@@ -154,6 +148,11 @@ def column(bench: Bench) -> dict[str, str]:
         ),
         "at the setting: times smaller than f16": each(lambda kl: f"{16 / landed[kl].rate:.1f}"),
         f"of {planted} keys, found (the original; at another batch size)": found,
+    }
+
+
+def cost_column(trained: SelfTrained) -> dict[str, str]:
+    return {
         "tokens stored when training began": f"{trained.tokens:,}",
         "the profile, MB": f"{trained.profile_bytes / 1e6:.1f}",
         "tokens that repay it, beside exact rows": f"{trained.repaid_after_tokens:,}",
@@ -164,7 +163,7 @@ def column(bench: Bench) -> dict[str, str]:
     }
 
 
-def column_on_core(setting: Setting, model: Model, core: int) -> dict[str, str]:
+def column_on_core(setting: Setting, model: Model, core: int) -> list[dict[str, str]]:
     """A small model gains little from a second core, so each column has one of its own."""
     os.sched_setaffinity(0, {core})
     os.environ["LLAMA_ARG_THREADS"] = "1"
@@ -173,9 +172,8 @@ def column_on_core(setting: Setting, model: Model, core: int) -> dict[str, str]:
     own = dataclasses.replace(setting, workloads=workloads, scratch=setting.scratch / model.name)
     own.scratch.mkdir()
     trained = self_trained(workloads, model)
-    print(trained, flush=True)
     with contextlib.closing(Judge(model)) as judge:
-        return column(Bench(own, model, trained, judge))
+        return [column(Bench(own, model, trained, judge)), cost_column(trained)]
 
 
 def run(setting: Setting, model: Model) -> None:
@@ -184,11 +182,13 @@ def run(setting: Setting, model: Model) -> None:
     with ProcessPoolExecutor(len(models), multiprocessing.get_context("spawn")) as pool:
         results = pool.map(column_on_core, itertools.repeat(setting), models.values(), cores)
         columns = dict(zip(models, results, strict=True))
-    first, *_ = columns.values()
-    setting.report.table(
+    titles = [
         f"**{model.name}:** {PASSAGES} passages. Two figures are for `high` and for `medium`.",
-        [["", *columns], *([row, *(one[row] for one in columns.values())] for row in first)],
-    )
+        "What training took.",
+    ]
+    for title, table in zip(titles, zip(*columns.values(), strict=True), strict=True):
+        rows = ([row, *(cells[row] for cells in table)] for row in table[0])
+        setting.report.table(title, [["", *columns], *rows])
 
 
 def run_small(setting: Setting) -> None:

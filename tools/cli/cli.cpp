@@ -123,8 +123,11 @@ void run_command(const CommandEntry& entry, const std::vector<std::string>& argu
   }
   if (version) return print_version(context, context.wants_json());
   if (operands.size() < usage.least_operands || operands.size() > usage.most_operands) {
-    fail(ErrorKind::kInvalidArgument, "usage: kvtrie {} {}; --help tells more", entry.name,
-         usage.operands);
+    const bool lacks_server =
+        operands.size() > usage.most_operands && std::ranges::count(arguments, "--") != 0 &&
+        std::ranges::count(options.flags(), "server", &Options::Flag::name) != 0;
+    fail(ErrorKind::kInvalidArgument, "usage: kvtrie {} {}; {}", entry.name, usage.operands,
+         lacks_server ? "a server's flags after -- need --server PATH" : "--help tells more");
   }
   context.start();
   command->run(operands, context);

@@ -53,7 +53,7 @@ std::string_view command_line_remedy(Remedy remedy) {
     case Remedy::kAllowMoreDivergence:
       return "allow more, or use --codec exact";
     case Remedy::kTrainProfile:
-      return "`kvtrie train` makes one";
+      return "`kvtrie train` makes one, quickly with --from if it is for another quantisation";
     case Remedy::kTrainLossyProfile:
       return "run `kvtrie train -o P.kvp --model MODEL.gguf --codec lossy TEXT_OR_ARCHIVE...`, and "
              "give --profile "

@@ -43,6 +43,9 @@ std::vector<std::string> flags_for(const ContextOptions& context, const EngineOp
   if (context.flash_attention)
     words.insert(words.end(), {"-fa", *context.flash_attention ? "on" : "off"});
   if (engine.gpu_layers) words.insert(words.end(), {"-ngl", std::to_string(*engine.gpu_layers)});
+  // The server chooses better than the number of cores would, unless the user has asked for fewer.
+  if (std::cmp_less(engine.threads, default_threads()))
+    words.insert(words.end(), {"-t", std::to_string(engine.threads)});
   if (engine.full_window) words.emplace_back("--swa-full");
   return words;
 }

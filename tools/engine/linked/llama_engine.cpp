@@ -184,6 +184,7 @@ class LlamaEngine final : public Engine {
 
   std::string format_chat(const Chat& chat) const override {
     std::vector<llama_chat_message> list;
+    list.reserve(chat.messages.size());
     for (const ChatMessage& message : chat.messages)
       list.push_back({message.role.c_str(), message.content.c_str()});
     return fill_buffer<std::string>(0, [&](char* text, int32_t size) {

@@ -219,9 +219,11 @@ class Observer {
     const bool may_hold_other_rows =
         server.has_adapters && slot.content.tokens.empty() && !job.end.counts.reused_tokens;
     slot.content.record(job.arrival.request, job.end.status, job.end.counts, server);
-    if (slot.content.may_be_shifted) {
+    if (slot.content.has_other_rows || slot.content.may_be_shifted) {
       slot.content.origin = std::max(slot.content.origin, state_.worst_origin);
-      if (state_.worst_origin >= Origin::kContinued) slot.content.decoded_tokens = UINT32_MAX;
+      if (state_.worst_origin >= Origin::kContinued)
+        slot.content.decoded_tokens =
+            static_cast<uint32_t>(job.end.counts.reused_tokens.value_or(UINT32_MAX));
     }
     if (job.arrived_at < state_.adapters_ran_at ||
         (may_hold_other_rows && slot.content.may_be_empty))

@@ -94,8 +94,10 @@ void SlotContent::record(std::shared_ptr<const SlotRequest> done, int status,
   if (counts.reused_tokens == 0) *this = {};
   decoded_tokens = std::min(decoded_tokens, counts.reused_tokens ? reused : common);
   // More than the common tokens come from --cache-reuse, or from the server's own cache in memory.
-  if (reused > common && (was_opaque || reused > max_tokens || common < tokens.size()))
-    may_be_shifted = true;
+  if (reused > common && (was_opaque || reused > max_tokens || common < tokens.size())) {
+    has_other_rows = true;
+    may_be_shifted = may_be_shifted || done->min_chunk.value_or(server.min_chunk.value_or(1)) != 0;
+  }
   const bool is_whole = status != 0 && status < kFirstErrorStatus;
   is_counted = is_whole && counts.generated_tokens;
   // The last token that was sampled is not in the cache. Without a count, a bound must do.

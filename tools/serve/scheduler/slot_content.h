@@ -90,6 +90,9 @@ struct SlotContent {
   Origin origin = Origin::kImported;
   // This many first rows may have been decoded from lossy ones, and must never be quantised again.
   uint32_t decoded_tokens = 0;
+  // The server has reused rows that were not known to be there, so they may be any that it has
+  // held.
+  bool has_other_rows = false;
   // The server may have moved rows to other positions, which makes them approximate.
   bool may_be_shifted = false;
 

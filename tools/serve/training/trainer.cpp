@@ -260,6 +260,8 @@ void Trainer::train(const ServedModel& model, std::span<const Passage> passages,
   const CodingSpec& coding = options_.coding;
   if (coding.has_bound()) require_above_floor(coding.options().max_kl, training.floor());
   std::optional<ProfileFile> draft = progress_.read_draft(model.identity);
+  if (draft)
+    parts_.store.counters.note("the profile was fitted before, and is only calibrated now");
   if (!draft) {
     ProfileTrainer frames(model.spec->hints(), runtime);
     for (const Passage& passage : passages)
