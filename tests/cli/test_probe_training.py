@@ -90,11 +90,9 @@ def test_quantised_weights_have_a_floor_that_qualities_count_from(muted, quantis
 
 def test_a_bound_below_the_floor_is_named_at_once(tiny):
     model = Path("model.gguf")
-    subprocess.run(
-        ["llama-quantize", tiny("llama", "--layers", "8", "--kv-heads", "1"), model, "Q4_K_M", "1"],
-        check=True,
-        capture_output=True,
-    )
+    # Sharper predictions raise the floor well above the least bound that can be asked for.
+    sharp = tiny("llama", "--layers", "2", "--kv-heads", "1", "--logit-scale", "4")
+    subprocess.run(["llama-quantize", sharp, model, "Q4_K_M", "1"], check=True, capture_output=True)
     text = write("text", prose(1, 690).encode())
     floor = told("train", "-o", "p.kvp", "-m", model, text, *LOSSY)["floor_kl"]
     assert floor > 0.0001

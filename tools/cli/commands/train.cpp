@@ -85,6 +85,8 @@ class Train final : public Command {
     if (!output->publish(force_)) refuse_existing(path);
     context.files().sync_name(path);
 
+    if (2 * rows < ample_rows_)
+      context.note(fmt::format("{} tokens would give a better profile", ample_rows_));
     if (context.wants_json()) {
       const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
       context.print_json({{"profile_bytes", size_bytes},
@@ -123,8 +125,7 @@ class Train final : public Command {
     prefill_seconds_ = model_ ? model_->prefill_seconds() : 0;
     context.progress().begin("fitting", trainer.work(), WorkUnit::kPlanes);
     ProfileFile profile = trainer.fit(identity_);
-    if (2 * trainer.rows() < trainer.ample_rows())
-      context.note(fmt::format("{} tokens would give a better profile", trainer.ample_rows()));
+    ample_rows_ = trainer.ample_rows();
     has_gradients_ = gradients && gradients->finish(profile);
     if (!is_lossy_ || has_gradients_) return profile;
     // Whether the model's attention has gradients, with these flags, shows only in trying.
@@ -243,6 +244,7 @@ class Train final : public Command {
   std::optional<LlamaModel> model_;
   std::vector<std::vector<Token>> texts_;
   size_t text_tokens_ = 0;
+  uint64_t ample_rows_ = 0;
   Journal journal_;
   bool has_gradients_ = false;
   double prefill_seconds_ = 0;
