@@ -209,7 +209,6 @@ def run(setting: Setting) -> None:
     rig = Rig(setting.models[0], os.environ["KVTRIE_CURRENT_SERVER"])
     turns = turns_of(setting, rig)
     rows = warm_turns(rig, max(turns, key=len), setting.rounds)
-    print(rows, flush=True)
     rows = replay(rig, turns) | first_token(rig, turns, setting.rounds) | rows
     setting.report.table(
         f"{setting.conversations} interleaved conversations of {setting.models[0].name}, with the"
