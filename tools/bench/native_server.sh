@@ -14,7 +14,7 @@ if [ ! -x "$server" ] || ! "$server" --version >/dev/null 2>&1; then
     tar -xf "$folder"/*.tar.gz -C "$folder/source" --strip-components=3 \
       --wildcards '*/vendor/llama.cpp'
     # The environment's flags ask for the oldest x86-64, and its headers are another llama.cpp's.
-    # The optimisation must stay llama.cpp's own, as at -O2 it prefills three times slower.
+    # The optimisation must stay llama.cpp's own, as at -O2 a prefill takes twice as long.
     # The program is linked statically, since it outlives the environment that built it.
     env -u CFLAGS -u CXXFLAGS -u CPPFLAGS -u LDFLAGS cmake -S "$folder/source" \
       -B "$folder/objects" -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=Release \
