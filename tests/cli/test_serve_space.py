@@ -5,13 +5,12 @@ import fcntl
 import http.client
 import json
 import os
-import signal
 import subprocess
-import threading
 from pathlib import Path
 
 import numpy as np
 import pytest
+from disk_watch import sizes_seen
 from harness import ask, names, run, slot, wait_until, write
 from serving import (
     ARCHIVE,
@@ -35,41 +34,8 @@ def fill(proxy, seeds):
         proxy.complete(tokens(seed), 1)
 
 
-def disk_bytes(pid):
-    """Of the archive, any copy of it, the slot files, and the files that have no name yet."""
-    sizes = {}
-    for path in [
-        *Path().glob(ARCHIVE + "*"),
-        *Path("slots").iterdir(),
-        *Path(f"/proc/{pid}/fd").iterdir(),
-    ]:
-        with contextlib.suppress(FileNotFoundError):
-            if path.resolve().is_relative_to(Path.cwd()) and path.resolve().suffix != ".log":
-                sizes[path.stat().st_ino] = path.stat().st_blocks * 512
-    return sum(sizes.values())
-
-
-@contextlib.contextmanager
 def peak_of(proxy):
-    """Yields a list that gains the sizes which are seen."""
-    sizes, is_done = [], threading.Event()
-
-    def watch():
-        while not is_done.wait(0.002):
-            # It is stopped, so that the sizes are of one moment.
-            proxy.process.send_signal(signal.SIGSTOP)
-            try:
-                sizes.append(disk_bytes(proxy.process.pid))
-            finally:
-                proxy.process.send_signal(signal.SIGCONT)
-
-    watcher = threading.Thread(target=watch)
-    watcher.start()
-    try:
-        yield sizes
-    finally:
-        is_done.set()
-        watcher.join()
+    return sizes_seen(Path(ARCHIVE), proxy.process.pid, interval_seconds=0.002)
 
 
 @pytest.fixture

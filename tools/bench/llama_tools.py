@@ -30,6 +30,12 @@ def quantised(model: Model, kind: str) -> Model:
     return dataclasses.replace(model, name=f"{model.name}-{kind}", path=path)
 
 
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
 def call(port: int, route: str, body: dict[str, Any] | None = None) -> Any:
     data = json.dumps(body).encode() if body else None
     headers = {"Content-Type": "application/json"}
@@ -41,9 +47,7 @@ def call(port: int, route: str, body: dict[str, Any] | None = None) -> Any:
 @contextlib.contextmanager
 def stock_server(model: Model, folder: Path, *flags: Word, program: Word = SERVER) -> Iterator[int]:
     """Its port, once it answers."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     words = [program, "-m", model.path, "--host", "127.0.0.1", "--port", port, "--offline"]
     words += ["-c", model.positions, "--slot-save-path", folder, *flags]
     with subprocess.Popen([str(word) for word in words], stderr=subprocess.DEVNULL) as server:

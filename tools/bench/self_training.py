@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from llama_tools import call
-from serve_rig import Running, TinyRig, free_port
+from llama_tools import call, free_port
+from serve_rig import Running, TinyRig
 from timing import KVTRIE, Word, ask
 from workloads import TRAINING_FILES, Model, Workloads
 

@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import os
 import re
-import socket
 import subprocess
 import sys
 import tempfile
@@ -15,17 +14,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from llama_tools import call
+from llama_tools import call, free_port
 from report import Report
 from timing import KVTRIE, ROOT, WORK, Word, describe_run
 
 START_SECONDS = 120
-
-
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
 
 
 @dataclass
@@ -59,7 +52,7 @@ class TinyRig:
 
     @contextlib.contextmanager
     def running(self, words: Sequence[Word], port: int) -> Iterator[Running]:
-        path = self.folder / "log"
+        path = self.folder / "server.log"
         with path.open("w") as log, subprocess.Popen([*map(str, words)], stderr=log) as process:
             try:
                 deadline = time.monotonic() + START_SECONDS

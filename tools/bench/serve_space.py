@@ -1,19 +1,17 @@
 """How well `kvtrie serve` fills its size limit, what eviction costs, and whether it leaks."""
 
 import argparse
-import contextlib
 import fcntl
 import os
 import shutil
-import signal
 import statistics
-import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+from disk_watch import sizes_seen
 from llama_tools import call
 from report import Report
 from serve_rig import Running, TinyRig, run_alone, tiny_rig
@@ -54,39 +52,6 @@ def turns() -> Iterator[tuple[list[int], int]]:
         live[place] = (number, turn + 1) if turn + 1 < TURNS else (started := started + 1, 0)
 
 
-def allocated_bytes(rig: TinyRig, pid: int) -> int:
-    sizes = {}
-    paths = [*rig.folder.glob("chats.kvt*"), *rig.folder.glob("slots/*")]
-    for path in (*paths, *Path(f"/proc/{pid}/fd").iterdir()):
-        with contextlib.suppress(FileNotFoundError):
-            if path.resolve().is_relative_to(rig.folder) and path.resolve().name != "log":
-                sizes[path.stat().st_ino] = 512 * path.stat().st_blocks
-    return sum(sizes.values())
-
-
-@contextlib.contextmanager
-def sizes_seen(rig: TinyRig, pid: int) -> Iterator[list[int]]:
-    sizes: list[int] = []
-    is_done = threading.Event()
-
-    def watch() -> None:
-        while not is_done.wait(0.005):
-            # The proxy is stopped, so that the sizes are of one moment.
-            os.kill(pid, signal.SIGSTOP)
-            try:
-                sizes.append(allocated_bytes(rig, pid))
-            finally:
-                os.kill(pid, signal.SIGCONT)
-
-    watcher = threading.Thread(target=watch)
-    watcher.start()
-    try:
-        yield sizes
-    finally:
-        is_done.set()
-        watcher.join()
-
-
 def turnovers(rig: TinyRig, own: list[Word]) -> dict[str, str]:
     rig.archive.unlink(missing_ok=True)
     model, copy = rig.model("llama"), rig.folder / "copy.kvt"
@@ -94,7 +59,7 @@ def turnovers(rig: TinyRig, own: list[Word]) -> dict[str, str]:
     lost = count = 0
     with (
         rig.proxied(model, "-np", 1, "-c", 2048, own=["--max-size", LIMIT_BYTES, *own]) as proxy,
-        sizes_seen(rig, proxy.pid) as sizes,
+        sizes_seen(rig.archive, proxy.pid, interval_seconds=0.005) as sizes,
     ):
         for prompt, known in turns():
             lost += complete(proxy, prompt)[0] < known
