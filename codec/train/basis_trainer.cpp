@@ -21,6 +21,9 @@ constexpr std::array kTableLevels{-10, 0, 10};
 constexpr size_t kMostKeptValues = 48'000'000;
 // A plane's limit is this many times its largest value in the training text.
 constexpr float kLimitFactor = 4;
+// Digits draw little attention until they are asked for, and then nothing else can stand in for
+// them. Without gradients, their energy is taken to be at least this many octaves above the usual.
+constexpr double kDigitOctaves = 2.5;
 
 uint32_t head_for(uint32_t width, uint32_t head) {
   uint32_t size = std::lcm(std::max(head, 1U), uint32_t{kTile});
@@ -246,13 +249,16 @@ void BasisTrainer::fit_importance(const BlockPass& pass, LoadedBasis& basis,
                                   std::span<const double> shares) {
   ImportanceFit fit(basis);
   pass([&](const TrainingBlock& block) {
-    if (block.probes.empty() && likeness_octaves_ == 0) return;
+    if (block.probes.empty() && !moments_) return;
     const std::vector<float> likenesses =
-        likeness_octaves_ != 0 ? likeness(block) : std::vector<float>();
+        moments_ ? likeness(block) : std::vector<float>();
     const std::span<const float> rows =
         coder_.analyse(block.shape, block.content, {.basis = &basis, .origin = block.origin});
-    for (size_t r = 0; r < likenesses.size(); ++r)
-      fit.add(&rows[r * basis.width()], 1, std::exp2(likeness_octaves_ * likenesses[r]));
+    for (size_t r = 0; r < likenesses.size(); ++r) {
+      const double octaves = likeness_octaves_ * likenesses[r];
+      fit.add(&rows[r * basis.width()], 1,
+              std::exp2(block.has_digit(r) ? std::max(octaves, kDigitOctaves) : octaves));
+    }
     for (const size_t number : block.probes) {
       const Probe& probe = probes_[number];
       for (size_t r = 0, position = block.origin.position;

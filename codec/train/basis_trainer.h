@@ -18,6 +18,12 @@ struct TrainingBlock {
   RowOrigin origin;
   ByteView base;
   std::span<const size_t> probes;  // the numbers that add_probe gave the passage's probes
+  const std::vector<bool>* has_digits = nullptr;  // by position in the passage, as far as is known
+
+  bool has_digit(size_t row) const {
+    const size_t position = origin.position + row;
+    return has_digits != nullptr && position < has_digits->size() && (*has_digits)[position];
+  }
 };
 
 using BlockPass = std::function<void(const std::function<void(const TrainingBlock&)>&)>;

@@ -52,12 +52,13 @@ std::vector<uint32_t> head_sizes(SectionTrainer& exact) {
 }  // namespace
 
 void LossyTrainer::add_passage(Archive& archive, Session session, Rotation rotation, uint32_t first,
-                               uint32_t end) {
+                               uint32_t end, std::vector<bool> has_digits) {
   passages_.push_back({.archive = &archive,
                        .session = std::move(session),
                        .rotated = rotation != Rotation::kOff,
                        .first = first,
-                       .end = end});
+                       .end = end,
+.has_digits = std::move(has_digits)});
 }
 
 SectionTrainer* LossyTrainer::frames_for(const Section& section) {
@@ -157,7 +158,8 @@ void LossyTrainer::pass_over(const SectionKind& kind, bool only_sinks, const Vis
       visit({.shape = {.planes = shapes, .rows = part.rows},
              .content = content,
              .origin = {.position = position, .rotated = passage.rotated},
-             .probes = passage.probes[kind]});
+             .probes = passage.probes[kind],
+.has_digits = &passage.has_digits});
       position += part.rows;
     }
   }

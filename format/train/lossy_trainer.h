@@ -13,9 +13,10 @@ class LossyTrainer {
   LossyTrainer(ProfileTrainer& exact, const LinearAlgebra& algebra, Runtime& runtime)
       : exact_(exact), algebra_(algebra), runtime_(runtime) {}
 
-  // Adds a passage: the session's rows from position `first` up to `end`.
+  // Adds a passage: the session's rows from position `first` up to `end`. Without gradients,
+  // `has_digits` says which positions' tokens have a digit.
   void add_passage(Archive& archive, Session session, Rotation rotation, uint32_t first = 0,
-                   uint32_t end = UINT32_MAX);
+                   uint32_t end = UINT32_MAX, std::vector<bool> has_digits = {});
   // Adds the gradients for a context that the last passage begins with. `file` is the state after
   // the continuation.
   void add_probe(const Source& file, const CacheLayout& layout, std::span<PlaneGradient> gradients);
@@ -38,6 +39,7 @@ class LossyTrainer {
     bool rotated = false;
     uint32_t first = 0;
     uint32_t end = 0;
+    std::vector<bool> has_digits;
     std::map<SectionKind, std::vector<size_t>> probes;
   };
   using Visit = std::function<void(const TrainingBlock&)>;

@@ -22,6 +22,7 @@ import policies
 import prediction
 import restoring
 import scale
+import serve_capacity
 import serve_lossy
 import serve_reuse
 import serve_space
@@ -43,6 +44,7 @@ PARTS: dict[str, Callable[[Setting], None]] = {
     "serve-space": lambda setting: serve_space.run(setting.report),
     "serve-lossy": serve_lossy.run_small,
     "serve-lossy-360m": serve_lossy.run_larger,
+    "serve-capacity": serve_capacity.run,
     "lossy": lossy.run,
     "lossy-rounds": lossy.run_rounds,
     "model": model_codecs.run,

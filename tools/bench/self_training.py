@@ -31,7 +31,10 @@ class SelfTrained:
     profile_bytes: int
     repaid_after_tokens: int
     seconds: float
-    server_tokens: float  # that the server could have prefilled in the time that it gave
+    # The server could have prefilled these tokens in the time that it gave to the probes, and to
+    # all of the training.
+    probe_tokens: float
+    server_tokens: float
     peak_bytes: int
     wait_batches: float  # of the request that waited the longest, in batches of 512 tokens
 
@@ -93,6 +96,9 @@ def train(workloads: Workloads, model: Model, folder: Path) -> SelfTrained:
                 break
         start, exact_bytes = time.perf_counter(), ask("inspect", rig.archive)["archive_bytes"]
         wait = longest_wait(proxy)
+        # The profile is written down once it is fitted, and before it is calibrated.
+        wait_for(proxy, Path(f"{rig.archive}.training.kvp").exists)
+        probe_seconds = proxy.counter("training_server_seconds")
         wait_for(proxy, lambda: proxy.counter("converted_sessions") == len(sent))
         seconds, server_seconds = (
             time.perf_counter() - start,
@@ -112,6 +118,7 @@ def train(workloads: Workloads, model: Model, folder: Path) -> SelfTrained:
         profile_bytes=totals["profile_bytes"],
         repaid_after_tokens=round(totals["profile_bytes"] / saved_a_token),
         seconds=seconds,
+        probe_tokens=probe_seconds * rate,
         server_tokens=server_seconds * rate,
         peak_bytes=1024 * int(peak[0]),
         wait_batches=wait * rate / 512,

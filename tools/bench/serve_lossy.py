@@ -2,18 +2,16 @@
 
 import contextlib
 import dataclasses
-import itertools
-import multiprocessing
-import os
+import functools
 import shutil
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
+from cores import each_on_a_core
 from fidelity import Judge, Score
 from llama_tools import quantised
 from lossy import at_kl
@@ -23,7 +21,7 @@ from self_training import SelfTrained, self_trained
 from setting import QUALITIES, Setting
 from slot_files import read_planes, write_changed
 from timing import Word, ask
-from workloads import Model, Workloads
+from workloads import Model
 
 AIMS = {name: QUALITIES[name] for name in ("high", "medium")}
 PASSAGES, KEY_PASSAGES = 3, 3
@@ -64,8 +62,12 @@ class Bench:
         ask("unpack", archive, cache.name, "-o", self.decoded, "--force")
         self.judge.add(self.decoded, 8 * (added["bytes_added"] - added["profile_bytes"]), score)
 
+    def kept(self, name: str) -> Path:
+        """Returns where something that is fitted on as many tokens is kept between runs."""
+        return self.setting.workloads.folder / f"{self.trained.tokens}-{name}"
+
     def gradient_profile(self) -> Path:
-        path = self.trained.archive.with_name("gradients.kvp")
+        path = self.kept("gradients.kvp")
         if not path.exists():
             flags: list[Word] = ["--model", self.model.path, "--codec", "lossy", "--quiet"]
             if not ask("train", "-o", path, self.trained.chats, *flags)["gradients"]:
@@ -76,7 +78,7 @@ class Bench:
         """Returns the floor, and each codec's scores above it, from the coarsest on."""
         workloads, gradients = self.setting.workloads, self.gradient_profile()
         calibration = workloads.training_caches(self.model, self.trained.tokens)
-        rival = kvtc.rival(self.model, calibration, gradients.with_name("kvtc"))
+        rival = kvtc.rival(self.model, calibration, self.kept("kvtc"))
         floor = Score()
         points: dict[str, dict[float, Score]] = defaultdict(lambda: defaultdict(Score))
         for passage in passages(workloads, self.model, "measuring", PASSAGES):
@@ -157,18 +159,16 @@ def cost_column(trained: SelfTrained) -> dict[str, str]:
         "the profile, MB": f"{trained.profile_bytes / 1e6:.1f}",
         "tokens that repay it, beside exact rows": f"{trained.repaid_after_tokens:,}",
         "seconds until all sessions were lossy": f"{trained.seconds:.0f}",
-        "the server's time for all of it, in prefilled tokens": f"{trained.server_tokens:,.0f}",
+        "the server's time for the probes, in prefilled tokens": f"{trained.probe_tokens:,.0f}",
+        "the same with calibration and the sample": f"{trained.server_tokens:,.0f}",
         "the longest wait of four requests, in batches": f"{trained.wait_batches:.2f}",
         "the proxy's peak memory, MiB": f"{trained.peak_bytes >> 20:,}",
     }
 
 
-def column_on_core(setting: Setting, model: Model, core: int) -> list[dict[str, str]]:
-    """A small model gains little from a second core, so each column has one of its own."""
-    os.sched_setaffinity(0, {core})
-    os.environ["LLAMA_ARG_THREADS"] = "1"
+def columns_of(setting: Setting, model: Model) -> list[dict[str, str]]:
     torch.set_num_threads(1)
-    workloads = Workloads(setting.workloads.corpus, setting.workloads.folder / model.name)
+    workloads = setting.workloads.of(model)
     own = dataclasses.replace(setting, workloads=workloads, scratch=setting.scratch / model.name)
     own.scratch.mkdir()
     trained = self_trained(workloads, model)
@@ -178,10 +178,8 @@ def column_on_core(setting: Setting, model: Model, core: int) -> list[dict[str, 
 
 def run(setting: Setting, model: Model) -> None:
     models = {"f16 weights": model, "Q4_K_M weights": quantised(model, "Q4_K_M")}
-    cores = itertools.cycle(sorted(os.sched_getaffinity(0)))
-    with ProcessPoolExecutor(len(models), multiprocessing.get_context("spawn")) as pool:
-        results = pool.map(column_on_core, itertools.repeat(setting), models.values(), cores)
-        columns = dict(zip(models, results, strict=True))
+    results = each_on_a_core(functools.partial(columns_of, setting), list(models.values()))
+    columns = dict(zip(models, results, strict=True))
     titles = [
         f"**{model.name}:** {PASSAGES} passages. Two figures are for `high` and for `medium`.",
         "What training took.",

@@ -41,6 +41,10 @@ class Workloads:
     corpus: Path
     folder: Path = WORK / "caches"
 
+    def of(self, model: Model) -> "Workloads":
+        """Returns workloads in a folder of the model's own, so that several can run at once."""
+        return Workloads(self.corpus, self.folder / model.name)
+
     def text(self, name: str) -> str:
         """Chats are their messages' contents, one after another."""
         text = (self.corpus / name).read_text(errors="replace")

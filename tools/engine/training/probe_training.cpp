@@ -24,9 +24,13 @@ double ProbeTraining::floor() { return calibrator_.floor(excerpts_.trials(0, 1).
 void ProbeTraining::fit(ProfileTrainer& frames, const LinearAlgebra& algebra,
                         ProfileFile& profile) {
   LossyTrainer trainer(frames, algebra, runtime_);
-  for (const Passage& passage : passages_)
+  for (const Passage& passage : passages_) {
+    std::vector<bool> has_digits;
+    has_digits.reserve(passage.tokens.size());
+    for (const Token token : passage.tokens) has_digits.push_back(model_.has_digit(token));
     trainer.add_passage(*passage.archive, passage.session, passage.session.info.identity.rotation,
-                        passage.first, passage.end);
+                        passage.first, passage.end, std::move(has_digits));
+  }
   runtime_.progress.begin("reading the rows", 0);
   measure_sensitivity(model_, excerpts_, trainer, algebra, journal_, runtime_.progress);
   if (trainer.work() == 0) fail(ErrorKind::kUnsupported, "{}", kNoLossyRows);
