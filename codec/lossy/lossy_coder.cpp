@@ -79,7 +79,7 @@ void LossyCoder::decode_last(const BlockShape& shape, ByteSpan content, const Lo
   }
   transform_.set_basis(basis);
   natural_.begin_block(shape, basis.planes, aids.origin, aids.base);
-  means_.resize(basis.width());
+  means_.resize(basis.places());
   std::vector<std::span<const float>> rows;
   for (size_t first = 0, part = part_of(decoded_.rows()); first < decoded_.rows(); first += part) {
     rows.clear();

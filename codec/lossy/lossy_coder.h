@@ -26,7 +26,9 @@
 namespace kvtrie {
 
 // A lossy block has all the planes of its rows, and at most this many values (spec, "Limits").
-constexpr size_t kMaxLossyValues = 10'000'000;
+constexpr size_t max_lossy_values(BasisLayout layout) {
+  return layout == BasisLayout::kWide ? size_t{1} << 25 : 10'000'000;
+}
 
 // Encodes and decodes lossy blocks (spec, "Lossy blocks"). It keeps its working memory from block
 // to block, and serves one thread. The planes must be those of the basis, and of types that can be

@@ -10,6 +10,8 @@ constexpr size_t kMostSketchWidth = 768;
 // A reference costs about 13 bits. This is what it must take from the scaled, squared error.
 constexpr float kLeastSaving = 12;
 constexpr size_t kLeastRows = 8;
+// Their gains may take half of the bytes that a block has for its streams.
+constexpr size_t kMostBands = 32768;
 
 // These are sums of products among a row (x) and its references (a and b).
 struct Products {
@@ -55,7 +57,7 @@ ReferenceChoice::Weights ReferenceChoice::search(size_t row, QuantisedRow& resul
 
 // The references are not coded yet, so they stand in with their small values dropped.
 void ReferenceChoice::fit_gains(std::span<const Weights> weights, QuantisedRows& result) const {
-  const size_t bands = width_ / kBand;
+  const size_t bands = std::min(width_ / kBand, kMostBands);
   std::vector<float> along(bands);
   std::vector<float> sizes(bands);
   std::array<float, kBand> prediction{};

@@ -29,23 +29,34 @@ void fetch_tile(const TileMatrix& matrix, size_t tile) {
 
 void Transform::set_basis(const LoadedBasis& basis) {
   basis_ = &basis;
-  chains_.assign(1, {});
+  place_tiles_ = basis.places() / kTile;
+  chains_.clear();
   joined_slots_.clear();
-  std::vector<uint32_t> next_slots{0};
-  uint32_t slot = basis.joint.tiles;
-  for (const BasisGroup& group : basis.groups) {
-    chains_.push_back({.first_slot = slot,
-                       .first_place = static_cast<uint32_t>((slot - basis.joint.tiles) * kTile)});
-    for (uint32_t tile = 0; tile < group.joined; ++tile) joined_slots_.push_back(slot + tile);
-    next_slots.push_back(slot + group.joined);
-    slot += group.matrix.tiles;
+  std::vector<uint32_t> next_slots;
+  Chain end;
+  for (const BasisMatrix& matrix : basis.matrices) {
+    chains_.push_back(end);
+    for (uint32_t tile = 0; tile < matrix.joined; ++tile)
+      joined_slots_.push_back(end.first_slot + tile);
+    next_slots.push_back(end.first_slot + matrix.joined);
+    end.first_slot += matrix.inputs;
+    end.first_position += matrix.outputs;
   }
   coefficient_slots_.clear();
-  for (const uint16_t chain : basis.chains) coefficient_slots_.push_back(next_slots[chain]++);
+  residual_.clear();
+  for (const uint32_t chain : basis.chains) {
+    const bool is_residual = chain >= chains_.size();
+    if (is_residual) {
+      residual_.push_back({.coefficient = static_cast<uint32_t>(coefficient_slots_.size() * kTile),
+                           .place = static_cast<uint32_t>((chain - chains_.size()) * kTile)});
+    }
+    // No matrix reads the slot after all the inputs.
+    coefficient_slots_.push_back(is_residual ? end.first_slot : next_slots[chain]++);
+  }
   // The strides are odd numbers of cache lines, so that the rows of a tile do not evict one
   // another.
-  stride_ = (basis.tiles() | 1) * kTile;
-  batch_stride_ = (slot | 1) * kTileFeatures;
+  stride_ = (place_tiles_ | 1) * kTile;
+  batch_stride_ = ((end.first_position + 1) | 1) * kTileFeatures;
   plane_starts_.assign(1, 0);
   for (const BasisPlane& plane : basis.planes)
     plane_starts_.push_back(plane_starts_.back() + plane.width());
@@ -77,26 +88,26 @@ template <class Take>
 void Transform::multiply(const TileMatrix& matrix, size_t first_slot,
                          std::span<const uint32_t> depths, const Take& take) {
   const size_t sum_stride = depths.size() * kTileFeatures;
-  for (size_t output = 0; output < matrix.tiles; output += kOutputsAtOnce) {
-    const size_t outputs = std::min(kOutputsAtOnce, matrix.tiles - output);
+  for (size_t output = 0; output < matrix.outputs; output += kOutputsAtOnce) {
+    const size_t outputs = std::min(kOutputsAtOnce, matrix.outputs - output);
     std::fill_n(sums_.begin(), outputs * sum_stride, 0);
     // The rows are sorted, so the first batch is the deepest.
     for (uint32_t first = 0; first < depths.front(); first += kTilesAtOnce) {
       // Meanwhile the next weights are fetched, a part with each batch.
       const bool is_last = first + kTilesAtOnce >= depths.front();
-      const size_t next = is_last ? (output + outputs) * matrix.tiles
-                                  : output * matrix.tiles + first + kTilesAtOnce;
+      const size_t next = is_last ? (output + outputs) * matrix.inputs
+                                  : output * matrix.inputs + first + kTilesAtOnce;
       for (size_t batch = 0; batch < depths.size() && depths[batch] > first; ++batch) {
         for (size_t i = 0; i < kOutputsAtOnce && batch < kTilesAtOnce; ++i)
-          fetch_tile(matrix, next + i * matrix.tiles + batch);
+          fetch_tile(matrix, next + i * matrix.inputs + batch);
         kernels_.matrix.multiply_add(
             {.features = &features_[batch * batch_stride_ + (first_slot + first) * kTileFeatures],
              .batch_stride = batch_stride_,
              .batches = 1,
-             .weights = &matrix.weights[(output * matrix.tiles + first) * kTileWeights],
+             .weights = &matrix.weights[(output * matrix.inputs + first) * kTileWeights],
              .tiles = std::min(depths[batch] - first, kTilesAtOnce),
              .outputs = outputs,
-             .weight_stride = matrix.tiles * kTileWeights,
+             .weight_stride = matrix.inputs * kTileWeights,
              .sum_stride = sum_stride},
             &sums_[batch * kTileFeatures]);
       }
@@ -105,7 +116,7 @@ void Transform::multiply(const TileMatrix& matrix, size_t first_slot,
   }
 }
 
-void Transform::to_weighted(std::span<const std::span<const float>> coefficients) {
+void Transform::apply_matrices(std::span<const std::span<const float>> coefficients) {
   const Basis& basis = *basis_;
   const size_t batches = batches_of(coefficients.size());
   // A batch costs as much as its longest row, so rows of like length go together.
@@ -120,23 +131,35 @@ void Transform::to_weighted(std::span<const std::span<const float>> coefficients
   load_features(sorted, coefficient_slots_.data());
   std::vector<uint32_t> depths(chains_.size() * batches);
   for (size_t batch = 0; batch < batches; ++batch) {
-    for (const uint16_t chain :
-         std::span(basis.chains).first(sorted[batch * kBatchRows].size() / kTile))
-      ++depths[chain * batches + batch];
+    for (const uint32_t chain :
+         std::span(basis.chains).first(sorted[batch * kBatchRows].size() / kTile)) {
+      if (chain < chains_.size()) ++depths[chain * batches + batch];
+    }
   }
-  multiply(basis.joint, 0, std::span(depths).first(batches), [&](size_t tile, const int32_t* sums) {
-    kernels_.transform.sums_to_features(
-        sums, batches, &features_[joined_slots_[tile] * kTileFeatures], batch_stride_);
-  });
-  for (size_t c = 1; c < chains_.size(); ++c) {
-    const BasisGroup& group = basis.groups[c - 1];
+  for (size_t c = chains_.size(); c-- > 0;) {
+    const BasisMatrix& matrix = basis.matrices[c];
     const std::span<uint32_t> own = std::span(depths).subspan(c * batches, batches);
-    for (uint32_t& depth : own) depth += group.joined;
-    multiply(group.matrix, chains_[c].first_slot, own, [&](size_t tile, const int32_t* sums) {
-      kernels_.transform.sums_to_values(sums, batches * kBatchRows, sum_scales_.data(),
-                                        &weighted_[chains_[c].first_place + tile * kTile],
-                                        offsets_.data());
+    for (uint32_t& depth : own) depth += matrix.joined;
+    multiply(matrix, chains_[c].first_slot, own, [&](size_t tile, const int32_t* sums) {
+      const size_t position = chains_[c].first_position + tile;
+      if (position < place_tiles_) {
+        return kernels_.transform.sums_to_values(sums, batches * kBatchRows, sum_scales_.data(),
+                                                 &weighted_[position * kTile], offsets_.data());
+      }
+      kernels_.transform.sums_to_features(
+          sums, batches, &features_[joined_slots_[position - place_tiles_] * kTileFeatures],
+          batch_stride_);
     });
+  }
+}
+
+void Transform::to_weighted(std::span<const std::span<const float>> coefficients) {
+  apply_matrices(coefficients);
+  for (size_t r = 0; r < coefficients.size(); ++r) {
+    for (const auto [coefficient, place] : residual_) {
+      if (coefficient >= coefficients[r].size()) break;
+      kernels_.transform.add(&weighted_[r * stride_ + place], &coefficients[r][coefficient], kTile);
+    }
   }
 }
 
@@ -178,34 +201,53 @@ void Transform::to_coefficients(size_t rows, float* coefficients) {
   const size_t batches = batches_of(rows);
   std::vector<std::span<const float>> views;
   for (size_t r = 0; r < rows; ++r) {
-    const std::span<float> row = weighted_.subspan(r * stride_, basis.width());
+    const std::span<float> row = weighted_.subspan(r * stride_, place_tiles_ * kTile);
     for (float& value : row)
       value = std::min(std::max(value, -kLargestPrediction), kLargestPrediction);
     views.emplace_back(row);
   }
-  std::vector<uint32_t> slots(basis.tiles());
-  std::iota(slots.begin(), slots.end(), basis.joint.tiles);
+  std::vector<uint32_t> slots(place_tiles_);
+  std::iota(slots.begin(), slots.end(), 0);
   load_features(views, slots.data());
 
-  std::vector<size_t> tile_in_slot(basis.joint.tiles + basis.tiles());
+  std::vector<size_t> tile_in_slot(batch_stride_ / kTileFeatures);
   for (size_t tile = 0; tile < basis.tiles(); ++tile) tile_in_slot[coefficient_slots_[tile]] = tile;
   for (size_t r = 0; r < rows; ++r) offsets_[r] = r * basis.width();
-  const auto take_sums = [&](size_t slot, const int32_t* sums) {
-    kernels_.transform.sums_to_values(sums, rows, sum_scales_.data(),
-                                      coefficients + tile_in_slot[slot] * kTile, offsets_.data());
-  };
-  size_t joined = 0;
-  for (size_t c = 1; c < chains_.size(); ++c) {
-    const TileMatrix& matrix = inverse.groups[c - 1];
-    multiply(matrix, chains_[c].first_slot, std::vector(batches, matrix.tiles),
+  size_t position = place_tiles_;
+  for (size_t c = 0; c < chains_.size(); ++c) {
+    const TileMatrix& matrix = inverse.matrices[c];
+    multiply(matrix, chains_[c].first_position, std::vector(batches, matrix.inputs),
              [&](size_t tile, const int32_t* sums) {
-               if (tile >= basis.groups[c - 1].joined)
-                 return take_sums(chains_[c].first_slot + tile, sums);
-               kernels_.transform.sums_to_features(
-                   sums, batches, &features_[joined++ * kTileFeatures], batch_stride_);
+               if (tile < basis.matrices[c].joined) {
+                 return kernels_.transform.sums_to_features(
+                     sums, batches, &features_[position++ * kTileFeatures], batch_stride_);
+               }
+               kernels_.transform.sums_to_values(
+                   sums, rows, sum_scales_.data(),
+                   coefficients + tile_in_slot[chains_[c].first_slot + tile] * kTile,
+                   offsets_.data());
              });
   }
-  multiply(inverse.joint, 0, std::vector(batches, basis.joint.tiles), take_sums);
+  if (!residual_.empty()) find_residual(rows, coefficients);
+}
+
+// The residual is whatever the matrices do not give back, so it also mends their rounded weights.
+void Transform::find_residual(size_t rows, float* coefficients) {
+  const size_t width = basis_->width();
+  const auto for_each_tile = [&](const auto& visit) {
+    for (size_t r = 0; r < rows; ++r) {
+      for (const auto [coefficient, place] : residual_)
+        visit(&weighted_[r * stride_ + place], coefficients + r * width + coefficient);
+    }
+  };
+  for_each_tile([](const float* places, float* residual) { std::copy_n(places, kTile, residual); });
+  std::vector<std::span<const float>> views;
+  views.reserve(rows);
+  for (size_t r = 0; r < rows; ++r) views.emplace_back(coefficients + r * width, width);
+  apply_matrices(views);
+  for_each_tile([](const float* places, float* residual) {
+    std::transform(residual, residual + kTile, places, residual, std::minus());
+  });
 }
 
 }  // namespace kvtrie

@@ -6,7 +6,7 @@
 namespace kvtrie {
 
 // Converts between coefficients and natural rows, some rows at a time (spec, "Synthesis"). Between
-// the two lie **weighted** rows, which have been through the groups but not the shapes.
+// the two lie **weighted** rows, which have been through the matrices but not the shapes.
 class Transform {
  public:
   // This many rows are enough that reading the weights costs little, and few enough to stay in the
@@ -30,13 +30,21 @@ class Transform {
   void to_coefficients(size_t rows, float* coefficients);
 
  private:
-  // A chain is the joint matrix or one group. Its input tiles have consecutive slots among the
-  // features.
+  // A matrix has its inputs in consecutive slots among the features. Its outputs have consecutive
+  // **positions**: the tiles of the places come first, and then all the joined ones. When rows are
+  // encoded, a position is a slot.
   struct Chain {
     uint32_t first_slot = 0;
-    uint32_t first_place = 0;  // of a group
+    uint32_t first_position = 0;
+  };
+  struct ResidualTile {
+    uint32_t coefficient = 0;  // Both are the tile's first.
+    uint32_t place = 0;
   };
 
+  // This is `to_weighted` without the residual.
+  void apply_matrices(std::span<const std::span<const float>> coefficients);
+  void find_residual(size_t rows, float* coefficients);
   // Rounds `rows` to features. The longest row must come first.
   void load_features(std::span<const std::span<const float>> rows, const uint32_t* slots);
   void multiply_heads(const BasisPlane& plane, HeadProduct product) const;
@@ -48,12 +56,14 @@ class Transform {
 
   const Kernels& kernels_;
   const LoadedBasis* basis_ = nullptr;
+  size_t place_tiles_ = 0;
   size_t stride_ = 0;
   size_t batch_stride_ = 0;
   std::vector<Chain> chains_;
   std::vector<size_t> plane_starts_;
   std::vector<uint32_t> coefficient_slots_;  // by tile of coefficients
-  std::vector<uint32_t> joined_slots_;       // by output tile of the joint matrix
+  std::vector<uint32_t> joined_slots_;       // by position, after the places
+  std::vector<ResidualTile> residual_;       // in the order of the coefficients
   std::span<float> natural_;
   std::span<float> weighted_;
   std::span<int16_t> features_;

@@ -37,11 +37,12 @@ void read_factors(ByteReader& in, size_t count, std::vector<float>& factors) {
     in.corrupt("a mean or a scale is out of range");
 }
 
-void write_weights(std::span<const int16_t> weights, Packing high_bytes, ByteWriter& out) {
+void write_weights(std::span<const int16_t> weights, Packing high_bytes, ByteWriter& out,
+                   Packing low_bytes) {
   Bytes part(weights.size());
   std::ranges::transform(weights, part.begin(),
                          [](int16_t weight) { return static_cast<uint8_t>(weight); });
-  write_packed(part, out, Packing::kCounts);
+  write_packed(part, out, low_bytes);
   std::ranges::transform(weights, part.begin(),
                          [](int16_t weight) { return static_cast<uint8_t>((weight + 128) >> 8); });
   write_packed(part, out, high_bytes);

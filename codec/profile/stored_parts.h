@@ -24,7 +24,8 @@ Frame read_frame(ByteReader& in, uint32_t width);
 // overflow or make a NaN.
 void read_factors(ByteReader& in, size_t count, std::vector<float>& factors);
 
-void write_weights(std::span<const int16_t> weights, Packing high_bytes, ByteWriter& out);
+void write_weights(std::span<const int16_t> weights, Packing high_bytes, ByteWriter& out,
+                   Packing low_bytes = Packing::kCounts);
 // Passes over some weights, and returns their stored form.
 ByteView skip_weights(ByteReader& in);
 void read_weights(ByteView stored, size_t count, AlignedVector<int16_t>& weights);

@@ -9,11 +9,6 @@
 namespace kvtrie {
 namespace {
 
-// Wider groups and a larger joint matrix save bits, and slow restoring.
-constexpr uint32_t kUsualGroupTiles = 72;
-constexpr uint32_t kMostLayerTiles = 96;
-constexpr uint32_t kJoinedTiles = 128;
-constexpr size_t kMostGroupWeights = 100'000'000;
 // Step level 0 is where an ideal coder would spend this many bits a value, which is about the
 // quality `medium`.
 constexpr double kMiddlingBits = 0.25;
@@ -30,23 +25,6 @@ uint32_t head_for(uint32_t width, uint32_t head) {
   if (size > kMaxHead || width % size != 0) size = kMaxHead / 2;
   while (width % size != 0) size -= kTile;
   return size;
-}
-
-// Returns the groups' sizes in tiles: whole layers where they fit, and else equal parts of one.
-std::vector<uint32_t> plan_groups(std::span<const uint32_t> layers) {
-  const size_t affordable =
-      kMostGroupWeights / kTileWeights / std::reduce(layers.begin(), layers.end());
-  const auto most = static_cast<uint32_t>(std::min<size_t>(kMostLayerTiles, affordable));
-  std::vector<uint32_t> groups;
-  for (uint32_t left : layers) {
-    if (!groups.empty() && groups.back() + left <= std::min(kUsualGroupTiles, most)) {
-      groups.back() += left;
-      continue;
-    }
-    for (uint32_t parts = (left + most - 1) / most; parts > 0; left -= groups.back())
-      groups.push_back(left / parts--);
-  }
-  return groups;
 }
 
 // Returns the counts that a Laplace distribution of each table's spread would give, in ten thousand
@@ -91,6 +69,7 @@ BasisTrainer::BasisTrainer(std::span<const TrainedPlane> planes, std::span<const
       layer_tiles_.back() += planes[p].width / kTile;
     }
   }
+  plan_ = plan_base(layer_tiles_, planes_);
   sensitivities_.emplace_back(planes_, planes, Ages{.first = kFirstOldAge, .end = UINT32_MAX});
   for (size_t i = 1; i < kRecentAges.size(); ++i)
     sensitivities_.emplace_back(planes_, planes,
@@ -168,18 +147,6 @@ void BasisTrainer::set_sensitivity(const MeasuredSensitivity& measured) {
   }
 }
 
-// A weight takes two bytes. Each refinement, and each shape, has a matrix for each head.
-uint64_t BasisTrainer::most_bytes(size_t width) {
-  const size_t joined = std::min(size_t{kJoinedTiles} * kTile, width / 2);
-  const size_t grouped =
-      std::min(kMostGroupWeights, width * std::min(width, size_t{kMostLayerTiles} * kTile));
-  return 2 * (grouped + joined * joined + 2 * kRecentAges.size() * width * kMaxHead / 2);
-}
-
-size_t BasisTrainer::enough_rows(size_t width) {
-  return kRowsForEachJoined * std::min(size_t{kJoinedTiles} * kTile, width / 2);
-}
-
 RowPass BasisTrainer::natural_pass(const BlockPass& pass, const std::vector<BasisPlane>& planes) {
   return [this, pass, &planes](const std::function<void(std::span<float>)>& visit) {
     const size_t width = kTile * std::reduce(layer_tiles_.begin(), layer_tiles_.end());
@@ -250,8 +217,7 @@ void BasisTrainer::fit_importance(const BlockPass& pass, LoadedBasis& basis,
   ImportanceFit fit(basis);
   pass([&](const TrainingBlock& block) {
     if (block.probes.empty() && !moments_) return;
-    const std::vector<float> likenesses =
-        moments_ ? likeness(block) : std::vector<float>();
+    const std::vector<float> likenesses = moments_ ? likeness(block) : std::vector<float>();
     const std::span<const float> rows =
         coder_.analyse(block.shape, block.content, {.basis = &basis, .origin = block.origin});
     for (size_t r = 0; r < likenesses.size(); ++r) {
@@ -298,9 +264,7 @@ Bytes BasisTrainer::fit_base(const BlockPass& pass, std::optional<double>& unit,
   sensitivity.shape(basis.planes, unit.value_or(1), algebra_);
   std::vector<double> shares;
   {
-    const Components components(
-        basis.planes, {.group_tiles = plan_groups(layer_tiles_), .most_joined = kJoinedTiles},
-        natural_pass(pass, basis.planes), algebra_);
+    const Components components(basis.planes, plan_, natural_pass(pass, basis.planes), algebra_);
     const double step = unit ? 1 : components.step_for(kMiddlingBits);
     components.fill(basis, step);
     shares = components.error_shares(step);
@@ -320,15 +284,11 @@ Bytes BasisTrainer::fit_base(const BlockPass& pass, std::optional<double>& unit,
   return encode_basis(basis);
 }
 
-// What the basis for all rows leaves has little in common between heads, so each is a group.
 Bytes BasisTrainer::fit_refinement(const Sensitivity& sensitivity, double unit) {
   LoadedBasis basis({.planes = planes_, .first_age = sensitivity.ages().first});
   sensitivity.shape(basis.planes, unit, algebra_);
-  ComponentPlan plan;
-  for (const BasisPlane& plane : planes_)
-    plan.group_tiles.insert(plan.group_tiles.end(), plane.width() / plane.head, plane.head / kTile);
-  const Components components(basis.planes, plan, natural_pass(kept_pass(true), basis.planes),
-                              algebra_);
+  const Components components(basis.planes, plan_refinement(plan_, planes_),
+                              natural_pass(kept_pass(true), basis.planes), algebra_);
   // A row that needs no refining must stay as it is.
   for (BasisPlane& plane : basis.planes) std::ranges::fill(plane.means, 0);
   components.fill(basis, 1);

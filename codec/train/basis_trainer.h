@@ -74,11 +74,7 @@ class BasisTrainer {
   void set_sensitivity(const MeasuredSensitivity& measured);
 
   bool can_fit() const { return sensitivities_.front().is_measured(); }
-
-  // Returns an upper bound on the size of the bases, for rows of that many values.
-  static uint64_t most_bytes(size_t width);
-  // Returns the number of rows with which all of a basis can be fitted.
-  static size_t enough_rows(size_t width);
+  BasisLayout layout() const { return plan_.layout; }
 
   // Returns the encoded bases. The first fit sets `unit`, which scales all errors so that step
   // level 0 is a middling one.
@@ -108,6 +104,7 @@ class BasisTrainer {
   std::vector<TrainedPlane> roles_;
   std::vector<uint32_t> layers_;  // of each of `planes_`
   std::vector<uint32_t> layer_tiles_;
+  BasisPlan plan_;
   std::optional<RowMoments> moments_;
   double likeness_octaves_ = 0;
   std::vector<Sensitivity> sensitivities_;  // of old rows, and then of ever older recent ones

@@ -30,6 +30,24 @@ class Blas final : public LinearAlgebra {
                        static_cast<int>(to.stride));
   }
 
+  void add_products(MatrixPart<const float> rows, size_t count, size_t size,
+                    float* products) const override {
+    cxxblas::syrk<int>(cxxblas::RowMajor, cxxblas::Upper, cxxblas::Trans, static_cast<int>(size),
+                       static_cast<int>(count), 1.0F, rows.first, static_cast<int>(rows.stride),
+                       1.0F, products, static_cast<int>(size));
+  }
+
+  void orthonormalise(std::vector<float>& rows, size_t size) const override {
+    const size_t count = rows.size() / size;
+    auto columns = xt::xtensor<float, 2, xt::layout_type::column_major>::from_shape({size, count});
+    std::ranges::copy(rows, columns.data());
+    auto reflections = xt::xtensor<float, 1, xt::layout_type::column_major>::from_shape({count});
+    if (xt::lapack::geqrf(columns, reflections) != 0 ||
+        xt::lapack::orgqr(columns, reflections) != 0)
+      fail(ErrorKind::kUnsupported, "these rows cannot be fitted");
+    std::copy_n(columns.data(), rows.size(), rows.data());
+  }
+
   std::vector<float> diagonalise(std::vector<float>& matrix, size_t size) const override {
     auto vectors = square_of(matrix, size);
     auto values = xt::xtensor<float, 1, xt::layout_type::column_major>::from_shape({size});

@@ -396,7 +396,10 @@ std::optional<RecordHeader> Archive::find_profile(Digest id) {
 
 Profile Archive::read_profile(Digest id) {
   Scratch<uint8_t> scratch;
-  return decode_profile(hashed_payload(find_profile(id), "profile", scratch));
+  Profile profile = decode_profile(hashed_payload(find_profile(id), "profile", scratch));
+  if ((features_of(profile) & ~features_) != 0)
+    fail(ErrorKind::kCorrupt, "a profile has a wide basis, which the archive does not declare");
+  return profile;
 }
 
 std::optional<RecordHeader> Archive::find_block(Digest id) {

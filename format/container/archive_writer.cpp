@@ -155,6 +155,7 @@ Digest ArchiveWriter::put_segment(const Segment& segment) {
 void ArchiveWriter::put_profile(const Profile& profile) {
   const Bytes payload = encode_profile(profile);
   append(RecordKind::kProfile, digest_of(payload), payload);
+  features_ |= features_of(profile);
 }
 
 void ArchiveWriter::put_session(const Session& session) {

@@ -4,6 +4,7 @@
 
 #include "format/container/header.h"
 #include "format/records/content_hash.h"
+#include "format/records/features.h"
 #include "format/records/limits.h"
 
 namespace kvtrie {
@@ -12,6 +13,13 @@ namespace {
 constexpr std::array<uint8_t, 8> kMagic{0x89, 'K', 'V', 'P', 'R', 'O', 'F', '\n'};
 // The header has the magic, the version, the payload's size and its digest.
 constexpr size_t kHeaderBytes = 32;
+// A file with a wide basis has a version of its own, so that an earlier release asks for an
+// upgrade.
+constexpr uint32_t kWideVersion = 2;
+
+uint32_t version_for(const Profile& profile) {
+  return features_of(profile) != 0 ? kWideVersion : kFormatVersion;
+}
 
 Bytes take(const Source& file, uint64_t& offset, uint64_t size_bytes) {
   if (size_bytes > file.size() - offset) fail(ErrorKind::kCorrupt, "it is cut short");
@@ -65,7 +73,7 @@ uint64_t ProfileFile::write(Sink& file) const {
   Bytes header;
   ByteWriter out(header);
   out.bytes(kMagic);
-  out.u32(kFormatVersion);
+  out.u32(version_for(profile_));
   out.u32(static_cast<uint32_t>(payload.size()));
   write_digest(id_, out);
   out.bytes(payload);
@@ -86,7 +94,8 @@ ProfileFile ProfileFile::read(const File& file) {
     uint64_t offset = 0;
     const Bytes header = take(file, offset, kHeaderBytes);
     ByteReader in(ByteView(header).subspan(kMagic.size()), "its header");
-    if (const uint32_t version = in.u32(); version != kFormatVersion) {
+    const uint32_t version = in.u32();
+    if (version != kFormatVersion && version != kWideVersion) {
       fail(ErrorKind::kUnsupported, "{} is a profile of format {}; it needs a newer kvtrie", name,
            version);
     }
@@ -95,6 +104,7 @@ ProfileFile ProfileFile::read(const File& file) {
     const Bytes payload = take(file, offset, payload_bytes);
     if (!digest_matches(digest_of(payload), read_digest(in))) in.corrupt("it fails its checksum");
     const Profile stated = decode_profile(payload);
+    if (version < version_for(stated)) in.corrupt("its version has no wide bases");
     ProfileFile result(stated.identity, stated.rows);
     for (const StoredPredictor& predictor : stated.predictors) {
       uint64_t size_bytes = 0;

@@ -1,5 +1,6 @@
 #include "format/records/features.h"
 
+#include "format/records/profile.h"
 #include "format/records/session.h"
 
 namespace kvtrie {
@@ -17,6 +18,13 @@ Features features_of(const Session& session) {
   }
   for (const Array& array : session.layout.arrays) features |= features_of(array.type);
   return features;
+}
+
+Features features_of(const Profile& profile) {
+  for (const StoredPredictor& predictor : profile.predictors) {
+    if (layout_of(predictor.role) == BasisLayout::kWide) return kWideBasisFeature;
+  }
+  return 0;
 }
 
 }  // namespace kvtrie

@@ -7,6 +7,7 @@
 
 namespace kvtrie {
 
+struct Profile;
 struct Session;
 
 // An archive's required features are bits in its commit slots (spec, "How the format grows"). Each
@@ -16,10 +17,12 @@ using Features = uint32_t;
 
 constexpr Features kFp8Feature = 1U << 0;  // Version 1.1 added the types f8_e4m3 and f8_e5m2.
 constexpr Features kFreedSpaceFeature = 1U << 1;  // Version 1.2 frees space in place.
-constexpr Features kKnownFeatures = kFp8Feature | kFreedSpaceFeature;
+constexpr Features kWideBasisFeature = 1U << 2;   // Version 1.3 added wide bases.
+constexpr Features kKnownFeatures = kFp8Feature | kFreedSpaceFeature | kWideBasisFeature;
 
-// Returns the features that an archive must declare to hold this session.
+// These return the features that an archive must declare to hold the session, or the profile.
 Features features_of(const Session& session);
+Features features_of(const Profile& profile);
 
 // Reads an element type, and throws if no version has it.
 inline ElementType read_element_type(ByteReader& in, std::string_view field) {

@@ -67,12 +67,14 @@ std::optional<uint32_t> Profile::predictor_for(const SectionKind& kind, int leve
 
 std::vector<uint32_t> Profile::bases_for(const SectionKind& kind) const {
   std::vector<uint32_t> bases;
-  for (const PredictorRole role : {PredictorRole::kBasis, PredictorRole::kRefinement}) {
-    for (uint32_t i = 0; i < predictors.size(); ++i) {
-      if (predictors[i].kind == kind && predictors[i].role == role &&
-          bases.empty() == (role == PredictorRole::kBasis))
-        bases.push_back(i);
-    }
+  for (uint32_t i = 0; i < predictors.size() && bases.empty(); ++i) {
+    const PredictorRole role = predictors[i].role;
+    if (predictors[i].kind == kind && role == role_of(layout_of(role), false)) bases.push_back(i);
+  }
+  for (uint32_t i = 0; i < predictors.size() && !bases.empty(); ++i) {
+    if (predictors[i].kind == kind &&
+        predictors[i].role == role_of(layout_of(predictors[bases.front()].role), true))
+      bases.push_back(i);
   }
   return calibration.empty() ? std::vector<uint32_t>() : bases;
 }
@@ -135,7 +137,7 @@ Profile decode_profile(ByteView payload) {
   profile.predictors.resize(in.bounded(kMaxPredictors, "predictor count"));
   for (StoredPredictor& predictor : profile.predictors) {
     predictor.kind = read_kind(in);
-    predictor.role = in.bounded(PredictorRole::kRefinement, "role");
+    predictor.role = in.bounded(PredictorRole::kWideRefinement, "role");
     predictor.level = in.bounded(uint8_t{kHighestLevel}, "level");
     predictor.chunks.resize(in.bounded(kMaxPredictorChunks, "chunk count"));
     for (Chunk& chunk : predictor.chunks) {

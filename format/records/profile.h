@@ -3,6 +3,7 @@
 #include <optional>
 #include <vector>
 
+#include "codec/lossy/basis_layout.h"
 #include "format/records/chunk.h"
 #include "format/records/model_identity.h"
 
@@ -22,7 +23,18 @@ struct SectionKind {
 };
 
 // The lossy codec's bases are stored as the exact codec's predictors are.
-enum class PredictorRole : uint8_t { kExact, kBasis, kRefinement };
+enum class PredictorRole : uint8_t { kExact, kBasis, kRefinement, kWideBasis, kWideRefinement };
+
+constexpr PredictorRole role_of(BasisLayout layout, bool refines) {
+  if (layout == BasisLayout::kWide)
+    return refines ? PredictorRole::kWideRefinement : PredictorRole::kWideBasis;
+  return refines ? PredictorRole::kRefinement : PredictorRole::kBasis;
+}
+constexpr BasisLayout layout_of(PredictorRole role) {
+  return role == PredictorRole::kWideBasis || role == PredictorRole::kWideRefinement
+             ? BasisLayout::kWide
+             : BasisLayout::kSquare;
+}
 
 struct StoredPredictor {
   SectionKind kind;
@@ -55,7 +67,7 @@ struct Profile {
   // one.
   std::optional<uint32_t> predictor_for(const SectionKind& kind, int level) const;
   // Returns the indices of the bases for this kind of section, if any. The one for all rows comes
-  // first.
+  // first, and the others have its layout.
   std::vector<uint32_t> bases_for(const SectionKind& kind) const;
   // Returns whether the profile has a predictor for any section of the layout at that coding level.
   bool fits(const CacheLayout& layout, int level) const;

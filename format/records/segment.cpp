@@ -183,7 +183,7 @@ std::vector<BandShape> band_shapes(const Segment& segment, std::span<const Plane
   for (const Band& band : segment.bands) {
     if (band.planes > planes.size() - first) break;
     const BlockShape shape{.planes = planes.subspan(first, band.planes), .rows = segment.rows};
-    if (segment.coding.lossy ? segment.rows * values_in_row(planes) > kMaxLossyValues
+    if (segment.coding.lossy ? !fits_lossy_block(shape, BasisLayout::kWide)
                              : shape.size_bytes() > kMaxBlockBytes)
       break;
     shapes.push_back({.shape = shape, .first_plane = first, .block = band.block});
@@ -202,9 +202,13 @@ uint32_t segment_grid(std::span<const PlaneShape> planes) {
   return rows;
 }
 
-uint32_t lossy_grid(std::span<const PlaneShape> planes) {
+bool fits_lossy_block(const BlockShape& shape, BasisLayout layout) {
+  return shape.rows * values_in_row(shape.planes) <= max_lossy_values(layout);
+}
+
+uint32_t lossy_grid(std::span<const PlaneShape> planes, BasisLayout layout) {
   uint32_t rows = kMaxBlockRows;
-  while (rows * values_in_row(planes) > kMaxLossyValues) rows /= 2;
+  while (!fits_lossy_block({.planes = planes, .rows = rows}, layout)) rows /= 2;
   return rows;
 }
 

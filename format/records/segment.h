@@ -4,6 +4,7 @@
 
 #include "codec/block_aids.h"
 #include "codec/block_shape.h"
+#include "codec/lossy/basis_layout.h"
 #include "codec/model/weights.h"
 #include "format/hash/digest.h"
 
@@ -122,7 +123,8 @@ std::vector<BandShape> band_shapes(const Segment& segment, std::span<const Plane
 // multiple of segment_grid, so that sessions cut their blocks alike. plan_bands leaves the block
 // ids empty, and begins a block at the plane `cut`.
 uint32_t segment_grid(std::span<const PlaneShape> planes);
-uint32_t lossy_grid(std::span<const PlaneShape> planes);
+uint32_t lossy_grid(std::span<const PlaneShape> planes, BasisLayout layout);
+bool fits_lossy_block(const BlockShape& shape, BasisLayout layout);
 std::vector<Band> plan_bands(std::span<const PlaneShape> planes, uint32_t rows, size_t cut = 0);
 
 }  // namespace kvtrie

@@ -119,6 +119,18 @@ PackResult SessionWriter::keep(Session session, SessionInfo info, PackResult res
   return result;
 }
 
+uint64_t SessionWriter::store_given_profile(bool is_lossy) {
+  if (stored_profile_ == nullptr && is_lossy)
+    lossy_part_ = part_for_lossy_sessions(archive_, *given_profile_);
+  if (!is_lossy) lossy_part_.reset();
+  const ProfileFile* const needed = lossy_part_ ? &*lossy_part_ : given_profile_;
+  options_.profile = needed;
+  if (std::exchange(stored_profile_, needed) == needed) return 0;
+  const uint64_t bytes_before = archive_.size_bytes();
+  store_profile(archive_, runtime_, *needed);
+  return archive_.size_bytes() - bytes_before;
+}
+
 PackResult SessionWriter::pack(const Source& file, CacheLayout layout, SessionInfo info,
                                bool replace, Surprisals surprisals,
                                std::vector<Token> detached_tokens) {
@@ -147,6 +159,7 @@ PackResult SessionWriter::pack(const Source& file, CacheLayout layout, SessionIn
   }
   std::vector<Token> tokens =
       layout.has_detached_tokens() ? std::move(detached_tokens) : gather_tokens(file, layout);
+  options_.profile = given_profile_;
   choose_codec(file, layout, tokens, info);
   if (old && !replace && manner_of(old->info) != manner_of(info)) {
     fail(ErrorKind::kInvalidArgument, Remedy::kReplaceSession,
@@ -155,13 +168,8 @@ PackResult SessionWriter::pack(const Source& file, CacheLayout layout, SessionIn
   }
 
   PackResult result;
-  if (!profile_stored_ && options_.profile != nullptr &&
-      session_codec(info.codec).uses_profile(options_, layout)) {
-    const uint64_t bytes_before = archive_.size_bytes();
-    store_profile(archive_, runtime_, *options_.profile);
-    result.profile_bytes = archive_.size_bytes() - bytes_before;
-    profile_stored_ = true;
-  }
+  if (given_profile_ != nullptr && session_codec(info.codec).uses_profile(options_, layout))
+    result.profile_bytes = store_given_profile(info.is_lossy());
   // Coded again, it would lose any finer steps that measuring gave it.
   if (old && !replace && info.is_lossy() && old->info.source == info.source &&
       survives_damage([&] { reader_.verify_quickly(*old); })) {

@@ -27,6 +27,7 @@ class SessionWriter {
       : archive_(archive),
         runtime_(runtime),
         options_(options),
+        given_profile_(options.profile),
         reader_(archive, runtime),
         tokens_(archive, reader_) {}
 
@@ -52,6 +53,8 @@ class SessionWriter {
            std::span<const Neighbour> neighbours);
   void choose_codec(const Source& file, const CacheLayout& layout, std::span<const Token> tokens,
                     SessionInfo& info);
+  // Stores as much of the given profile as such a session needs, and returns the bytes added.
+  uint64_t store_given_profile(bool is_lossy);
   bool is_packed_again(const Session& old, const Session& fresh, const Source& file);
   // Keeps the session as it is, with what `info` adds to what is known of it.
   PackResult keep(Session session, SessionInfo info, PackResult result);
@@ -71,8 +74,10 @@ class SessionWriter {
 
   ArchiveWriter& archive_;
   Runtime& runtime_;
-  CodingOptions options_;
-  bool profile_stored_ = false;
+  CodingOptions options_;  // Its profile is the part of the given one that the session uses.
+  const ProfileFile* given_profile_;
+  const ProfileFile* stored_profile_ = nullptr;
+  std::optional<ProfileFile> lossy_part_;
   bool inherits_ = true;
   SessionReader reader_;
   TokenIndex tokens_;

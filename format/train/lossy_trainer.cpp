@@ -1,7 +1,6 @@
 #include "format/train/lossy_trainer.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "format/records/row_io.h"
 #include "format/session/session_reader.h"
@@ -37,6 +36,11 @@ Section block_layout(std::span<const PlaneShape> shapes, uint32_t rows, Bytes& c
   return part;
 }
 
+// A wide basis allows larger blocks, but the trainer's sample is the better for small ones.
+uint32_t block_rows(std::span<const PlaneShape> shapes) {
+  return lossy_grid(shapes, BasisLayout::kSquare);
+}
+
 // A model's settings count the heads. Failing that, a head is as wide as the period of its RoPE.
 std::vector<uint32_t> head_sizes(SectionTrainer& exact) {
   const uint32_t count = exact.hints().kv_heads;
@@ -58,13 +62,11 @@ void LossyTrainer::add_passage(Archive& archive, Session session, Rotation rotat
                        .rotated = rotation != Rotation::kOff,
                        .first = first,
                        .end = end,
-.has_digits = std::move(has_digits)});
+                       .has_digits = std::move(has_digits)});
 }
 
 SectionTrainer* LossyTrainer::frames_for(const Section& section) {
-  const SectionKind kind = SectionKind::of(section);
-  const bool is_too_wide = std::reduce(kind.widths.begin(), kind.widths.end()) > kMaxBasisWidth;
-  return can_be_lossy(section) && !is_too_wide ? exact_.find(kind) : nullptr;
+  return can_be_lossy(section) ? exact_.find(SectionKind::of(section)) : nullptr;
 }
 
 void LossyTrainer::add_probe(const Source& file, const CacheLayout& layout,
@@ -113,7 +115,7 @@ std::vector<float> LossyTrainer::likeness(const Source& file, const Section& sec
   Bytes content;
   for (uint32_t row = 0; row < section.rows; row = static_cast<uint32_t>(all.size())) {
     const Section part =
-        block_layout(shapes, std::min(lossy_grid(shapes), section.rows - row), content);
+        block_layout(shapes, std::min(block_rows(shapes), section.rows - row), content);
     for (size_t p = 0; p < shapes.size(); ++p) {
       gather_rows(file, section, section.planes[p], row,
                   std::span(content).subspan(part.planes[p].offset,
@@ -140,7 +142,7 @@ void LossyTrainer::pass_over(const SectionKind& kind, bool only_sinks, const Vis
     if (section == sections.end()) continue;
     SessionReader reader(*passage.archive, runtime_);
     const std::vector<PlaneShape> shapes = section->plane_shapes();
-    const uint32_t grid = lossy_grid(shapes);
+    const uint32_t grid = block_rows(shapes);
     const uint32_t start = section->first_position;
     // A window has only its last rows, and those are all worth having.
     const uint32_t end = std::min(only_sinks         ? 1
@@ -159,7 +161,7 @@ void LossyTrainer::pass_over(const SectionKind& kind, bool only_sinks, const Vis
              .content = content,
              .origin = {.position = position, .rotated = passage.rotated},
              .probes = passage.probes[kind],
-.has_digits = &passage.has_digits});
+             .has_digits = &passage.has_digits});
       position += part.rows;
     }
   }
@@ -175,10 +177,11 @@ void LossyTrainer::fit(ProfileFile& profile, const std::function<void()>& on_ste
   std::optional<double> unit;
   for (auto& pair : trainers_) {
     if (!pair.second.can_fit()) continue;
-    PredictorRole role = PredictorRole::kBasis;
+    bool refines = false;
     for (Bytes& basis : pair.second.fit(
              [&](const auto& visit) { pass_over(pair.first, false, visit); }, unit, on_step))
-      profile.add(pair.first, 0, std::move(basis), std::exchange(role, PredictorRole::kRefinement));
+      profile.add(pair.first, 0, std::move(basis),
+                  role_of(pair.second.layout(), std::exchange(refines, true)));
   }
   trainers_.clear();
 }

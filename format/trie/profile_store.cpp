@@ -44,6 +44,14 @@ RunJobs jobs_on(ThreadPool& pool) {
   };
 }
 
+Predictor parse_predictor(ByteView bytes, const StoredPredictor& part, const RunJobs& run) {
+  return read_predictor(bytes, part.kind.widths, run);
+}
+
+Basis parse_basis(ByteView bytes, const StoredPredictor& part, const RunJobs& run) {
+  return read_basis(bytes, part.kind.widths, layout_of(part.role), run);
+}
+
 // The caller may be a job that is using its workspace, so this has workspaces of its own.
 template <class Read>
 auto read_part(Archive& archive, ThreadPool* shared, const Coding& coding, const Read& read) {
@@ -54,7 +62,7 @@ auto read_part(Archive& archive, ThreadPool* shared, const Coding& coding, const
     const Profile profile = archive.read_profile(coding.profile);
     Scratch<uint8_t> store;
     const ByteView bytes = join_chunks(archive, workers, predictor_chunks(profile, coding), store);
-    return read(bytes, profile.predictors[coding.predictor].kind.widths, jobs_on(pool));
+    return read(bytes, profile.predictors[coding.predictor], jobs_on(pool));
   });
 }
 
@@ -89,9 +97,9 @@ void check_parts(const ProfileFile& file, Runtime& runtime) {
   for (size_t p = 0; p < file.profile().predictors.size(); ++p) {
     const StoredPredictor& part = file.profile().predictors[p];
     if (part.role == PredictorRole::kExact) {
-      read_predictor(file.predictor_bytes(p), part.kind.widths, jobs_on(runtime.pool));
+      parse_predictor(file.predictor_bytes(p), part, jobs_on(runtime.pool));
     } else {
-      read_basis(file.predictor_bytes(p), part.kind.widths, jobs_on(runtime.pool));
+      parse_basis(file.predictor_bytes(p), part, jobs_on(runtime.pool));
     }
   }
 }
@@ -115,6 +123,35 @@ void store_profile(ArchiveWriter& archive, Runtime& runtime, const ProfileFile& 
     check_parts(file, runtime);
     archive.put_profile(file.profile());
   }
+}
+
+std::optional<ProfileFile> part_for_lossy_sessions(Archive& archive, const ProfileFile& file) {
+  const Profile& profile = file.profile();
+  const auto is_spare = [&](const StoredPredictor& part) {
+    return part.role == PredictorRole::kExact && !profile.bases_for(part.kind).empty();
+  };
+  // The profile that is stored last becomes the archive's choice, so it must serve the exact codec
+  // if the present choice does.
+  const auto is_expected = [&](const StoredPredictor& part) {
+    const Digest id =
+        is_spare(part) ? find_profile(archive, part.kind, profile.identity) : Digest();
+    bool predicts = static_cast<bool>(id);
+    survives_damage(
+        [&] { predicts = id && archive.read_profile(id).predictor_for(part.kind, kHighestLevel); });
+    return predicts;
+  };
+  if (std::ranges::none_of(profile.predictors, is_spare) ||
+      std::ranges::any_of(profile.predictors, is_expected))
+    return std::nullopt;
+  ProfileFile smaller(profile.identity, profile.rows);
+  for (size_t p = 0; p < profile.predictors.size(); ++p) {
+    const StoredPredictor& part = profile.predictors[p];
+    const ByteView bytes = file.predictor_bytes(p);
+    if (!is_spare(part))
+      smaller.add(part.kind, part.level, {bytes.begin(), bytes.end()}, part.role);
+  }
+  smaller.set_calibration(profile.calibration);
+  return smaller;
 }
 
 // llama.cpp has rotated quantised caches since before its files began to say so.
@@ -143,9 +180,12 @@ Coding choose_coding(Archive& archive, const CodingOptions& options, const Model
 }
 
 bool can_be_lossy(const Section& section) {
-  return section.rows != 0 && std::ranges::all_of(section.planes, [](const Plane& plane) {
-           return takes_floats(plane.shape);
-         });
+  size_t places = 0;
+  for (const Plane& plane : section.planes) {
+    if (!takes_floats(plane.shape) || plane.shape.width() > kMaxPredictedWidth) return false;
+    places += plane.shape.width();
+  }
+  return section.rows != 0 && places <= kMaxWidePlaces;
 }
 
 bool can_be_lossy(const CacheLayout& layout) {
@@ -203,14 +243,14 @@ const std::vector<Chunk>& predictor_chunks(const Profile& profile, const Coding&
 
 std::shared_ptr<const Predictor> load_predictor(Archive& archive, const Coding& coding,
                                                 ThreadPool* pool) {
-  return load_part(archive, pool, coding, &LoadedProfiles::predictors, read_predictor);
+  return load_part(archive, pool, coding, &LoadedProfiles::predictors, parse_predictor);
 }
 
 std::shared_ptr<const LoadedBasis> load_basis(Archive& archive, const Coding& coding,
                                               std::span<const PlaneShape> planes,
                                               ThreadPool* pool) {
   std::shared_ptr<const LoadedBasis> basis =
-      load_part(archive, pool, coding, &LoadedProfiles::bases, read_basis);
+      load_part(archive, pool, coding, &LoadedProfiles::bases, parse_basis);
   const auto fits = [&](const BasisPlane& plane) {
     return plane.width() == planes[plane.index].width();
   };

@@ -25,6 +25,9 @@ struct CodingOptions {
 
 // Stores the profile, or heals it, and makes it the archive's choice for its model.
 void store_profile(ArchiveWriter& archive, Runtime& runtime, const ProfileFile& file);
+// Returns the profile without the exact codec's predictors, which lossy sessions do not use.
+// Returns nothing if that would leave nothing out, or if the archive should have the whole profile.
+std::optional<ProfileFile> part_for_lossy_sessions(Archive& archive, const ProfileFile& file);
 
 // Returns the origin of a segment of this model that begins at position 0.
 RowOrigin first_origin(const ModelIdentity& identity);
@@ -43,6 +46,9 @@ struct LossyChoice {
   int step_level = 0;
 };
 
+constexpr std::string_view kWhatCanBeLossy =
+    "only K and V of f32, f16, bf16 or q8_0 can be lossy, up to the limits of 8192 values in a "
+    "layer's K or V and 2097152 in a token's rows";
 bool can_be_lossy(const Section& section);
 bool can_be_lossy(const CacheLayout& layout);  // whether any of its sections can
 // Returns how to code the section lossily, or nothing if it cannot be lossy or no profile has a

@@ -97,8 +97,12 @@ SegmentDecoder::SegmentDecoder(Archive& archive, const OpenSegment& segment, Wor
     own_base_ = std::make_unique<SegmentDecoder>(archive, *segment.base, space.for_base());
     base_ = own_base_.get();
   }
-  if (segment.coding.lossy)
-    basis_ = load_basis(archive, segment.coding, segment.bands.front().shape.planes);
+  if (segment.coding.lossy) {
+    const BlockShape& shape = segment.bands.front().shape;
+    basis_ = load_basis(archive, segment.coding, shape.planes);
+    if (!fits_lossy_block(shape, basis_->layout))
+      fail(ErrorKind::kCorrupt, "a segment has too many values for its basis");
+  }
   if (segment.coding.lossy || !segment.coding.profile) return;
   predictor_ = load_predictor(archive, segment.coding);
   space.decoder_history.begin_segment(*predictor_, segment.rows(), segment.coding.origin,

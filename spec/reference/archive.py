@@ -12,7 +12,7 @@ from .records import Record, RecordKind, read_record
 from .rules import Rejected, Rule, require
 from .segments import Segment, read_segment
 from .sessions import Session, read_session
-from .slots import FP8_FEATURE, FREED_FEATURE, read_state
+from .slots import FP8_FEATURE, FREED_FEATURE, WIDE_FEATURE, read_state
 
 
 class Archive:
@@ -69,7 +69,10 @@ class Archive:
     def profile(self, key: int) -> Profile:
         payload = self.payload(RecordKind.PROFILE, key)
         require(h128(payload) == key, Rule.PROFILE_KEY)
-        return read_profile(payload)
+        profile = read_profile(payload)
+        if any(entry.wide for entry in profile.entries):
+            require(self.features & WIDE_FEATURE != 0, Rule.WIDE_FEATURE)
+        return profile
 
     def session(self, key: int) -> Session:
         session = read_session(self.payload(RecordKind.SESSION, key))

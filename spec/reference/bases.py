@@ -1,10 +1,10 @@
-"""format.md, "Bases"."""
+"""format.md, "Bases" and "Wide bases"."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from .arrays import Floats, Integers
+from .arrays import Floats, Integers, wrap
 from .conventions import Cursor
 from .frames import Frame, read_frame
 from .predictors import StoredWeights, WeightReader, read_numbers
@@ -19,29 +19,45 @@ class BasisPlane(NamedTuple):
     shapes: list[Floats]  # for each head, head x head
 
 
-class Group(NamedTuple):
+class Matrix(NamedTuple):
     joined: int  # tiles
-    matrix: Integers  # inputs x outputs
+    weights: Integers  # inputs x outputs
 
 
 class Basis(NamedTuple):
+    """A square basis is given as a wide one would be: its joint matrix is the last."""
+
+    wide: bool
     planes: list[BasisPlane]
-    groups: list[Group]
-    joint: Integers
+    matrices: list[Matrix]
     chains: Integers
     levels: Integers
     tables: list[SymbolTable]
 
 
-def read_shape(cursor: Cursor, head: int) -> Floats:
-    shape = np.zeros((head, head), np.float32)
-    shape[np.triu_indices(head)] = read_numbers(cursor, head * (head + 1) // 2, Rule.SHAPE_NUMBERS)
-    require(bool(np.all(shape.diagonal() >= 2**-30)), Rule.SHAPE_DIAGONAL)
-    return shape
+class StoredMatrix(NamedTuple):
+    inputs: int  # tiles
+    joined: int
+    scale: int
+    weights: StoredWeights
+
+    def unpack(self) -> Matrix:
+        weights = np.concatenate(self.weights.unpack() or [np.zeros((0, 0), np.int64)], 1)
+        return Matrix(self.joined, wrap(weights * self.scale, 16))
 
 
-def read_planes(cursor: Cursor, widths: list[int]) -> list[BasisPlane]:
-    planes = []
+def shapes_of(entries: Floats, head: int) -> list[Floats]:
+    require(bool(np.all(np.abs(entries) <= 2**30)), Rule.SHAPE_NUMBERS)
+    triangles = entries.reshape(-1, head * (head + 1) // 2)
+    shapes = np.zeros((len(triangles), head, head), np.float32)
+    rows, columns = np.triu_indices(head)
+    shapes[:, rows, columns] = triangles
+    require(bool(np.all(shapes.diagonal(0, 1, 2) >= 2**-30)), Rule.SHAPE_DIAGONAL)
+    return list(shapes)
+
+
+def read_planes(reader: WeightReader, widths: list[int], wide: bool) -> list[BasisPlane]:
+    cursor, planes = reader.cursor, []
     unseen = set(range(len(widths)))
     while unseen:
         number = cursor.v()
@@ -52,18 +68,46 @@ def read_planes(cursor: Cursor, widths: list[int]) -> list[BasisPlane]:
         head = cursor.at_most(256, Rule.LIMIT_HEAD)
         require(head > 0 and head % 16 == 0 and width % head == 0, Rule.HEAD)
         means = read_numbers(cursor, 1 + width, Rule.BASIS_MEANS)[1:]
-        shapes = [read_shape(cursor, head) for _ in range(width // head)]
-        planes.append(BasisPlane(number, frame, means, shapes))
+        count = width * (head + 1) // 2
+        if wide:
+            entries = (reader.read_count(count).numbers() << 16).astype(np.int32).view(np.float32)
+        else:
+            entries = cursor.floats(count)
+        planes.append(BasisPlane(number, frame, means, shapes_of(entries, head)))
     return planes
 
 
-def read_matrix(reader: WeightReader, tiles: int) -> StoredWeights:
-    require(tiles <= 256, Rule.LIMIT_MATRIX)
-    return reader.read([tiles] * tiles)
+def read_square_matrices(reader: WeightReader, tiles: int) -> tuple[list[StoredMatrix], Integers]:
+    """With the chains."""
+
+    def square(size: int, joined: int) -> StoredMatrix:
+        require(size <= 256, Rule.LIMIT_MATRIX)
+        return StoredMatrix(size, joined, 1, reader.read([size] * size))
+
+    cursor, groups, left = reader.cursor, [], tiles
+    while left:
+        size = cursor.between(1, left, Rule.GROUP_TILES)
+        groups.append(square(size, cursor.at_most(size, Rule.GROUP_JOINED)))
+        left -= size
+    joint = square(sum(group.joined for group in groups), 0)
+    chains = cursor.integers("<u2", tiles)
+    return [*groups, joint], np.where(chains == 0, len(groups), chains - (chains <= len(groups)))
 
 
-def unpack_matrix(stored: StoredWeights) -> Integers:
-    return np.concatenate(stored.unpack() or [np.zeros((0, 0), np.int64)], 1)
+def read_wide_matrices(reader: WeightReader, tiles: int) -> tuple[list[StoredMatrix], Integers]:
+    """With the chains."""
+    cursor, matrices, queued, taken = reader.cursor, [], tiles, 0
+    while queued > 0:
+        outputs = cursor.between(1, queued, Rule.MATRIX_OUTPUTS)
+        require(outputs <= 256, Rule.LIMIT_MATRIX)
+        taken += outputs
+        require(taken <= 4 * tiles, Rule.LIMIT_OUTPUTS)
+        inputs = cursor.at_most(outputs, Rule.MATRIX_INPUTS)
+        joined = cursor.at_most(inputs, Rule.MATRIX_INPUTS)
+        matrices.append(StoredMatrix(inputs, joined, cursor.u(8), reader.read([inputs] * outputs)))
+        queued += joined - outputs
+    count = tiles + sum(matrix.inputs - matrix.joined for matrix in matrices)
+    return matrices, cursor.integers("<u4", count)
 
 
 def read_table(cursor: Cursor) -> SymbolTable:
@@ -74,26 +118,21 @@ def read_table(cursor: Cursor) -> SymbolTable:
     return SymbolTable([escape, *reversed(sides), rest, *sides])
 
 
-def read_basis(data: bytes, widths: list[int]) -> Basis:
-    coefficients = sum(widths)
-    require(coefficients <= 2**19, Rule.LIMIT_COEFFICIENTS)
+def read_basis(data: bytes, widths: list[int], wide: bool) -> Basis:
+    places = sum(widths)
+    if wide:
+        require(places <= 2**21, Rule.LIMIT_WIDE_PLACES)
+    else:
+        require(places <= 2**19, Rule.LIMIT_COEFFICIENTS)
     cursor = Cursor(data)
-    planes = read_planes(cursor, widths)
-
     reader = WeightReader(cursor)
-    stored, joined, lacking = [], [], []
-    left = coefficients // 16
-    while left:
-        tiles = cursor.between(1, left, Rule.GROUP_TILES)
-        joined.append(cursor.at_most(tiles, Rule.GROUP_JOINED))
-        lacking.append(tiles - joined[-1])
-        stored.append(read_matrix(reader, tiles))
-        left -= tiles
-    joint = read_matrix(reader, sum(joined))
+    planes = read_planes(reader, widths, wide)
 
-    chains = cursor.integers("<u2", coefficients // 16)
-    lacking.insert(0, sum(joined))
-    require(np.bincount(chains, minlength=len(lacking)).tolist() == lacking, Rule.CHAINS)
+    stored, chains = (read_wide_matrices if wide else read_square_matrices)(reader, places // 16)
+    lacking = [matrix.inputs - matrix.joined for matrix in stored] + [1] * (wide * places // 16)
+    wanted = np.repeat(np.arange(len(lacking)), lacking)
+    require(np.array_equal(np.sort(chains), wanted), Rule.CHAINS)
+    coefficients = 16 * len(chains)
     levels = cursor.integers("i1", coefficients)
     tables = [read_table(cursor) for _ in range(25)]
 
@@ -102,5 +141,4 @@ def read_basis(data: bytes, widths: list[int]) -> Basis:
     cursor.at_most(4096, Rule.AGES)
     cursor.text(4096, Rule.AGES)
     cursor.end()
-    groups = list(map(Group, joined, map(unpack_matrix, stored)))
-    return Basis(planes, groups, unpack_matrix(joint), chains, levels, tables)
+    return Basis(wide, planes, [matrix.unpack() for matrix in stored], chains, levels, tables)

@@ -198,10 +198,11 @@ class Decoder:
         require(len(segment.blocks) == 1, Rule.LOSSY_BLOCKS)
         require(all(shape.type in STORABLE for shape in shapes), Rule.LOSSY_TYPES)
         values = segment.rows * sum(shape.channels for shape in shapes)
-        require(values <= 10_000_000, Rule.LIMIT_LOSSY_VALUES)
+        require(values <= 2**25, Rule.LIMIT_WIDE_VALUES)
         basis = self.predictor(segment, shapes)
         if not isinstance(basis, Basis):
             raise Rejected(Rule.LOSSY_PREDICTOR)
+        require(basis.wide or values <= 10_000_000, Rule.LIMIT_LOSSY_VALUES)
         payload = self.archive.block(segment.blocks[0].id)
         coefficients = read_coefficients(payload, basis, segment.rows)
         return synthesise(coefficients, basis, segment, shapes, base)

@@ -30,13 +30,16 @@ class StoredWeights(NamedTuple):
     low: Packed
     high: Packed
 
-    def unpack(self) -> list[Integers]:
-        """For each output tile, inputs x 16."""
+    def numbers(self) -> Integers:
         low, high = (
             integers(np.frombuffer(part.unpack(), np.int8)) for part in (self.low, self.high)
         )
+        return wrap(low + 256 * high, 16)
+
+    def unpack(self) -> list[Integers]:
+        """For each output tile, inputs x 16."""
         # Input i for output o is at 32 * floor(i / 2) + 2 * o + i mod 2.
-        by_input = wrap(low + 256 * high, 16).reshape(-1, 16, 2).transpose(0, 2, 1).reshape(-1, 16)
+        by_input = self.numbers().reshape(-1, 16, 2).transpose(0, 2, 1).reshape(-1, 16)
         return np.split(by_input, 16 * np.cumsum(self.depths, dtype=np.int64))[:-1]
 
 
@@ -48,12 +51,14 @@ class WeightReader:
         self.total = 0
 
     def read(self, depths: list[int]) -> StoredWeights:
-        count = 256 * sum(depths)
+        return self.read_count(256 * sum(depths))._replace(depths=depths)
+
+    def read_count(self, count: int) -> StoredWeights:
         self.total += count
         require(self.total <= 2**28, Rule.LIMIT_WEIGHTS)
         low, high = (self.cursor.packed(count, Rule.WEIGHT_COUNT) for _ in range(2))
         require(low.size == high.size == count, Rule.WEIGHT_COUNT)
-        return StoredWeights(depths, low, high)
+        return StoredWeights([], low, high)
 
 
 def read_predictor(data: bytes, widths: list[int]) -> list[PlanePredictor]:

@@ -24,8 +24,14 @@ class Entry(NamedTuple):
     role: int
     chunks: list[Chunk]
 
+    @property
+    def wide(self) -> bool:
+        return self.role > 2
+
     def read(self, data: bytes) -> list[PlanePredictor] | Basis:
-        return read_basis(data, self.widths) if self.role else read_predictor(data, self.widths)
+        if self.role == 0:
+            return read_predictor(data, self.widths)
+        return read_basis(data, self.widths, self.wide)
 
 
 class Profile(NamedTuple):
@@ -37,7 +43,7 @@ def read_entry(cursor: Cursor) -> Entry:
     cursor.flag()
     planes = cursor.at_most(2048, Rule.LIMIT_PLANES)
     widths = [cursor.at_most(8192, Rule.LIMIT_CHANNELS) for _ in range(planes)]
-    role = cursor.one_of(3)
+    role = cursor.one_of(5)
     cursor.at_most(9, Rule.PREDICTOR_LEVEL)
     chunks = [
         Chunk(cursor.at_most(MIB, Rule.LIMIT_CHUNK), cursor.digest())
@@ -66,12 +72,14 @@ def read_profile_file(file: bytes) -> tuple[int, list[list[PlanePredictor] | Bas
     """The profile's id, and its predictors."""
     cursor = Cursor(file)
     require(cursor.take(8) == FILE_MAGIC, Rule.PROFILE_FILE_MAGIC)
-    require(cursor.u(32) == 1, Rule.PROFILE_FILE_VERSION)
+    version = cursor.u(32)
+    require(version in (1, 2), Rule.PROFILE_FILE_VERSION)
     size, key = cursor.u(32), cursor.digest()
     payload = cursor.take(size)
     require(h128(payload) == key, Rule.PROFILE_FILE_HASH)
     predictors = []
     for entry in read_profile(payload).entries:
+        require(version != 1 or not entry.wide, Rule.PROFILE_FILE_WIDE)
         require(all(chunk.size == MIB for chunk in entry.chunks[:-1]), Rule.PROFILE_FILE_CHUNKS)
         pieces = [cursor.take(chunk.size) for chunk in entry.chunks]
         for chunk, piece in zip(entry.chunks, pieces, strict=True):

@@ -153,6 +153,8 @@ class Rule(Enum):
     PROFILE_FILE_HASH = "MUST have that hash"
     PROFILE_FILE_CHUNKS = "Its chunks MUST be 1 MiB but for the last"
     PROFILE_FILE_IDS = "MUST have their ids"
+    PROFILE_FILE_WIDE = "With a wide basis the version MUST be 2"
+    WIDE_FEATURE = "an archive MUST have feature bit 2"
     WIDTH_ZERO = "whose width MUST NOT be 0"
     PERIOD = "| period | `v` | a positive multiple of 16 that MUST divide the width"
     TRANSFORM_SIZE = "a power of two that MUST divide the period"
@@ -173,6 +175,8 @@ class Rule(Enum):
     IMPORTANCE_COUNT = "`v` count, at most 1 more than the coefficients"
     IMPORTANCE_NUMBERS = "and a binary32 for each | each MUST be at most 2^30"
     AGES = "both numbers are at most 4096"
+    MATRIX_OUTPUTS = "the queue, which MUST have that many"
+    MATRIX_INPUTS = "there MUST be no more inputs than outputs"
 
     # model.md
     MODEL_OTHER = "It MUST have the session's [fingerprint]"
@@ -210,6 +214,9 @@ class Rule(Enum):
     LIMIT_COEFFICIENTS = "coefficients in a row"
     LIMIT_MATRIX = "tiles of a matrix"
     LIMIT_HEAD = "a head"
+    LIMIT_WIDE_PLACES = "places of a wide basis"
+    LIMIT_WIDE_VALUES = "values of a block with one"
+    LIMIT_OUTPUTS = "outputs of its matrices"
     LIMIT_PREDICTORS = "predictors of a profile"
     LIMIT_PREDICTOR_CHUNKS = "chunks of one"
     LIMIT_WEIGHTS = "weights of one"

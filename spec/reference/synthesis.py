@@ -26,17 +26,23 @@ def places_of(coefficients: Floats, basis: Basis) -> Floats:
     features = integers(np.rint(coefficients * power_of_two(e)))
 
     chain = np.repeat(basis.chains, 16)
-    joint_sums = wrap(features[:, chain == 0] @ basis.joint, 32)
-    joined = np.clip(((joint_sums >> 13) + 1) >> 1, -32767, 32767)
-    meet("joint matrix", len(basis.joint) > 0)
-    meet("groups", "one" if len(basis.groups) == 1 else "several")
+    if basis.wide:
+        meet("wide matrix", "with inputs" if len(basis.matrices[0].weights) else "with none")
+    else:
+        meet("joint matrix", len(basis.matrices[-1].weights) > 0)
+        meet("groups", "one" if len(basis.matrices) == 2 else "several")
 
-    sums = []
-    for number, group in enumerate(basis.groups, 1):
-        inputs = np.concatenate([joined[:, : 16 * group.joined], features[:, chain == number]], 1)
-        joined = joined[:, 16 * group.joined :]
-        sums.append(wrap(inputs @ group.matrix, 32))
-    return floats(np.concatenate(sums, 1)) * power_of_two(-e - 14)
+    # This undoes the queue: a matrix's joined tiles are at its end, and its sums go to its front.
+    queue = np.zeros((len(coefficients), 0), np.int64)
+    for number, matrix in reversed(list(enumerate(basis.matrices))):
+        queue, sums = np.split(queue, [queue.shape[1] - 16 * matrix.joined], 1)
+        joined = np.clip(((sums >> 13) + 1) >> 1, -32767, 32767)
+        inputs = np.concatenate([joined, features[:, chain == number]], 1)
+        queue = np.concatenate([wrap(inputs @ matrix.weights, 32), queue], 1)
+    places = floats(queue) * power_of_two(-e - 14)
+    if basis.wide:
+        places += coefficients[:, np.argsort(chain, kind="stable")[-places.shape[1] :]]
+    return places
 
 
 def shaped(places: Floats, shape: Floats) -> Floats:

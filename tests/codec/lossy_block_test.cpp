@@ -12,13 +12,19 @@ namespace {
 constexpr uint32_t kWidth = 64;
 constexpr size_t kPlanes = 4;
 
+Basis stored_basis(Turning turning, BasisLayout layout) {
+  const Basis basis = made_up_basis(kPlanes, kWidth, frame_of(kWidth, turning));
+  return read_basis(encode_basis(layout == BasisLayout::kWide ? made_wide(basis) : basis),
+                    std::vector(kPlanes, kWidth), layout);
+}
+
 struct Block {
-  explicit Block(ElementType type, uint32_t count, Turning turning = Turning::kHalves)
+  explicit Block(ElementType type, uint32_t count, Turning turning = Turning::kHalves,
+                 BasisLayout layout = BasisLayout::kSquare)
       : planes(kPlanes, plane_of(type, kWidth)),
         rows(count),
         content(cache_like_rows(planes[0], kPlanes * rows, 1)),
-        basis(read_basis(encode_basis(made_up_basis(kPlanes, kWidth, frame_of(kWidth, turning))),
-                         std::vector(kPlanes, kWidth))) {}
+        basis(stored_basis(turning, layout)) {}
 
   BlockShape shape() const { return {.planes = planes, .rows = rows}; }
   LossyAids aids() const {
@@ -53,7 +59,8 @@ TEST_CASE("a lossy block's error follows its step, and its size the other way") 
   const auto type =
       GENERATE(ElementType::kF32, ElementType::kF16, ElementType::kBf16, ElementType::kQ8);
   Block block(type, GENERATE(1U, 5U, 132U, 300U),
-              GENERATE(Turning::kNone, Turning::kAdjacent, Turning::kHalves));
+              GENERATE(Turning::kNone, Turning::kAdjacent, Turning::kHalves),
+              GENERATE(BasisLayout::kSquare, BasisLayout::kWide));
   size_t finer_bytes = SIZE_MAX;
   for (const int level : {-32, -16, -4}) {
     INFO(traits(type).name << ", " << block.rows << " rows, level " << level);
@@ -62,6 +69,21 @@ TEST_CASE("a lossy block's error follows its step, and its size the other way") 
     CHECK((steps > 0.08 && steps < 0.45));
     CHECK(coded.size() < std::exchange(finer_bytes, coded.size()));
   }
+}
+
+TEST_CASE("the residual of a wide basis mends matrices that are far from orthogonal") {
+  Block block(ElementType::kF32, 40);
+  Basis coarse = stored_basis(Turning::kHalves, BasisLayout::kWide);
+  for (BasisMatrix& matrix : coarse.matrices) {
+    for (size_t i = 0; i < matrix.size(); i += 7) matrix.weights[i] = 0;
+  }
+  const LoadedBasis basis(std::move(coarse));
+  const LossyAids aids{.basis = &basis};
+  Bytes decoded(block.content.size());
+  block.coder.decode(block.shape(),
+                     block.coder.encode(block.shape(), block.content, aids, {.level = -48}),
+                     decoded, aids);
+  CHECK(block.error(decoded) < 0.5 * size_of_level(-48));
 }
 
 TEST_CASE("codes far beyond a table's symbols come back") {
@@ -84,7 +106,8 @@ TEST_CASE("rows that repeat cost little") {
 }
 
 TEST_CASE("a shortened lossy block decodes to the very same first rows") {
-  Block block(ElementType::kF16, 150);
+  Block block(ElementType::kF16, 150, Turning::kHalves,
+              GENERATE(BasisLayout::kSquare, BasisLayout::kWide));
   const Bytes coded = block.encode(-8);
   const std::vector<float> whole = values_of(block.shape(), block.decode(coded));
   block.rows = GENERATE(1U, 71U, 149U);
@@ -110,7 +133,7 @@ TEST_CASE("a refinement takes away most of its base's error") {
 
 TEST_CASE("no content and no damage makes a lossy block decode to a value that is not finite") {
   Block block(GENERATE(ElementType::kF32, ElementType::kF16, ElementType::kBf16, ElementType::kQ8),
-              30);
+              30, Turning::kHalves, GENERATE(BasisLayout::kSquare, BasisLayout::kWide));
   const Bytes sound = block.encode(-8);
   size_t refused = 0;
   for (size_t bit = 0; bit < 8 * sound.size(); bit += bit < 2000 ? 1 : sweep(97, 1)) {

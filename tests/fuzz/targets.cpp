@@ -185,12 +185,15 @@ std::vector<Bytes> lossy_seeds() {
        {ElementType::kF32, ElementType::kF16, ElementType::kBf16, ElementType::kQ8}) {
     const auto id = static_cast<uint8_t>(type);
     const std::vector planes(1, plane_of(type, 32));
-    const LoadedBasis basis(
-        made_up_basis(1, 32, frame_of(32, static_cast<Turning>(id % 3)), 0, id % 2));
-    ByteWriter out(seeds.emplace_back(Bytes{39, id}));
-    out.text(text_of(encode_basis(basis)));
-    out.bytes(LossyCoder().encode({.planes = planes, .rows = 40}, cache_like_rows(planes[0], 40, 1),
-                                  {.basis = &basis}, {}));
+    const Basis square =
+        made_up_basis(1, 32, frame_of(32, static_cast<Turning>(id % 3)), 0, id % 2);
+    for (const Basis& made : {square, made_wide(square)}) {
+      const LoadedBasis basis(made);
+      ByteWriter out(seeds.emplace_back(Bytes{39, id, static_cast<uint8_t>(made.layout)}));
+      out.text(text_of(encode_basis(basis)));
+      out.bytes(LossyCoder().encode({.planes = planes, .rows = 40},
+                                    cache_like_rows(planes[0], 40, 1), {.basis = &basis}, {}));
+    }
   }
   return seeds;
 }
@@ -415,8 +418,9 @@ void fuzz_lossy(ByteView input) {
     ByteReader in(input, "input");
     const uint32_t rows = in.u8() % 40U + 1;
     const uint8_t id = in.u8();
+    const BasisLayout layout = in.bounded(BasisLayout::kWide, "layout");
     const LoadedBasis basis(
-        read_basis(in.bytes(in.bounded(input.size(), "size")), std::array{32U}));
+        read_basis(in.bytes(in.bounded(input.size(), "size")), std::array{32U}, layout));
     const std::vector planes(1, plane_of(type_chosen_by(id), 32));
     if (!takes_floats(planes[0])) return;
     const BlockShape shape{.planes = planes, .rows = rows};

@@ -6,11 +6,14 @@ namespace kvtrie::test {
 namespace {
 
 // Hadamard's with its columns moved on by one, so that it is not its own transpose.
-TileMatrix orthogonal(uint32_t tiles) {
-  TileMatrix matrix{.tiles = tiles,
-                    .weights = AlignedVector<int16_t>(tiles * tiles * kTileWeights)};
+BasisMatrix orthogonal(uint32_t tiles, uint32_t inputs, uint32_t joined) {
+  BasisMatrix matrix;
+  matrix.inputs = inputs;
+  matrix.outputs = tiles;
+  matrix.joined = joined;
+  matrix.weights.resize(matrix.size());
   const int size = (1 << kWeightBits) / (tiles == 1 ? 4 : 8);
-  for (size_t input = 0; input < tiles * kTile; ++input) {
+  for (size_t input = 0; input < inputs * kTile; ++input) {
     for (size_t output = 0; output < tiles * kTile; ++output) {
       const bool odd = std::popcount(input & (output + 1) % (tiles * kTile)) % 2 != 0;
       matrix.at(input, output) = static_cast<int16_t>(odd ? -size : size);
@@ -42,14 +45,14 @@ Basis made_up_basis(size_t planes, uint32_t width, const Frame& frame, uint32_t 
   }
   const uint32_t group_tiles = basis.width() % 64 == 0 ? 4 : 1;
   const size_t groups = basis.width() / kTile / group_tiles;
-  basis.joint = orthogonal(groups >= 4 ? 4 : 1);
-  basis.chains.assign(basis.joint.tiles, 0);
+  const uint32_t joined = groups >= 4 ? 4 : 1;
   for (size_t g = 0; g < groups; ++g)
-    basis.groups.push_back(
-        {.matrix = orthogonal(group_tiles), .joined = g < basis.joint.tiles ? 1U : 0});
+    basis.matrices.push_back(orthogonal(group_tiles, group_tiles, g < joined ? 1 : 0));
+  basis.matrices.push_back(orthogonal(joined, joined, 0));
+  basis.chains.assign(joined, static_cast<uint32_t>(groups));
   for (uint32_t tile = 0; tile < group_tiles; ++tile) {
-    for (size_t g = 0; g < groups; ++g) {
-      if (tile >= basis.groups[g].joined) basis.chains.push_back(static_cast<uint16_t>(g + 1));
+    for (uint32_t g = 0; g < groups; ++g) {
+      if (tile >= basis.matrices[g].joined) basis.chains.push_back(g);
     }
   }
   for (uint64_t t = 0; t < kSymbolTables; ++t) {
@@ -59,6 +62,26 @@ Basis made_up_basis(size_t planes, uint32_t width, const Frame& frame, uint32_t 
     basis.tables.push_back(SymbolTable::fitted(counts));
   }
   if (ages == 0) basis.importance = {0, 0.5F};
+  return basis;
+}
+
+Basis made_wide(Basis basis) {
+  const uint32_t group_tiles = basis.matrices.front().outputs;
+  const auto groups = static_cast<uint32_t>(basis.matrices.size() - 1);
+  basis.layout = BasisLayout::kWide;
+  // The joint matrix hands its strongest tile on to a third stage.
+  basis.matrices.back().joined = 1;
+  basis.matrices.push_back(orthogonal(1, 1, 0));
+  basis.chains.assign(basis.matrices[groups].inputs, groups);
+  basis.chains.front() = groups + 1;
+  for (uint32_t g = 0; g < groups; ++g) {
+    BasisMatrix& group = basis.matrices[g];
+    group = orthogonal(group_tiles, std::max(group.joined, group_tiles / 2), group.joined);
+    group.scale = 128;
+    basis.chains.insert(basis.chains.end(), group.inputs - group.joined, g);
+  }
+  for (uint32_t tile = groups * group_tiles; tile-- > 0;) basis.chains.push_back(groups + 2 + tile);
+  basis.spreads.resize(kTile * basis.tiles(), basis.spreads.front());
   return basis;
 }
 

@@ -13,7 +13,7 @@ class LossyCodec final : public SessionCodec {
       : SessionCodec({.id = Codec::kLossy,
                       .name = "lossy",
                       .manner = "lossily",
-                      .what_fits = "only K and V of f32, f16, bf16 or q8_0 can be lossy",
+                      .what_fits = kWhatCanBeLossy,
                       .is_lossy = true}) {}
 
   CodecFit fit(const CodecInput& input) const override {

@@ -22,7 +22,7 @@ uint64_t key_at(uint32_t position, Digest sum) {
 
 LossyRows::LossyRows(const SectionSource& source, const Basis& basis, Runtime& runtime)
     : source_(source),
-      grid_(lossy_grid(source.shapes())),
+      grid_(lossy_grid(source.shapes(), basis.layout)),
       sums_(source.section().rows),
       exact_(sums_.size()) {
   const uint32_t rows = source.section().rows;

@@ -10,13 +10,13 @@ from reference.layouts import Arrangement, RecordTable
 from reference.records import RecordKind
 from reference.segments import Run
 from reference.sessions import Codec, Span
-from reference.slots import FP8_FEATURE
+from reference.slots import FP8_FEATURE, WIDE_FEATURE
 
 from .coded_tokens import coded_session, token_code
 from .container import index_key
 from .dice import MILD, WILD, Recipe
 from .draft import Draft, shape, track
-from .profiles import basis, predictor, profile_file
+from .profiles import basis, predictor, profile_file, wide_basis
 from .wire import counted, sv, text, u, v, vs, zstd
 
 EVERY_TYPE = [shape(kind, 32) for kind in TYPES if not kind.fp8]  # of version 1.0
@@ -92,13 +92,30 @@ def fp8_blocks(d: Draft) -> None:
 
 
 def lossy_blocks(d: Draft) -> None:
-    widths, shapes = [32, 32, 32, 32], [shape(kind, 32) for kind in STORABLE]
+    widths = [32, 32, 32, 32]
     groups = [(2, 1), (3, 2), (1, 1), (2, 0)]
     profile = d.profile(
         basis(widths, d.chance, groups=groups, order=[2, 0, 3, 1], period=32, size=32),
         basis(widths, role=2, period=32, size=8, head=32, groups=[(8, 0)]),
         basis([32], d.chance, groups=[(2, 2)], head=32, period=32, size=4, most=32767),
     )
+    lossy_sessions(d, profile)
+
+
+def wide_blocks(d: Draft) -> None:
+    """The third matrix gives both places and joined tiles, and the last basis's weights wrap."""
+    d.features, widths = WIDE_FEATURE, [32, 32, 32, 32]
+    matrices = [(4, 3, 2), (3, 0, 0), (2, 2, 1), (2, 2, 1), (1, 1, 0)]
+    profile = d.profile(
+        wide_basis(widths, d.chance, matrices=matrices, order=[2, 0, 3, 1], period=32, size=32),
+        wide_basis(widths, d.chance, role=4, period=32, size=8, head=32),
+        wide_basis([32], d.chance, matrices=[(2, 2, 2)] * 3 + [(2, 1, 0)], scale=255, head=32),
+    )
+    lossy_sessions(d, profile)
+
+
+def lossy_sessions(d: Draft, profile: int) -> None:
+    shapes = [shape(kind, 32) for kind in STORABLE]
     for name, recipe, rotated in (
         (b"mild", Recipe(2, ranges=MILD_LOSSY), False),
         (b"rotated", Recipe(1, ranges=MILD_LOSSY), True),
@@ -260,6 +277,10 @@ CRAFTED: dict[str, Callable[[Draft], bytes | None]] = {
     "crafted_rotation": changing_rotation,
     "crafted_odd_model": odd_model,
     "crafted_fp8": fp8_blocks,
+    "crafted_wide": wide_blocks,
+    "crafted_wide_profile_file": lambda d: profile_file(
+        predictor([16, 16]), wide_basis([16, 16], d.chance, matrices=[(2, 1, 0)])
+    ),
     "later_copy": later_copy,
     "older_slot": older_slot,
     "unknown_table": unknown_table,

@@ -24,6 +24,7 @@ from reference.profiled import Features
 from reference.records import RecordKind
 from reference.segments import BlockEntry, Coding, Run, Segment
 from reference.sessions import Chunk, Codec, Session, Span
+from reference.slots import WIDE_FEATURE
 from reference.synthesis import synthesise
 from tiny_model import model_bytes
 
@@ -77,6 +78,7 @@ def track(stored: Stored, *spans: Span) -> Track:
 class Uncommitted(Archive):
     def __init__(self, container: Container) -> None:
         self.container = container
+        self.features = WIDE_FEATURE  # Even a draft that lacks the bit is decoded, to be made.
         self.segments = {}
 
     def payload(self, kind: RecordKind, key: int) -> bytes:

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from reference.content_hashes import block_id, row_sums
@@ -93,6 +93,11 @@ def triangle(numbers: Numbers, head: int, diagonal: float = 1, other: float = 0.
     )
 
 
+def high_halves(entries: bytes) -> bytes:
+    halves = np.frombuffer(entries, "<i4") >> 16
+    return b"".join(packed(part.astype(np.uint8).tobytes()) for part in (halves, halves + 128 >> 8))
+
+
 def symbol_table(table: int) -> bytes:
     return vs(*((20 * table + 10) // (n + 1) for n in range(31)), 1 + table % 3)
 
@@ -101,7 +106,7 @@ def basis(
     widths: Sequence[int],
     chance: random.Random | None = None,
     *,
-    groups: Sequence[tuple[int, int]] = (),
+    groups: Sequence[tuple[int, int]] | None = None,
     order: Sequence[int] = (),
     role: int = 1,
     period: int = 16,
@@ -121,8 +126,11 @@ def basis(
             "means": numbers.floats(widths[number], -1, 1),
             "shapes": b"".join(triangle(numbers, head) for _ in range(widths[number] // head)),
         }
+        if role > 2:
+            fields["shapes"] = high_halves(fields["shapes"])
         planes.append(joined(fields, plane_edits or {}))
-    groups = groups or [(1, 0)] * (sum(widths) // 16)
+    if groups is None:
+        groups = [(1, 0)] * (sum(widths) // 16)
     joint = sum(joined_tiles for _, joined_tiles in groups)
     chains = [0] * joint + [n for n, (a, b) in enumerate(groups, 1) for _ in range(a - b)]
     if chance:
@@ -137,10 +145,36 @@ def basis(
         "tables": b"".join(symbol_table(table if chance else 0) for table in range(1, 25)),
         "importance": counted([f32(0)]),
         "first_age": v(0),
-        "age_levels": text(bytes(4 if role == 2 else 0)),
+        "age_levels": text(bytes(4 if role in (2, 4) else 0)),
         "end": b"",
     }
     return Predictor(widths, role, joined(fields, edits), level=0)
+
+
+def wide_basis(
+    widths: Sequence[int],
+    chance: random.Random | None = None,
+    *,
+    matrices: Sequence[tuple[int, int, int]] = (),
+    scale: int = 3,
+    most: int = 1500,
+    **more: Any,
+) -> Predictor:
+    """Matrices are their outputs, inputs and joined tiles; by default they have no inputs."""
+    numbers, tiles = Numbers(chance), sum(widths) // 16
+    matrices = matrices or [(min(256, left), 0, 0) for left in range(tiles, 0, -256)]
+    chains = [n for n, (_, inputs, joined) in enumerate(matrices) for _ in range(inputs - joined)]
+    chains += range(len(matrices), len(matrices) + tiles)
+    if chance:
+        chance.shuffle(chains)
+    stored = (vs(*m) + u(8, scale) + numbers.weights(m[0] * m[1], most) for m in matrices)
+    fields = {
+        "role": 3,
+        "joint": b"".join(stored),
+        "chains": u(32, *chains),
+        "levels": u(8, *numbers.wholes(16 * len(chains), -40, 20)),
+    }
+    return basis(widths, chance, groups=[], **fields | more)
 
 
 def chunk_id(chunk: bytes) -> int:
@@ -175,7 +209,7 @@ def profile_file(*predictors: Predictor, header: Fields | None = None, **edits: 
     payload = profile_payload(predictors, edits)
     fields = {
         "magic": FILE_MAGIC,
-        "version": u(32, 1),
+        "version": u(32, 2 if any(entry.role in (3, 4) for entry in predictors) else 1),
         "size": u(32, len(payload)),
         "hash": digest(h128(payload)),
         "payload": payload,

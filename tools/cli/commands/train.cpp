@@ -124,7 +124,12 @@ class Train final : public Command {
     }
     prefill_seconds_ = model_ ? model_->prefill_seconds() : 0;
     context.progress().begin("fitting", trainer.work(), WorkUnit::kPlanes);
-    ProfileFile profile = trainer.fit(identity_);
+    // The lossy codec can do with fewer tokens than a wide model's exact predictors need.
+    const bool is_lossy_only =
+        wants_lossy_ == true && trainer.work() == 0 && trainer.rows() >= kLeastPassageTokens;
+    if (is_lossy_only) context.note("with so few tokens, the profile is for the lossy codec only");
+    ProfileFile profile =
+        is_lossy_only ? ProfileFile(identity_, trainer.rows()) : trainer.fit(identity_);
     ample_rows_ = trainer.ample_rows();
     has_gradients_ = gradients && gradients->finish(profile);
     if (!is_lossy_ || has_gradients_) return profile;
@@ -136,7 +141,7 @@ class Train final : public Command {
       prefill_texts(rows, context);
     }
     try {
-      if (!rows.has_lossy_rows()) fail(ErrorKind::kUnsupported, "{}", kNoLossyRows);
+      if (!rows.has_lossy_rows()) fail(ErrorKind::kUnsupported, "{}", kWhatCanBeLossy);
       ProbeTraining training(model(context), rows.passages(), journal_, *output_,
                              context.runtime());
       training.fit(trainer, *algebra_, profile);
@@ -173,7 +178,8 @@ class Train final : public Command {
            *source_, identity_.describe());
     ProfileFile profile =
         copy_of(source, identity_,
-                {PredictorRole::kExact, PredictorRole::kBasis, PredictorRole::kRefinement});
+                {PredictorRole::kExact, PredictorRole::kBasis, PredictorRole::kRefinement,
+                 PredictorRole::kWideBasis, PredictorRole::kWideRefinement});
     training.calibrate(profile);
     context.note(
         "at the quality high, " +

@@ -161,7 +161,7 @@ void inspect_profile(const File& file, Context& context) {
     const SectionKind& kind = profile.predictors[i].kind;
     const ByteView bytes = stored.predictor_bytes(i);
     if (profile.predictors[i].role != PredictorRole::kExact) {
-      read_basis(bytes, kind.widths);
+      read_basis(bytes, kind.widths, layout_of(profile.predictors[i].role));
       lossy_bytes += bytes.size();
       continue;
     }

@@ -33,7 +33,7 @@ void ProbeTraining::fit(ProfileTrainer& frames, const LinearAlgebra& algebra,
   }
   runtime_.progress.begin("reading the rows", 0);
   measure_sensitivity(model_, excerpts_, trainer, algebra, journal_, runtime_.progress);
-  if (trainer.work() == 0) fail(ErrorKind::kUnsupported, "{}", kNoLossyRows);
+  if (trainer.work() == 0) fail(ErrorKind::kUnsupported, "{}", kWhatCanBeLossy);
   runtime_.progress.begin("fitting the bases", trainer.work(), WorkUnit::kSteps);
   trainer.fit(profile, [&] { runtime_.progress.advance(1, WorkUnit::kSteps); });
 }

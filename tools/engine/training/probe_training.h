@@ -5,10 +5,6 @@
 
 namespace kvtrie {
 
-constexpr std::string_view kNoLossyRows =
-    "this cache has no rows that could be lossy, which only K and V of f32, f16, bf16 or q8_0 can "
-    "be";
-
 // This trains the lossy codec with no gradients, on passages whose rows are stored. Its steps are
 // taken in this order, but a profile that has bases already may begin at any.
 class ProbeTraining {

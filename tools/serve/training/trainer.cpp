@@ -177,7 +177,7 @@ bool Trainer::announce(const TrainingNeed& need, const TrainingFacts& facts) {
     counters.warn(
         fmt::format("the sessions stay exact: a profile takes up to {}, so --max-size must be "
                     "twice that or more",
-                    human_size(BasisTrainer::most_bytes(facts.width))));
+                    human_size(most_basis_bytes(facts.width))));
   } else if (need.kind == Kind::kWait) {
     state_.due_tokens += std::min<uint64_t>(need.tokens - facts.tokens, kLookTokens) - 1;
     if (!std::exchange(state_.has_told_of_waiting, true)) {
@@ -199,7 +199,7 @@ void Trainer::attend(const ServerTraits& server) {
   const Section rows = group != nullptr ? section_of(*group) : Section();
   if (!can_be_lossy(rows)) {
     state_.due_tokens = UINT64_MAX;
-    return counters.warn(fmt::format("the sessions stay exact: {}", kNoLossyRows));
+    return counters.warn(fmt::format("the sessions stay exact: {}", kWhatCanBeLossy));
   }
   Runtime runtime(options_.threads);
   Repository repository(options_.path, runtime, {.profiles = options_.profiles});

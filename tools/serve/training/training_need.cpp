@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "codec/train/basis_trainer.h"
+#include "codec/train/basis_plan.h"
 
 namespace kvtrie {
 namespace {
@@ -21,7 +21,7 @@ constexpr uint64_t kCollectedPart = 3;
 
 TrainingNeed training_need(const TrainingFacts& facts) {
   const size_t enough =
-      facts.asked_tokens.value_or(std::max(BasisTrainer::enough_rows(facts.width), kLeastTokens));
+      facts.asked_tokens.value_or(std::max(enough_basis_rows(facts.width), kLeastTokens));
   const size_t ample = std::min(kAmpleTimes * enough, kMostTrainingTokens);
   if (facts.profile_tokens != 0) {
     const size_t wanted = std::min<uint64_t>(
@@ -31,7 +31,7 @@ TrainingNeed training_need(const TrainingFacts& facts) {
       return {};
     return {.kind = facts.tokens >= wanted ? Kind::kTrain : Kind::kWait, .tokens = wanted};
   }
-  const uint64_t profile_bytes = BasisTrainer::most_bytes(facts.width);
+  const uint64_t profile_bytes = most_basis_bytes(facts.width);
   if (profile_bytes > facts.limit_bytes / 2) return {.kind = Kind::kNoRoom};
   const size_t repaying = profile_bytes * kSavedPart / facts.row_bytes + 1;
   // An archive that is filling up will never have many more exact rows than it has now.

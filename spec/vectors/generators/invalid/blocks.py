@@ -3,10 +3,11 @@
 from reference.blocks import Method
 from reference.conventions import MIB
 from reference.elements import BF16, BYTES, F16
+from reference.slots import WIDE_FEATURE
 
 from ..dice import Recipe, distance_streams
 from ..draft import Draft, shape
-from ..profiles import basis, predictor
+from ..profiles import Predictor, basis, predictor, wide_basis
 from ..wire import packed, u, v
 from .cases import LOSSY, ZEROS, Case, Cases, hold, lossy
 
@@ -34,14 +35,18 @@ def lossy_reference(distance: int) -> Case:
     return lossy_block(Recipe(1, ranges=LOSSY, given=given))
 
 
+def hold_512_rows(d: Draft, entry: Predictor) -> None:
+    shapes, recipe = [shape(F16, w) for w in entry.widths], Recipe(0, ranges=ZEROS | {12: (0, 0)})
+    hold(d, d.segment(shapes, 512, recipe, profile=d.profile(entry), lossy=True))
+
+
 def many_lossy_values(d: Draft) -> None:
-    widths = [8192, 8192, 3152]
-    profile = d.profile(basis(widths, period=16))
-    shapes = [shape(F16, width) for width in widths]
-    hold(
-        d,
-        d.segment(shapes, 512, Recipe(0, ranges=ZEROS | {12: (0, 0)}), profile=profile, lossy=True),
-    )
+    hold_512_rows(d, basis([8192, 8192, 3152], period=16))
+
+
+def many_wide_values(d: Draft) -> None:
+    d.features = WIDE_FEATURE
+    hold_512_rows(d, wide_basis([8192] * 8 + [16]))
 
 
 CASES: Cases = {
@@ -79,4 +84,5 @@ CASES: Cases = {
     "stream_long-lossy": lossy_block(Recipe(1, ranges=LOSSY, longer={11: 1})),
     "state_final-lossy": lossy_block(Recipe(1, ranges=LOSSY, final_state=2**16 + 1)),
     "limit_lossy_values": many_lossy_values,
+    "limit_wide_values": many_wide_values,
 }

@@ -6,10 +6,21 @@ from typing import Any
 
 from reference.elements import F16
 from reference.segments import Coding
+from reference.slots import WIDE_FEATURE
 
 from ..dice import Recipe
 from ..draft import Draft, shape
-from ..profiles import Numbers, Predictor, basis, calibration, predictor, profile_file, triangle
+from ..profiles import (
+    Numbers,
+    Predictor,
+    basis,
+    calibration,
+    high_halves,
+    predictor,
+    profile_file,
+    triangle,
+    wide_basis,
+)
 from ..wire import counted, digest, f32, packed, text, u, v, vs
 from .cases import ZEROS, Case, Cases, hold
 
@@ -33,6 +44,11 @@ def with_plane(**edits: bytes) -> Case:
     return file(basis([16], plane_edits=edits))
 
 
+def with_wide_shape(**sizes: float) -> Case:
+    shapes = high_halves(triangle(Numbers(None), 16, **sizes))
+    return file(wide_basis([16], plane_edits={"shapes": shapes}))
+
+
 def archived(make_predictor: Callable[[], Predictor]) -> Case:
     """For what is large, and compresses well in an archive. Its one row has no codes."""
 
@@ -44,13 +60,21 @@ def archived(make_predictor: Callable[[], Predictor]) -> Case:
     return make
 
 
-def many_coefficients(d: Draft) -> None:
-    """The block is only begun."""
-    widths = [8192] * 64 + [16]
-    plain = Draft("unstored").segment([shape(F16, w) for w in widths], 1, Recipe(ranges=ZEROS))
-    profile = d.profile(basis(widths, groups=[(16, 0)] * 2048 + [(1, 0)]))
-    segment = replace(plain.segment, coding=Coding.LOSSY, profile=profile)
+def with_many_places(d: Draft, entry: Predictor) -> None:
+    """The block has no codes, and its id is that of a plain one."""
+    shapes = [shape(F16, width) for width in entry.widths]
+    plain = Draft("unstored").segment(shapes, 1, Recipe(ranges=ZEROS))
+    segment = replace(plain.segment, coding=Coding.LOSSY, profile=d.profile(entry))
     hold(d, d.store(segment, plain.shapes, plain.planes, [vs(0, 0) + u(32, *[2**16] * 4)]))
+
+
+def many_coefficients(d: Draft) -> None:
+    with_many_places(d, basis([8192] * 64 + [16], groups=[(16, 0)] * 2048 + [(1, 0)]))
+
+
+def many_wide_places(d: Draft) -> None:
+    d.features = WIDE_FEATURE
+    with_many_places(d, wide_basis([8192] * 256 + [16]))
 
 
 def many_weights(d: Draft) -> None:
@@ -71,7 +95,7 @@ CASES: Cases = {
     "structure_long-profile": file(SMALL, end=b"\0"),
     "structure_long-predictor": file(predictor([16], end=b"\0")),
     "structure_long-basis": with_basis(end=b"\0"),
-    "enumeration-predictor_role": file(basis([16], role=3)),
+    "enumeration-predictor_role": file(basis([16], role=5)),
     "predictor_level": file(SMALL._replace(level=10)),
     "predictor_chunk_empty": file(Predictor([16], 0, b"", more_chunks=(b"",))),
     "width_zero": file(predictor([16, 0])),
@@ -103,6 +127,16 @@ CASES: Cases = {
     "group_joined": file(basis([16], groups=[(1, 2)], chains=u(16, 0))),
     "chains-twice": file(basis([32], chains=u(16, 1, 1))),
     "chains-no_such_group": with_basis(chains=u(16, 2)),
+    "profile_file_wide": lambda d: profile_file(wide_basis([16]), header={"version": u(32, 1)}),
+    "wide_feature": archived(lambda: wide_basis([16])),
+    "matrix_outputs": file(wide_basis([16], matrices=[(2, 0, 0)])),
+    "matrix_outputs-none": file(wide_basis([16], matrices=[(0, 0, 0), (1, 0, 0)])),
+    "matrix_inputs": file(wide_basis([16], matrices=[(1, 2, 0)])),
+    "matrix_inputs-joined": file(wide_basis([32], matrices=[(2, 1, 2), (2, 0, 0)])),
+    "chains-wide_twice": file(wide_basis([32], chains=u(32, 1, 1))),
+    "chains-wide_past": file(wide_basis([16], chains=u(32, 2**32 - 1))),
+    "shape_numbers-wide": with_wide_shape(other=2.0**33),
+    "shape_diagonal-wide": with_wide_shape(diagonal=2.0**-32),
     "table_escape": with_basis(first_table=vs(*[1] * 31, 0)),
     "table_rest": with_basis(first_table=vs(2047, *[0] * 30, 2)),
     "importance_count": with_basis(importance=counted([f32(0)] * 18)),
@@ -116,7 +150,10 @@ CASES: Cases = {
     "limit_depth": archived(lambda: predictor([16 * 258], depth=257)),
     "limit_head": archived(lambda: basis([272], head=272)),
     "limit_matrix": archived(lambda: basis([16 * 257], groups=[(257, 0)])),
+    "limit_matrix-wide": file(wide_basis([16 * 257], matrices=[(257, 0, 0)])),
+    "limit_outputs": file(wide_basis([16], matrices=[(1, 1, 1)] * 4 + [(1, 1, 0)])),
     "limit_coefficients": many_coefficients,
+    "limit_wide_places": many_wide_places,
     "limit_weights": many_weights,
     "limit_planes-kind": file(SMALL, Predictor([16] * 2049, 0, b"")),
 }
