@@ -22,6 +22,9 @@ constexpr size_t kMiddleWays = 4;
 constexpr double kLeastKeptShare = 0.4;
 // A profile has a basis for all rows, and three for refinements.
 constexpr size_t kBases = 4;
+// Those of the widest models come to no more than this without gradients, as their weights are
+// bounded.
+constexpr size_t kMostBasisBytes = 250'000'000;
 
 // Returns the groups' sizes in tiles. Layers share a group of up to `usual`, and one that is larger
 // than `most` is cut into equal parts.
@@ -103,7 +106,8 @@ uint64_t most_basis_bytes(size_t width) {
   const size_t joined = std::min(size_t{kJoinedTiles} * kTile, width / 2);
   const size_t grouped =
       std::min(kMostSquareWeights, width * std::min(width, size_t{kMostSquareTiles} * kTile));
-  return 2 * (grouped + joined * joined + 2 * kBases * width * kMaxHead / 2);
+  return std::min(kMostBasisBytes,
+                  2 * (grouped + joined * joined + 2 * kBases * width * kMaxHead / 2));
 }
 
 size_t enough_basis_rows(size_t width) {

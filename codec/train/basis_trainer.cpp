@@ -19,10 +19,13 @@ constexpr float kLimitFactor = 4;
 // Digits draw little attention until they are asked for, and then nothing else can stand in for
 // them. Without gradients, their energy is taken to be at least this many octaves above the usual.
 constexpr double kDigitOctaves = 2.5;
+// The heads' shapes have at most this many numbers, so that the widest basis fits in a profile.
+constexpr size_t kMostShapeNumbers = size_t{64} * kMaxWidePlaces;
 
-uint32_t head_for(uint32_t width, uint32_t head) {
+uint32_t head_for(uint32_t width, uint32_t head, size_t places) {
   uint32_t size = std::lcm(std::max(head, 1U), uint32_t{kTile});
   if (size > kMaxHead || width % size != 0) size = kMaxHead / 2;
+  size = static_cast<uint32_t>(std::min<size_t>(size, kMostShapeNumbers / places / kTile * kTile));
   while (width % size != 0) size -= kTile;
   return size;
 }
@@ -56,6 +59,8 @@ BasisTrainer::BasisTrainer(std::span<const TrainedPlane> planes, std::span<const
   // A layer's K and V are made from the same vector, so they go side by side.
   std::array<std::vector<uint32_t>, 2> by_role;
   for (uint32_t p = 0; p < planes.size(); ++p) by_role[planes[p].is_key ? 0 : 1].push_back(p);
+  size_t places = 0;
+  for (const TrainedPlane& plane : planes) places += plane.width;
   for (size_t layer = 0; planes_.size() < planes.size(); ++layer) {
     layer_tiles_.push_back(0);
     for (const std::vector<uint32_t>& indices : by_role) {
@@ -63,7 +68,7 @@ BasisTrainer::BasisTrainer(std::span<const TrainedPlane> planes, std::span<const
       const uint32_t p = indices[layer];
       planes_.push_back({.index = p,
                          .frame = frames[p],
-                         .head = head_for(planes[p].width, heads[p]),
+                         .head = head_for(planes[p].width, heads[p], places),
                          .means = std::vector<float>(planes[p].width)});
       layers_.push_back(static_cast<uint32_t>(layer));
       layer_tiles_.back() += planes[p].width / kTile;

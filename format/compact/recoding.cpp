@@ -117,7 +117,11 @@ void repack(Archive& from, std::span<const Repacking> plan, ArchiveWriter& to, R
       SessionWriter(to, runtime).put(session);
     } else {
       if (const Digest id = options.profile == nullptr ? stored_profile(from, one) : Digest()) {
-        if (!stored || stored->id() != id) stored = load_profile(from, id);
+        if (!stored || stored->id() != id) {
+          stored = load_profile(from, id);
+          // The archive may have the only copy, so it keeps even what lossy sessions do not use.
+          if (options.codec == Codec::kLossy) store_profile(to, runtime, *stored);
+        }
         options.profile = &*stored;
       }
       const std::unique_ptr<File> file = to.file_system().create(to.path());

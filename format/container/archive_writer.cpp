@@ -116,6 +116,11 @@ uint64_t ArchiveWriter::attempt(const std::function<void()>& change) {
 }
 
 void ArchiveWriter::append(RecordKind kind, Digest key, ByteView payload) {
+  // The writer's own limits leave room for all but a wide lossy block with extremely fine steps.
+  if (payload.size() > kMaxPayloadBytes) {
+    fail(ErrorKind::kUnsupported, "a record of {} bytes would be past the limit of {}",
+         payload.size(), kMaxPayloadBytes);
+  }
   const uint64_t size = kRecordHeaderBytes + payload.size();
   const uint64_t offset = end_.fetch_add(size);
   if (offset + size > limit_bytes_) {

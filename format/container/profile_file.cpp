@@ -18,7 +18,7 @@ constexpr size_t kHeaderBytes = 32;
 constexpr uint32_t kWideVersion = 2;
 
 uint32_t version_for(const Profile& profile) {
-  return features_of(profile) != 0 ? kWideVersion : kFormatVersion;
+  return (features_of(profile) & kWideBasisFeature) != 0 ? kWideVersion : kFormatVersion;
 }
 
 Bytes take(const Source& file, uint64_t& offset, uint64_t size_bytes) {
@@ -52,15 +52,26 @@ void ProfileFile::add(SectionKind kind, uint8_t level, Bytes predictor, Predicto
     fail(ErrorKind::kUnsupported, "the profile would be past the limits on its predictors");
   profile_.predictors.push_back(
       {.kind = std::move(kind), .role = role, .level = level, .chunks = std::move(chunks)});
-  bytes_.push_back(std::move(predictor));
+  bytes_.push_back(std::make_shared<const Bytes>(std::move(predictor)));
   id_ = digest_of(encode_profile(profile_));
 }
 
 void ProfileFile::add_all(const ProfileFile& other, PredictorRole role) {
   for (size_t p = 0; p < other.bytes_.size(); ++p) {
     const StoredPredictor& part = other.profile_.predictors[p];
-    if (part.role == role) add(part.kind, part.level, other.bytes_[p], role);
+    if (part.role == role) add(part.kind, part.level, *other.bytes_[p], role);
   }
+}
+
+ProfileFile ProfileFile::only(const std::function<bool(const StoredPredictor&)>& wanted) const {
+  ProfileFile result(profile_.identity, profile_.rows);
+  for (size_t p = 0; p < bytes_.size(); ++p) {
+    if (!wanted(profile_.predictors[p])) continue;
+    result.profile_.predictors.push_back(profile_.predictors[p]);
+    result.bytes_.push_back(bytes_[p]);
+  }
+  result.set_calibration(profile_.calibration);
+  return result;
 }
 
 void ProfileFile::set_calibration(std::vector<Calibration> points) {
@@ -79,9 +90,9 @@ uint64_t ProfileFile::write(Sink& file) const {
   out.bytes(payload);
   file.write(0, header);
   uint64_t offset = header.size();
-  for (const Bytes& bytes : bytes_) {
-    file.write(offset, bytes);
-    offset += bytes.size();
+  for (const auto& bytes : bytes_) {
+    file.write(offset, *bytes);
+    offset += bytes->size();
   }
   return offset;
 }

@@ -69,7 +69,8 @@ std::vector<uint32_t> Profile::bases_for(const SectionKind& kind) const {
   std::vector<uint32_t> bases;
   for (uint32_t i = 0; i < predictors.size() && bases.empty(); ++i) {
     const PredictorRole role = predictors[i].role;
-    if (predictors[i].kind == kind && role == role_of(layout_of(role), false)) bases.push_back(i);
+    const bool is_base = role == PredictorRole::kBasis || role == PredictorRole::kWideBasis;
+    if (predictors[i].kind == kind && is_base) bases.push_back(i);
   }
   for (uint32_t i = 0; i < predictors.size() && !bases.empty(); ++i) {
     if (predictors[i].kind == kind &&

@@ -120,14 +120,12 @@ PackResult SessionWriter::keep(Session session, SessionInfo info, PackResult res
 }
 
 uint64_t SessionWriter::store_given_profile(bool is_lossy) {
-  if (stored_profile_ == nullptr && is_lossy)
-    lossy_part_ = part_for_lossy_sessions(archive_, *given_profile_);
-  if (!is_lossy) lossy_part_.reset();
-  const ProfileFile* const needed = lossy_part_ ? &*lossy_part_ : given_profile_;
-  options_.profile = needed;
-  if (std::exchange(stored_profile_, needed) == needed) return 0;
+  const Digest stored = needed_profile_ ? needed_profile_->id() : Digest();
+  options_.profile = &needed_profile_.emplace(needed_part(archive_, *given_profile_, is_lossy));
+  if (options_.profile->id() == stored) return 0;
   const uint64_t bytes_before = archive_.size_bytes();
-  store_profile(archive_, runtime_, *needed);
+  heal_lossy_part(archive_, *given_profile_);
+  store_profile(archive_, runtime_, *options_.profile);
   return archive_.size_bytes() - bytes_before;
 }
 

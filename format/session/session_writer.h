@@ -76,8 +76,7 @@ class SessionWriter {
   Runtime& runtime_;
   CodingOptions options_;  // Its profile is the part of the given one that the session uses.
   const ProfileFile* given_profile_;
-  const ProfileFile* stored_profile_ = nullptr;
-  std::optional<ProfileFile> lossy_part_;
+  std::optional<ProfileFile> needed_profile_;  // as it was stored last
   bool inherits_ = true;
   SessionReader reader_;
   TokenIndex tokens_;

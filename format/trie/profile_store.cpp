@@ -104,6 +104,19 @@ void check_parts(const ProfileFile& file, Runtime& runtime) {
   }
 }
 
+ProfileFile lossy_part(const ProfileFile& file) {
+  return file.only([&](const StoredPredictor& part) {
+    return part.role != PredictorRole::kExact || file.profile().bases_for(part.kind).empty();
+  });
+}
+
+// A damaged record counts.
+bool has_record(Archive& archive, Digest profile) {
+  bool is_listed = true;
+  survives_damage([&] { is_listed = archive.find_profile(profile).has_value(); });
+  return is_listed;
+}
+
 }  // namespace
 
 void store_profile(ArchiveWriter& archive, Runtime& runtime, const ProfileFile& file) {
@@ -125,33 +138,28 @@ void store_profile(ArchiveWriter& archive, Runtime& runtime, const ProfileFile& 
   }
 }
 
-std::optional<ProfileFile> part_for_lossy_sessions(Archive& archive, const ProfileFile& file) {
-  const Profile& profile = file.profile();
-  const auto is_spare = [&](const StoredPredictor& part) {
-    return part.role == PredictorRole::kExact && !profile.bases_for(part.kind).empty();
-  };
+ProfileFile needed_part(Archive& archive, const ProfileFile& file, bool is_lossy) {
+  const ProfileFile part = lossy_part(file);
   // The profile that is stored last becomes the archive's choice, so it must serve the exact codec
   // if the present choice does.
-  const auto is_expected = [&](const StoredPredictor& part) {
-    const Digest id =
-        is_spare(part) ? find_profile(archive, part.kind, profile.identity) : Digest();
-    bool predicts = static_cast<bool>(id);
-    survives_damage(
-        [&] { predicts = id && archive.read_profile(id).predictor_for(part.kind, kHighestLevel); });
+  const auto choice_predicts = [&](const StoredPredictor& predictor) {
+    const Digest id = find_profile(archive, predictor.kind, file.profile().identity);
+    if (!id || id == part.id()) return false;
+    bool predicts = true;
+    survives_damage([&] {
+      predicts = archive.read_profile(id).predictor_for(predictor.kind, kHighestLevel).has_value();
+    });
     return predicts;
   };
-  if (std::ranges::none_of(profile.predictors, is_spare) ||
-      std::ranges::any_of(profile.predictors, is_expected))
-    return std::nullopt;
-  ProfileFile smaller(profile.identity, profile.rows);
-  for (size_t p = 0; p < profile.predictors.size(); ++p) {
-    const StoredPredictor& part = profile.predictors[p];
-    const ByteView bytes = file.predictor_bytes(p);
-    if (!is_spare(part))
-      smaller.add(part.kind, part.level, {bytes.begin(), bytes.end()}, part.role);
-  }
-  smaller.set_calibration(profile.calibration);
-  return smaller;
+  const bool needs_all = !is_lossy || has_record(archive, file.id()) ||
+                         std::ranges::any_of(file.profile().predictors, choice_predicts);
+  return needs_all ? file : part;
+}
+
+void heal_lossy_part(ArchiveWriter& archive, const ProfileFile& file) {
+  const ProfileFile part = lossy_part(file);
+  if (has_record(archive, part.id()) && !survives_damage([&] { archive.read_profile(part.id()); }))
+    archive.put_profile(part.profile());
 }
 
 // llama.cpp has rotated quantised caches since before its files began to say so.

@@ -25,9 +25,11 @@ struct CodingOptions {
 
 // Stores the profile, or heals it, and makes it the archive's choice for its model.
 void store_profile(ArchiveWriter& archive, Runtime& runtime, const ProfileFile& file);
-// Returns the profile without the exact codec's predictors, which lossy sessions do not use.
-// Returns nothing if that would leave nothing out, or if the archive should have the whole profile.
-std::optional<ProfileFile> part_for_lossy_sessions(Archive& archive, const ProfileFile& file);
+// Returns what an archive needs of the profile for sessions of that kind. Lossy ones do not use the
+// exact codec's predictors, so those are left out, unless the archive has some already.
+ProfileFile needed_part(Archive& archive, const ProfileFile& file, bool is_lossy);
+// Stores the record of the profile's lossy part again, if the archive has it and it is damaged.
+void heal_lossy_part(ArchiveWriter& archive, const ProfileFile& file);
 
 // Returns the origin of a segment of this model that begins at position 0.
 RowOrigin first_origin(const ModelIdentity& identity);

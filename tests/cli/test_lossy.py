@@ -10,6 +10,7 @@ from harness import (
     STATES,
     ask,
     cache,
+    flip,
     llama_server,
     prose,
     refused,
@@ -19,6 +20,7 @@ from harness import (
     unpacked,
     write,
 )
+from reference.records import RecordKind, search
 
 LOSSY = ["--codec", "lossy"]
 # Of the two KV heads, the first cannot reach the output.
@@ -141,6 +143,48 @@ def test_lossy_is_asked_for_and_marked(llama):
     assert len(ask("inspect", profile)["calibration"]) == 3
     four_bits = run("pack", "x.kvt", STATES / "b9222-llama-q4_0.slot", *LOSSY)
     assert "stored exactly" in four_bits.errors
+
+
+@pytest.mark.parametrize(("layers", "width", "limit"), [(1, 8208, 8192), (129, 8192, 2**21)])
+def test_a_shape_past_the_limits_is_stored_exactly(layers, width, limit):
+    file = write("a", slot(2, layers=layers, width=width))
+    (line,) = run("pack", "x.kvt", file, *LOSSY, "--quiet").errors.splitlines()
+    assert "stored exactly" in line and str(limit) in line
+    assert unpacked("x.kvt", "a") == file.read_bytes()
+
+
+def test_the_largest_shape_is_within_the_limits():
+    file = write("a", slot(2, layers=128, width=8192))
+    assert "kvtrie train" in refused("pack", "x.kvt", file, *LOSSY, status=2)
+
+
+def test_lossy_sessions_store_only_the_bases_of_a_profile(llama):
+    model, profile = llama
+    first, second, third = (cache(model, name, seed) for seed, name in enumerate("abc", 2))
+    whole = ask("pack", "whole.kvt", second, "--profile", profile)
+    bases = ask("pack", "x.kvt", first, *LOSSY, "--profile", profile)["profile_bytes"]
+    assert 0 < bases <= ask("inspect", profile)["lossy_bytes"] + 2000 < whole["profile_bytes"]
+    rest = ask("pack", "x.kvt", second, "--profile", profile)["profile_bytes"]
+    assert bases + rest == pytest.approx(whole["profile_bytes"], abs=2000)
+
+    # An archive that has the predictors goes on using them.
+    assert ask("pack", "whole.kvt", first, *LOSSY, "--profile", profile)["profile_bytes"] == 0
+    added = [ask("pack", name, third)["bytes_added"] for name in ("x.kvt", "whole.kvt", "none.kvt")]
+    assert max(added[:2]) < 0.95 * added[2]
+    run("compact", "x.kvt")
+    assert unpacked("x.kvt", "a") == unpacked("whole.kvt", "a")
+
+
+def test_a_damaged_record_of_the_bases_is_healed_after_the_whole_profile_came(llama):
+    model, profile = llama
+    first, second = cache(model, "a", 2), cache(model, "b", 3)
+    run("pack", "x.kvt", first, *LOSSY, "--profile", profile)
+    (record,) = (r for r in search(Path("x.kvt").read_bytes()) if r.kind == RecordKind.PROFILE)
+    run("pack", "x.kvt", second, "--profile", profile)
+    flip("x.kvt", record.offset + 60)
+    assert ask("verify", "x.kvt", status=3)["damaged"] == ["a"]
+    run("pack", "x.kvt", second, "--profile", profile)
+    assert ask("verify", "x.kvt")["ok"]
 
 
 def test_compact_makes_sessions_lossy_once(llama):

@@ -15,6 +15,7 @@ import growth
 import hot_loops
 import lmcache_part
 import lossy
+import lossy_history
 import model_codecs
 import near_copies
 import plain
@@ -42,11 +43,14 @@ PARTS: dict[str, Callable[[Setting], None]] = {
     "serve": serving.run,
     "serve-reuse": lambda setting: serve_reuse.run(setting.report, setting.workloads.corpus),
     "serve-space": lambda setting: serve_space.run(setting.report),
-    "serve-lossy": serve_lossy.run_small,
-    "serve-lossy-360m": serve_lossy.run_larger,
+    "serve-lossy": lambda setting: serve_lossy.run(setting, setting.models[0]),
+    "serve-lossy-360m": lambda setting: serve_lossy.run(setting, setting.smollm2("360M")),
+    "serve-lossy-1.7b": serve_lossy.run_widest,
+    "rivals-1.7b": serve_lossy.run_widest_rivals,
     "serve-capacity": serve_capacity.run,
     "lossy": lossy.run,
-    "lossy-rounds": lossy.run_rounds,
+    "lossy-long": lossy_history.run_long,
+    "lossy-rounds": lossy_history.run_rounds,
     "model": model_codecs.run,
     "prediction": prediction.run,
     "policies": policies.run,
@@ -61,6 +65,7 @@ PARTS: dict[str, Callable[[Setting], None]] = {
     "appends": scale.many_appends,
     "refusals": scale.refusals,
     "train-wide": training.run_wide,
+    "train-70b": training.run_largest,
     "growth": lambda setting: growth.run(setting.report, None),
 }
 QUICK_PARTS = ["train", "documents", "restore", "agent", "near-copies", "loops"]
@@ -95,6 +100,7 @@ def setting_of(args: argparse.Namespace, report: Report, scratch: Path) -> Setti
         training_tokens=49152,
         appends=args.appends,
         rounds=3,
+        beside=args.beside,
     )
 
 
@@ -121,6 +127,9 @@ def main() -> None:
     parser.add_argument("--only", choices=PARTS, nargs="+")
     parser.add_argument("--quick", action="store_true", help="less of everything, not for docs/")
     parser.add_argument("--appends", type=int, default=2000, help="10,000 take an hour")
+    parser.add_argument(
+        "--beside", type=Path, help="release 1.0's program, for the serve-lossy parts"
+    )
     args = parser.parse_args()
     for name in MEASURING_FILES + TRAINING_FILES:
         if not (args.corpus / name).is_file():

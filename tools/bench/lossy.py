@@ -13,12 +13,11 @@ from lossy_rivals.base import Coded, LossyRival
 from matplotlib.figure import Figure
 from passages import Passage, key_passages, passages
 from setting import QUALITIES, Setting, bytes_beside_profile
-from slot_files import read_planes, write_changed
+from slot_files import write_changed
 from timing import Word, ask
 from workloads import Model
 
 OURS = "kvtrie"
-ROUNDS = 20
 
 Curves = dict[str, list[Score]]
 
@@ -190,45 +189,3 @@ def run(setting: Setting) -> None:
             tabulate(bench, all_curves[model.name], rivals)
     setting.report.table("The rivals beside their published behaviour.", checks)
     plot(all_curves, setting.report.folder / "lossy.png")
-
-
-def run_rounds(setting: Setting) -> None:
-    """Restore, continue and save, again and again."""
-    model, archive = setting.models[0], setting.scratch / "rounds.kvt"
-    cache, first, last = setting.workloads.document(model, 0), *(setting.scratch / n for n in "ab")
-    flags: list[Word] = [
-        "--model",
-        model.path,
-        "--codec",
-        "lossy",
-        "--quality",
-        "medium",
-        "--quiet",
-    ]
-    profile = setting.profile(model, "lossy")
-    ask("pack", archive, cache, "--name", "chat", "--profile", profile, "--no-measure", *flags)
-    ask("unpack", archive, "chat", "-o", first)
-    size = bytes_beside_profile(archive)
-    for number in range(ROUNDS):
-        turn: list[Word] = ["--prompt", " And", "-n", 31, "--ignore-eos", "--seed", number]
-        ask("resume", archive, "chat", *turn, "--save", "chat", "--replace", *flags)
-    ask("unpack", archive, "chat", "-o", last)
-    before, after = read_planes(first), read_planes(last)
-    same = np.all([(a == b[: len(a)]).all(1) for a, b in zip(before, after, strict=True)], 0)
-    grown = bytes_beside_profile(archive)
-    ask("compact", archive)
-    totals = ask("inspect", archive)
-    rows = [["", "tokens", "bytes"], ["the first save", f"{len(same):,}", f"{size:,}"]]
-    rows.append(["the last save, with all that was written", f"{len(after[0]):,}", f"{grown:,}"])
-    rows.append(
-        [
-            "stored after `compact`",
-            f"{totals['stored_tokens']:,}",
-            f"{bytes_beside_profile(archive):,}",
-        ]
-    )
-    setting.report.table(
-        f"{model.name} at `medium`: after {ROUNDS} rounds of 32 tokens, {same.sum():,} of the first"
-        f" save's {len(same):,} rows have the same bytes. The others were its refined ones.",
-        rows,
-    )

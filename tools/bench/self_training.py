@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import json
 import os
-import re
 import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -19,6 +18,7 @@ from workloads import TRAINING_FILES, Model, Workloads
 CHARACTERS_A_CHAT = 15_000  # which is nearly 4,096 tokens
 REPLY_TOKENS = 8
 LONGEST_WAIT_SECONDS = 3600
+EXACT_FOLDER = "exact"
 
 
 @dataclass
@@ -35,8 +35,13 @@ class SelfTrained:
     # all of the training.
     probe_tokens: float
     server_tokens: float
+    fit_prefills: float  # the time to fit the bases, over that in which the tokens were prefilled
     peak_bytes: int
     wait_batches: float  # of the request that waited the longest, in batches of 512 tokens
+
+    def caches(self) -> list[Path]:
+        """Returns the exact slot files that the profile was trained on."""
+        return sorted(self.archive.with_name(EXACT_FOLDER).glob("*/*"))
 
 
 def chat_texts(workloads: Workloads, names: Sequence[str]) -> Iterator[str]:
@@ -84,6 +89,19 @@ def longest_wait(proxy: Running) -> float:
     return max(waits)
 
 
+def last_pause(proxy: Running, holds: Callable[[], object]) -> float:
+    """Waits for that, and returns for how many seconds the trainer had not used the server then."""
+    first_seen = {proxy.counter("training_server_seconds"): time.perf_counter()}
+
+    def look() -> object:
+        if not (has_ended := holds()):
+            first_seen.setdefault(proxy.counter("training_server_seconds"), time.perf_counter())
+        return has_ended
+
+    wait_for(proxy, look)
+    return time.perf_counter() - max(first_seen.values())
+
+
 def train(workloads: Workloads, model: Model, folder: Path) -> SelfTrained:
     rig, sent, timings = TinyRig(folder), [], []
     with serving(rig, model) as proxy:
@@ -94,17 +112,19 @@ def train(workloads: Workloads, model: Model, folder: Path) -> SelfTrained:
             time.sleep(1)  # The proxy looks at its archive meanwhile.
             if "training the lossy codec" in proxy.log.read_text():
                 break
+        names = [session["name"] for session in ask("list", rig.archive)["sessions"]]
         start, exact_bytes = time.perf_counter(), ask("inspect", rig.archive)["archive_bytes"]
         wait = longest_wait(proxy)
+        ask("unpack", rig.archive, *names, "-o", f"{folder / EXACT_FOLDER}/")
         # The profile is written down once it is fitted, and before it is calibrated.
-        wait_for(proxy, Path(f"{rig.archive}.training.kvp").exists)
+        fit_seconds = last_pause(proxy, Path(f"{rig.archive}.training.kvp").exists)
         probe_seconds = proxy.counter("training_server_seconds")
         wait_for(proxy, lambda: proxy.counter("converted_sessions") == len(sent))
         seconds, server_seconds = (
             time.perf_counter() - start,
             proxy.counter("training_server_seconds"),
         )
-        peak = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{proxy.pid}/status").read_text())
+        peak_bytes = proxy.peak_bytes()
     ask("compact", rig.archive)
     totals = ask("inspect", rig.archive)
     (folder / "chats.jsonl").write_text("\n".join(sent))
@@ -120,7 +140,8 @@ def train(workloads: Workloads, model: Model, folder: Path) -> SelfTrained:
         seconds=seconds,
         probe_tokens=probe_seconds * rate,
         server_tokens=server_seconds * rate,
-        peak_bytes=1024 * int(peak[0]),
+        fit_prefills=fit_seconds * rate / tokens,
+        peak_bytes=peak_bytes,
         wait_batches=wait * rate / 512,
     )
 

@@ -33,6 +33,10 @@ class Running:
             (value,) = re.findall(rf"^kvtrie_{name}_total (.*)", reply.read().decode(), re.M)
         return float(value)
 
+    def peak_bytes(self) -> int:
+        status = Path(f"/proc/{self.pid}/status").read_text()
+        return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", status)[0])
+
 
 @dataclass
 class TinyRig:
@@ -42,11 +46,11 @@ class TinyRig:
     def archive(self) -> Path:
         return self.folder / "chats.kvt"
 
-    def model(self, architecture: str, layers: int = 3) -> Path:
+    def model(self, architecture: str, layers: int = 3, *flags: Word) -> Path:
         path = self.folder / f"{architecture}-{layers}.gguf"
         if not path.exists():
             script = ROOT / "tests" / "cli" / "tiny_gguf.py"
-            words = [sys.executable, script, architecture, path, "--layers", layers]
+            words = [sys.executable, script, architecture, path, "--layers", layers, *flags]
             subprocess.run([str(word) for word in words], check=True)
         return path
 

@@ -1,5 +1,6 @@
 """What a run of the benchmark measures, and the profiles that it measures with."""
 
+import dataclasses
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ from workloads import TRAINING_FILES, Model, Workloads
 # In memory where that is to be had, so that no decoder waits for a disk.
 FAST = Path("/dev/shm") if shutil.disk_usage("/dev/shm").free > 2 << 30 else WORK
 QUALITIES = {"high": 0.002, "medium": 0.01, "low": 0.05}
+LARGER_ROPE_BASES = {"360M": 1e5, "1.7B": 1.3e5}
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,15 @@ class Setting:
     training_tokens: int
     appends: int
     rounds: int
+    beside: Path | None = None  # the program of release 1.0
+
+    def smollm2(self, size: str) -> Model:
+        """Returns a larger model of the first one's family, such as 360M."""
+        small = self.models[0]
+        path = small.path.with_name(f"smollm2-{size.lower()}.gguf")
+        return dataclasses.replace(
+            small, name=f"SmolLM2-{size}", path=path, rope_base=LARGER_ROPE_BASES[size]
+        )
 
     def caches(self, model: Model, element: str = "f16") -> list[Path]:
         return [self.workloads.document(model, n, element) for n in range(self.documents)]

@@ -11,9 +11,10 @@ Rows = NDArray[np.float16]
 
 
 def plane_extents(content: memoryview) -> Iterator[tuple[int, int, int]]:
-    """The offset, rows and row size of each K and then each V of a slot that `capture` wrote."""
-    version, tokens = struct.unpack_from("<II", content, 4)
-    offset = 12 + 4 * tokens + 8 + 12 * tokens + 4
+    """The offset, rows and row size of each K and then each V of a slot with one stream."""
+    version, prompt_words = struct.unpack_from("<II", content, 4)
+    (tokens,) = struct.unpack_from("<I", content, 12 + 4 * prompt_words + 4)
+    offset = 12 + 4 * prompt_words + 8 + 12 * tokens + 4
     (layers,) = struct.unpack_from("<I", content, offset)
     offset += 4 if version < 4 else 12
     for _ in range(2 * layers):

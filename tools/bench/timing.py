@@ -27,8 +27,8 @@ class Job:
     cores: int | None = None  # pinned to so many, so that helper threads count too
 
 
-def ask(*words: Word) -> Any:
-    command = [str(word) for word in (KVTRIE, *words, "--json")]
+def ask(*words: Word, program: Path = KVTRIE) -> Any:
+    command = [str(word) for word in (program, *words, "--json")]
     return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
 

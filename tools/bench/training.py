@@ -1,11 +1,19 @@
 """What `train` costs, on the real models and at a large model's shape."""
 
 import time
+from pathlib import Path
 
 import numpy as np
+from self_training import chat, chat_texts, last_pause, serving, wait_for
+from serve_rig import tiny_rig
 from setting import Setting
 from slot_files import Rows, write_slot
-from timing import WORK, ask, peak_mib
+from timing import WORK, Word, ask, peak_mib
+from workloads import TRAINING_FILES, Model
+
+# With this many, the groups of a basis keep as many components as they ever do.
+LARGEST_TOKENS = 4096
+LARGEST_CHARACTERS = 900  # of a chat; the random model's tokens are bytes
 
 
 def run(setting: Setting) -> None:
@@ -52,3 +60,29 @@ def run_wide(setting: Setting) -> None:
     )
     for path in (cache, profile):
         path.unlink()
+
+
+def run_largest(setting: Setting) -> None:
+    """`serve` trains the lossy codec for a random model whose cache is a 70B model's."""
+    with tiny_rig() as rig:
+        path = rig.model("llama", 80, "--heads", 8, "--kv-heads", 8, "--head-dim", 128)
+        flags: list[Word] = ["--train-after", LARGEST_TOKENS]
+        with serving(rig, Model("80 layers", path, 1024, 2048, 1e4), *flags) as proxy:
+            texts = chat_texts(setting.workloads, TRAINING_FILES)
+            for count, text in enumerate(texts, 1):
+                chat(proxy, text[:LARGEST_CHARACTERS])
+                wait_for(proxy, lambda: proxy.counter("saves") == count)  # noqa: B023
+                time.sleep(1)  # The proxy looks at its archive meanwhile.
+                if "training the lossy codec" in proxy.log.read_text():
+                    break
+            seconds = last_pause(proxy, Path(f"{rig.archive}.training.kvp").exists)
+            wait_for(proxy, lambda: proxy.counter("converted_sessions"))
+            peak_bytes = proxy.peak_bytes()
+        profile_bytes = ask("inspect", rig.archive)["profile_bytes"]
+    setting.report.table(
+        f"At 80 layers of 1,024 channels, from {LARGEST_TOKENS:,} tokens of a random model.",
+        [
+            ["fitting the bases, s", "the proxy's peak memory, MiB", "profile, MB"],
+            [f"{seconds:.0f}", f"{peak_bytes >> 20:,}", f"{profile_bytes / 1e6:.0f}"],
+        ],
+    )

@@ -97,13 +97,14 @@ class Compaction {
   uint64_t new_profile_bytes() const {
     const CodingOptions options = coding_.options();
     const bool is_used = coding_.codec().keeps_rows && (coding_.is_lossy() || options.level > 2);
-    if (options.profile == nullptr || !is_used || archive_.find_profile(options.profile->id()))
-      return 0;
+    if (options.profile == nullptr || !is_used) return 0;
+    const ProfileFile needed = needed_part(archive_, *options.profile, coding_.is_lossy());
+    if (archive_.find_profile(needed.id())) return 0;
     BlockEncoder encoder;
     uint64_t size_bytes = 0;
-    for (size_t p = 0; p < options.profile->profile().predictors.size(); ++p) {
-      ByteView rest = options.profile->predictor_bytes(p);
-      for (const Chunk& chunk : options.profile->profile().predictors[p].chunks) {
+    for (size_t p = 0; p < needed.profile().predictors.size(); ++p) {
+      ByteView rest = needed.predictor_bytes(p);
+      for (const Chunk& chunk : needed.profile().predictors[p].chunks) {
         const ChunkShape shape(ElementType::kBytes, chunk.size_bytes);
         size_bytes += encoder.encode(shape.block(), rest.first(chunk.size_bytes)).size();
         rest = rest.subspan(chunk.size_bytes);

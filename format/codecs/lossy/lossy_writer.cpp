@@ -90,15 +90,18 @@ std::vector<LossyWriter::Refinement> LossyWriter::refine_piece(
     const auto end_age =
         static_cast<uint32_t>(std::min<size_t>(first_age + basis(b)->age_levels.size(), rows));
     const uint32_t end = std::min(piece.row + piece.count, rows - first_age);
+    // The piece may be of another profile, whose blocks can be larger.
+    const uint32_t most_rows = lossy_grid(rows_.source().shapes(), basis(b)->layout);
     // A refinement is found by its first row, so that must differ from the base's.
     for (row = std::max(row, rows - end_age); row < end;) {
       const uint32_t offset = piece.first + row - piece.row;
-      Segment segment = plan(b, row, end - row);
+      const uint32_t count = std::min(end - row, most_rows);
+      Segment segment = plan(b, row, count);
       segment.parent = offset == 0 ? piece.segment->parent : TriePlace{piece.id, offset};
       segment.coding.base = {piece.id, offset + 1};
       const uint32_t same = code(segment, row, open, &base, space);
       if (same == 0) refinements.push_back({.segment = std::move(segment), .row = row});
-      row = same == 0 ? end : row + same;
+      row += same == 0 ? count : same;
     }
   }
   return refinements;

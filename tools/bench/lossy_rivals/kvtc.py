@@ -13,13 +13,15 @@ from torch import Tensor
 from workloads import Model
 
 from lossy_rivals.base import Coded, LossyRival, hadamard, load, require_near, turned
-from lossy_rivals.kvtc_groups import Group, GroupCosts, decode, quantise
+from lossy_rivals.kvtc_groups import UNIT, Group, GroupCosts, decode, quantise
 from lossy_rivals.llama_types import quantise as quantise_recent
 
 SINKS = 4
 RECENT = 128
 RECENT_BITS = (16, 8, 4)
 SAMPLED_TOKENS = 384  # on which the groups' errors are measured
+MOST_COMPONENTS = 10240  # Its paper cuts the basis of a wide model off at about this many.
+ROWS_AT_ONCE = 2048
 KEY_SHARE = 0.5  # of the budget; 0.35 and 0.65 do worse on the training text
 
 
@@ -38,9 +40,33 @@ def vectors_of(path: Path, model: Model) -> list[Tensor]:
     return [part.transpose(0, 1).flatten(1) for part in (turned(keys, model, -1), values)]
 
 
+def fit_truncated(caches: Sequence[Path], model: Model, role: int) -> Basis:
+    """With fewer tokens than values in each, the components are found from the tokens' products.
+
+    The sample is left out of that, since its weakest components would otherwise seem too strong.
+    """
+    rows = torch.cat([vectors_of(cache, model)[role][SINKS:].clone() for cache in caches])
+    mean = rows.mean(0)
+    rows -= mean
+    sampled = slice(None, None, len(rows) // SAMPLED_TOKENS)
+    sample = rows[sampled].clone()
+    rows[sampled] = 0
+    products = torch.zeros(len(rows), len(rows))
+    for end in range(ROWS_AT_ONCE, len(rows) + ROWS_AT_ONCE, ROWS_AT_ONCE):
+        part = slice(end - ROWS_AT_ONCE, end)
+        products[part, :end] = rows[part] @ rows[:end].T  # Only the lower triangle is read.
+    count = min(MOST_COMPONENTS, (len(rows) - len(sample) - 1) // UNIT * UNIT)
+    mixtures = torch.linalg.eigh(products)[1][:, -count:].flip(1)
+    components = rows.T @ mixtures
+    components /= components.norm(dim=0)
+    return Basis(mean, components, GroupCosts(sample @ components))
+
+
 def fit(caches: Sequence[Path], model: Model, role: int) -> Basis:
     count, sums, products, samples = 0, torch.zeros(1), torch.zeros(1), []
     shift = vectors_of(caches[0], model)[role][SINKS:].mean(0)
+    if len(shift) > MOST_COMPONENTS:
+        return fit_truncated(caches, model, role)
     for cache in caches:
         rows = vectors_of(cache, model)[role][SINKS:] - shift
         count, sums, products = count + len(rows), sums + rows.sum(0), products + rows.T @ rows
@@ -100,14 +126,14 @@ def rival(model: Model, calibration: Sequence[Path], kept_at: Path) -> LossyRiva
         torch.save([fit(calibration, model, role) for role in (0, 1)], kept_at)
     bases: list[Basis] = torch.load(kept_at, weights_only=False)  # written just above
 
-    @functools.lru_cache(maxsize=32)
+    @functools.lru_cache(maxsize=1)
     def analysed(path: Path) -> list[Tensor]:
         pairs = zip(vectors_of(path, model), bases, strict=True)
         return [(rows[SINKS:-RECENT] - basis.mean) @ basis.components for rows, basis in pairs]
 
     def bodies(path: Path, budget: float) -> list[tuple[Tensor, int]]:
         return [
-            code_body(rows, basis.costs.plan(2 * share * budget * rows.shape[1]), basis)
+            code_body(rows, basis.costs.plan(2 * share * budget * len(basis.mean)), basis)
             for rows, basis, share in zip(
                 analysed(path), bases, (KEY_SHARE, 1 - KEY_SHARE), strict=True
             )
