@@ -1,5 +1,7 @@
 #include "codec/lossy/basis.h"
 
+#include <algorithm>
+
 #include "codec/half.h"
 
 namespace kvtrie {

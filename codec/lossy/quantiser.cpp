@@ -22,6 +22,9 @@ constexpr float kCoarsestImportance = 4;
 // ways that the basis does not expect.
 constexpr float kOverflowLevels = 28;
 constexpr float kMostOverflowLevels = 20;
+// Components fit the rows that they were found in better than any others. On SmolLM2-1.7B, new text
+// like the training text has about this many times its variance in the residual.
+constexpr float kNewResidualFactor = 1.35F;
 // The mean's step level differs from the block's by this, before it is lowered by the root of the
 // number of rows.
 constexpr int kMeanLevel = -12;
@@ -86,7 +89,9 @@ int Quantiser::overflow(int level) const {
   float usual = 0;
   float found = 0;
   for (size_t i = 0; i < basis_->width(); ++i) {
-    usual += std::min(size_of_level(2 * basis_->spreads[i]), most);
+    const bool is_residual = basis_->chains[i / kTile] >= basis_->matrices.size();
+    const float variance = size_of_level(2 * basis_->spreads[i]);
+    usual += std::min(is_residual ? kNewResidualFactor * variance : variance, most);
     found += std::min(variances_[i], most);
   }
   return static_cast<int>(

@@ -66,9 +66,9 @@ BasisPlan plan_wide(std::span<const uint32_t> layer_tiles, std::span<const Basis
   const size_t groups = plan.group_tiles.size();
   plan.kept_tiles = static_cast<size_t>(kept_of_group * static_cast<double>(groups));
   if (groups > kMiddleWays) {
-    const auto matrices = static_cast<double>((groups + kMiddleWays - 1) /
-                                              kMiddleWays);  // NOLINT(*-integer-division)
-    const auto tiles = static_cast<size_t>(std::sqrt(kMiddleShare * weights / matrices) / kTile);
+    const size_t matrices = (groups + kMiddleWays - 1) / kMiddleWays;
+    const double weights_of_each = kMiddleShare * weights / static_cast<double>(matrices);
+    const auto tiles = static_cast<size_t>(std::sqrt(weights_of_each) / kTile);
     plan.joins.push_back(
         {.ways = kMiddleWays, .most_tiles = std::min<size_t>(tiles, kJoinedTiles)});
   }

@@ -168,7 +168,7 @@ def wide_basis(
     if chance:
         chance.shuffle(chains)
     stored = (vs(*m) + u(8, scale) + numbers.weights(m[0] * m[1], most) for m in matrices)
-    fields = {
+    fields: dict[str, Any] = {
         "role": 3,
         "joint": b"".join(stored),
         "chains": u(32, *chains),
