@@ -22,7 +22,8 @@ set(BLA_VENDOR OpenBLAS)
 find_package(LAPACK REQUIRED)
 find_package(xtensor REQUIRED)
 find_package(xtensor-blas REQUIRED)
-add_library(kvtrie_regression SHARED train/linear_algebra.cpp train/panel_fit.cpp train/regression.cpp)
+add_library(kvtrie_regression SHARED aligned.cpp
+  train/linear_algebra.cpp train/panel_fit.cpp train/regression.cpp)
 target_include_directories(kvtrie_regression PRIVATE ${PROJECT_SOURCE_DIR})
 # Without HAVE_CBLAS, xtensor-blas silently multiplies with loops of its own.
 target_compile_definitions(kvtrie_regression PRIVATE HAVE_CBLAS=1)

@@ -21,8 +21,8 @@ constexpr double kUsualFp8Ratio = 0.8;
 constexpr size_t kLeastQuickBytes = 128 << 10;
 constexpr uint32_t kLeastQuickRows = 16;
 // Rows with more escapes than this share have zeros, or values that are known nearly to the last
-// bit.
-constexpr double kMostEscapedShare = 0.02;
+// bit. A model's first layer, in a block with several others, stays below it.
+constexpr double kMostEscapedShare = 0.05;
 // A quick value has at most 256 buckets between it and 0. These keep the grid that coarse: the
 // first for a channel with a large mean, and the second for a row that is predicted very well.
 constexpr float kLeastQuickScaleOverMean = 0x1p-6F;
@@ -47,7 +47,7 @@ ByteView BlockEncoder::encode(const BlockShape& shape, ByteView content, const B
   if (predictable && effort == Effort::kFastest && aids.history == nullptr && aids.base.empty()) {
     encode_plain(
         std::ranges::all_of(shape.planes, can_pair) ? BlockMethod::kPaired : BlockMethod::kPlain,
-        Packing::kQuick);
+        Packing::kCountsOrRaw);
     return best_;
   }
   if (predictable) {

@@ -12,7 +12,7 @@ namespace {
 constexpr int kZstdLevel = 3;
 constexpr size_t kSmallestFrameBytes = 16;
 // Huffman's code saves 3% of q8_0, and takes a third of the time to unpack it.
-constexpr size_t kQuickGainShare = 16;
+constexpr size_t kLeastGainShare = 16;
 constexpr size_t kSampleBytes = 16384;
 
 template <auto create, auto destroy>
@@ -42,7 +42,7 @@ ByteView stored_form(ByteView bytes, Packing packing) {
   thread_local Scratch<uint8_t> scratch;
   const ByteSpan frame = scratch.take(ZSTD_compressBound(bytes.size()));
   const size_t size = compress(bytes, frame, packing);
-  const size_t least_gain = packing == Packing::kQuick ? bytes.size() / kQuickGainShare : 0;
+  const size_t least_gain = packing == Packing::kCountsOrRaw ? bytes.size() / kLeastGainShare : 0;
   return ZSTD_isError(size) == 0 && size < bytes.size() - least_gain ? frame.first(size) : bytes;
 }
 
@@ -51,7 +51,7 @@ ByteView stored_form(ByteView bytes, Packing packing) {
 void write_packed(ByteView bytes, ByteWriter& out, Packing packing) {
   // A long stream is first judged by its start, as one of mantissas would be counted in vain.
   const ByteView start = bytes.first(std::min(bytes.size(), kSampleBytes));
-  const bool is_noise = packing == Packing::kQuick && bytes.size() > 8 * kSampleBytes &&
+  const bool is_noise = packing == Packing::kCountsOrRaw && bytes.size() > 8 * kSampleBytes &&
                         stored_form(start, packing).size() == start.size();
   const ByteView stored = is_noise ? bytes : stored_form(bytes, packing);
   out.varint(bytes.size());

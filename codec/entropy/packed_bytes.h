@@ -6,9 +6,9 @@
 namespace kvtrie {
 
 enum class Packing : uint8_t {
-  kMatches,  // zstd as usual
-  kCounts,   // its Huffman code alone: for bytes that do not repeat, smaller and twice as fast
-  kQuick,    // the same, where that saves enough to be worth decoding
+  kMatches,      // zstd as usual
+  kCounts,       // its Huffman code alone: for bytes that do not repeat, smaller and twice as fast
+  kCountsOrRaw,  // the same, where that saves enough to be worth decoding
 };
 
 // Writes `bytes` as a zstd frame, or as they are where that is no smaller (`packed` in the spec's

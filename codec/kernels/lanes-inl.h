@@ -1,6 +1,5 @@
-// These are the vectors of the exact codec's kernels, and the steps that move 16-bit words into and
-// out of the lanes' states.
-// Highway includes it once for each target.
+// These are the vectors of the entropy coders' kernels, and the steps that move 16-bit words into
+// and out of the lanes' states. Highway includes it once for each target.
 
 #if defined(KVTRIE_CODEC_KERNELS_LANES_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef KVTRIE_CODEC_KERNELS_LANES_INL_H
@@ -28,6 +27,8 @@ constexpr hn::RebindToFloat<decltype(kI)> kF;
 constexpr hn::Rebind<uint16_t, decltype(kI)> kWords;
 constexpr hn::Repartition<uint8_t, decltype(kWords)> kWordBytes;
 constexpr size_t kStep = hn::MaxLanes(kI);
+// On NEON, a struct of these must be initialised with braces: its implicit constructor would be
+// compiled for no target.
 using Ints = hn::Vec<decltype(kI)>;
 using Floats = hn::Vec<decltype(kF)>;
 using Mask = hn::Mask<decltype(kI)>;
@@ -97,6 +98,33 @@ alignas(16) inline constexpr auto kCollectWords = [] {
 }();
 #endif
 
+#if HWY_ARCH_ARM_A64 && (HWY_TARGET & HWY_ALL_NEON)
+// For each set of lanes, this has the lookup in the states and the words that refills those lanes.
+alignas(16) inline constexpr auto kRefills = [] {
+  std::array<uint32_t, size_t{16} * 4> lookups{};
+  for (uint32_t lanes = 0; lanes < 16; ++lanes) {
+    for (uint32_t lane = 0, word = 0; lane < 4; ++lane) {
+      const uint32_t own = 0x03020100 + 0x04040404 * lane;
+      lookups[lanes * 4 + lane] =
+          (lanes >> lane & 1) != 0 ? own << 16 | (0x1110 + 0x0202 * word++) : own;
+    }
+  }
+  return lookups;
+}();
+
+// NEON has neither a mask's bits nor their count, so one sum across the lanes gives both.
+template <bool kNearStart>
+HWY_INLINE Ints refill(Ints state, const uint8_t* words, ptrdiff_t& words_left) {
+  const uint32x4_t low = vcltq_u32(vreinterpretq_u32_s32(state.raw), vdupq_n_u32(1U << 16));
+  const uint32_t sum = vaddvq_u32(vandq_u32(low, uint32x4_t{0x110, 0x120, 0x140, 0x180}));
+  words_left -= sum >> 8;
+  const uint8_t* const next =
+      words + 2 * (kNearStart ? std::max<ptrdiff_t>(words_left, 0) : words_left);
+  const uint8x16x2_t both{{vreinterpretq_u8_s32(state.raw), vld1q_u8(next)}};
+  return Ints(vreinterpretq_s32_u8(vqtbl2q_u8(
+      both, vld1q_u8(reinterpret_cast<const uint8_t*>(kRefills.data()) + (sum & 0xf0)))));
+}
+#else
 template <bool kNearStart>
 HWY_INLINE Ints refill(Ints state, const uint8_t* words, ptrdiff_t& words_left) {
   const Mask low = hn::Eq(hn::And(state, all(-(1 << 16))), hn::Zero(kI));
@@ -117,6 +145,7 @@ HWY_INLINE Ints refill(Ints state, const uint8_t* words, ptrdiff_t& words_left) 
   return hn::IfThenElse(low, hn::Or(hn::ShiftLeft<16>(state), dealt), state);
 #endif
 }
+#endif
 
 // Moves the low word of each state that does not `fit` to the output.
 HWY_INLINE Ints spill(Ints state, Mask fits, uint16_t*& next_word) {
@@ -131,6 +160,57 @@ HWY_INLINE Ints spill(Ints state, Mask fits, uint16_t*& next_word) {
 #endif
   next_word += std::popcount(lanes);
   return shift_down(state, hn::IfThenZeroElse(fits, all(16)));
+}
+
+// Spills the states that cannot take `bits` more.
+HWY_INLINE Ints make_room(Ints state, Ints bits, uint16_t*& next_word) {
+  return spill(state, hn::Gt(shift_down(all(1 << 16), bits), shift_down<16>(state)), next_word);
+}
+
+// Returns `low` in the lowest `bits` bits, and `high` shifted above them.
+HWY_INLINE Ints join_bits(Ints high, Ints low, Ints bits) {
+  return hn::Or(hn::Shl(high, bits), hn::AndNot(hn::Shl(all(-1), bits), low));
+}
+
+// Divides a state below frequency * 2^(32 - kBits) by the frequency. With 10 bits or more, the
+// float quotient is off by at most 1.
+template <int kBits>
+HWY_INLINE Ints push_symbol(Ints state, Ints start, Ints frequency) {
+  const auto half_state = hn::ConvertTo(kF, shift_down<1>(state));
+  const auto ratio = hn::Div(hn::Add(half_state, half_state), hn::ConvertTo(kF, frequency));
+  Ints quotient = hn::ConvertInRangeTo(kI, ratio);
+  const Ints remainder = hn::Sub(state, hn::Mul(quotient, frequency));
+  quotient = hn::Add(quotient, hn::BroadcastSignBit(remainder));
+  quotient = hn::Sub(quotient, hn::VecFromMask(kI, hn::Ge(remainder, frequency)));
+  return hn::Add(hn::Add(state, start), hn::Mul(quotient, hn::Sub(all(1 << kBits), frequency)));
+}
+
+// Loading lane by lane beats x86's gather instruction, on Zen 5 by a third of a decoder's time.
+HWY_INLINE Ints look_up(const int32_t* table, const int32_t* indices) {
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
+  // The indices are loaded in pairs. They must be volatile, or they would be extracted from a
+  // register.
+  using Pair [[gnu::may_alias]] = uint64_t;
+  const auto* const pairs = reinterpret_cast<const volatile Pair*>(indices);
+  const auto eight = [&](size_t first) HWY_ATTR {
+    constexpr hn::FixedTag<int32_t, 8> kEight;
+    constexpr hn::FixedTag<uint64_t, 4> kTwos;
+    const auto two = [&](size_t i) HWY_ATTR {
+      const uint64_t pair = pairs[(first + i) / 2];
+      return hn::BitCast(kTwos, hn::OddEven(hn::Set(kEight, table[pair >> 32]),
+                                            hn::Set(kEight, table[static_cast<uint32_t>(pair)])));
+    };
+    return hn::BitCast(kEight, hn::ConcatUpperLower(kTwos, hn::OddEven(two(6), two(4)),
+                                                    hn::OddEven(two(2), two(0))));
+  };
+#if HWY_TARGET == HWY_AVX2
+  return eight(0);
+#else
+  return hn::Combine(kI, eight(8), eight(0));
+#endif
+#else
+  return hn::GatherIndex(kI, table, hn::Load(kI, indices));
+#endif
 }
 
 // Calls step(first lane) for each vector of the lanes, lowest first.

@@ -29,7 +29,7 @@ inline float tamed(float value) { return std::fabs(value) < kLargestFitted ? val
 
 struct PredictorKernels {
   void (*predict_row)(const RowPredictor&, float* predictions) noexcept;
-  void (*widen_for_fit)(Half, const uint8_t* patterns, size_t count, float* values) noexcept;
+  void (*widen_tamed)(Half, const uint8_t* patterns, size_t count, float* values) noexcept;
 };
 
 PredictorKernels scalar_predictor_kernels();

@@ -13,7 +13,7 @@ void predict_row(const RowPredictor& row, float* predictions) noexcept {
   }
 }
 
-void widen_for_fit(Half half, const uint8_t* patterns, size_t count, float* values) noexcept {
+void widen_tamed(Half half, const uint8_t* patterns, size_t count, float* values) noexcept {
   for (size_t i = 0; i < count; ++i)
     values[i] = tamed(widen(half, load<uint16_t>(patterns + 2 * i)));
 }
@@ -21,7 +21,7 @@ void widen_for_fit(Half half, const uint8_t* patterns, size_t count, float* valu
 }  // namespace
 
 PredictorKernels scalar_predictor_kernels() {
-  return {.predict_row = predict_row, .widen_for_fit = widen_for_fit};
+  return {.predict_row = predict_row, .widen_tamed = widen_tamed};
 }
 
 }  // namespace kvtrie

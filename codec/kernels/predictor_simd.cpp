@@ -40,12 +40,12 @@ void predict_row(const RowPredictor& row, float* predictions) noexcept {
   (row.half == Half::kF16 ? predict<Half::kF16> : predict<Half::kBf16>)(row, predictions);
 }
 
-void widen_for_fit(Half half, const uint8_t* patterns, size_t count, float* values) noexcept {
+void widen_tamed(Half half, const uint8_t* patterns, size_t count, float* values) noexcept {
   (half == Half::kF16 ? widen_all<Half::kF16> : widen_all<Half::kBf16>)(patterns, count, values);
 }
 
 PredictorKernels predictor_kernels() {
-  return {.predict_row = predict_row, .widen_for_fit = widen_for_fit};
+  return {.predict_row = predict_row, .widen_tamed = widen_tamed};
 }
 
 }  // namespace

@@ -44,11 +44,6 @@ HWY_INLINE Ints rounded(Floats prediction, Ints rounder) {
   return hn::BitCast(kI, hn::Add(prediction, hn::BitCast(kF, rounder)));
 }
 
-// Returns `low` in the lowest `bits` bits, and `high` shifted above them.
-HWY_INLINE Ints join_bits(Ints high, Ints low, Ints bits) {
-  return hn::Or(hn::Shl(high, bits), hn::AndNot(hn::Shl(all(-1), bits), low));
-}
-
 HWY_INLINE Mask is_below(Ints value, int32_t limit) {
   return hn::RebindMask(kI, hn::Lt(hn::BitCast(kU, value), hn::BitCast(kU, all(limit))));
 }
@@ -71,10 +66,6 @@ HWY_INLINE Offset offset_of(const Context& context, Ints bucket, Mask has_bucket
   const Mask fits = hn::And(has_bucket, hn::Lt(size, all(kEscapeSize)));
   return {.size = hn::IfThenElse(fits, size, all(kEscapeSize)),
           .sign = hn::IfThenElseZero(fits, sign)};
-}
-
-HWY_INLINE Ints make_room(Ints state, Ints bits, uint16_t*& next_word) {
-  return spill(state, hn::Gt(shift_down(all(1 << 16), bits), shift_down<16>(state)), next_word);
 }
 
 HWY_INLINE void put_offset(const Offset& offset, Ints& state, uint16_t*& next_word) {
@@ -205,8 +196,6 @@ struct CodeValues {
 };
 
 // The states stay in registers for a row, where there are enough.
-// On NEON, a struct of vectors must be initialised with braces: its implicit constructor would be
-// compiled for no target.
 struct Lanes {
   Ints offsets[kLanes / kStep];
   Ints tails[kLanes / kStep];

@@ -17,24 +17,6 @@ HWY_BEFORE_NAMESPACE();
 namespace kvtrie::HWY_NAMESPACE {
 namespace {
 
-// Below AVX-512, loading lane by lane beats the gather instruction.
-HWY_INLINE Ints look_up(const int32_t* table, const int32_t* indices) {
-#if HWY_TARGET == HWY_AVX2
-  const volatile int32_t* const from = indices;  // else they would be extracted from a register
-  const auto lane = [&](size_t i)
-                        HWY_ATTR { return hn::Set(kI, table[static_cast<uint32_t>(from[i])]); };
-  const auto pair = [&](size_t i) HWY_ATTR { return hn::OddEven(lane(i + 1), lane(i)); };
-  const auto four = [&](size_t i) HWY_ATTR {
-    const hn::Repartition<uint64_t, decltype(kI)> pairs;
-    return hn::BitCast(kI,
-                       hn::OddEven(hn::BitCast(pairs, pair(i + 2)), hn::BitCast(pairs, pair(i))));
-  };
-  return hn::ConcatUpperLower(kI, four(4), four(0));
-#else
-  return hn::GatherIndex(kI, table, hn::Load(kI, indices));
-#endif
-}
-
 struct Context {
   Ints bucket;
   Ints field;
@@ -62,17 +44,6 @@ HWY_INLINE Context context_of(const float* predictions, const int32_t* levels, I
   return {.bucket = hn::Xor(hn::ConvertInRangeTo(kI, steps), negative),
           .field = hn::Add(hn::ShiftRight<23>(grid), all(field_at_unit_grid(kPrecision) - 127)),
           .table = hn::ShiftRight<21 - kSlotBits>(hn::Max(table, hn::Zero(kI)))};
-}
-
-// Divides a state below frequency * 2^22 by the frequency. The float quotient is off by at most 1.
-HWY_INLINE Ints push_symbol(Ints state, Ints start, Ints frequency) {
-  const auto half_state = hn::ConvertTo(kF, shift_down<1>(state));
-  const auto ratio = hn::Div(hn::Add(half_state, half_state), hn::ConvertTo(kF, frequency));
-  Ints quotient = hn::ConvertInRangeTo(kI, ratio);
-  const Ints remainder = hn::Sub(state, hn::Mul(quotient, frequency));
-  quotient = hn::Add(quotient, hn::BroadcastSignBit(remainder));
-  quotient = hn::Sub(quotient, hn::VecFromMask(kI, hn::Ge(remainder, frequency)));
-  return hn::Add(hn::Add(state, start), hn::Mul(quotient, hn::Sub(all(kSlotCount), frequency)));
 }
 
 struct Code {
@@ -142,8 +113,8 @@ HWY_INLINE void encode_group(const RowForecast& row, size_t first, Lanes lanes,
   });
   for_each_vector_up(lanes, [&](size_t i) HWY_ATTR {
     const Ints entry = hn::Load(kI, entries + i);
-    hn::Store(push_symbol(hn::Load(kI, states + i), hn::ShiftRight<12>(entry),
-                          hn::And(entry, all(0xfff))),
+    hn::Store(push_symbol<kSlotBits>(hn::Load(kI, states + i), hn::ShiftRight<12>(entry),
+                                     hn::And(entry, all(0xfff))),
               kI, states + i);
   });
   coder.next_word = next_word;

@@ -7,7 +7,7 @@ static_assert(sizeof(Eight) == 32 && alignof(Eight) == 4);
 
 inline void guess(const int32_t* __restrict sums, TileScales tile, StripShape shape,
                   float* __restrict guesses) noexcept {
-  for (size_t slot = 0; slot < shape.slots; ++slot, sums += kTile, guesses += shape.width) {
+  for (size_t slot = 0; slot < shape.slots; ++slot, sums += kRowSums, guesses += shape.width) {
 #pragma GCC unroll 2
     for (size_t i = 0; i < kTile; ++i)
       guesses[i] = static_cast<float>(sums[i]) * tile.scales[i] + tile.means[i];
@@ -15,10 +15,9 @@ inline void guess(const int32_t* __restrict sums, TileScales tile, StripShape sh
 }
 
 inline void make_features(const float* __restrict values, TileScales tile, StripShape shape,
-                          int16_t* __restrict all_features, size_t batch_stride) noexcept {
-  for (size_t slot = 0; slot < shape.slots; ++slot, values += shape.width) {
-    int16_t* const features =
-        all_features + slot / kBatchRows * batch_stride + slot % kBatchRows * kTile;
+                          int16_t* __restrict features, size_t feature_stride) noexcept {
+  for (size_t slot = 0; slot < shape.slots;
+       ++slot, values += shape.width, features += feature_stride) {
 #pragma GCC unroll 2
     for (size_t i = 0; i < kTile; ++i) {
       const float scaled = (values[i] - tile.means[i]) * tile.scales[i];

@@ -10,6 +10,9 @@ namespace kvtrie {
 // These kernels are the steps between a profile's matrix product and the range coder (spec,
 // "Profiled blocks"). strip-inl.h holds their source, which is compiled for each target.
 
+// A profiled block is decoded this many slots at a time.
+constexpr size_t kBatchRows = 4;
+
 // A strip's values are `slots` rows, one after another. Each has `width` values, in whole tiles.
 struct StripShape {
   size_t slots;
@@ -35,10 +38,10 @@ struct StripMix {
 };
 
 struct StripKernels {
-  // These two kernels work on the first tile of each row.
+  // These two kernels work on the first tile of each row. The sums are laid out as a product's.
   void (*guess)(const int32_t* sums, TileScales, StripShape, float* guesses) noexcept;
   void (*make_features)(const float* values, TileScales, StripShape, int16_t* features,
-                        size_t batch_stride) noexcept;
+                        size_t feature_stride) noexcept;
   void (*mix)(const StripMix&, size_t first_slot, StripShape, float* predictions) noexcept;
   // Rotates each pair of values as RoPE does, or back if `direction` is -1. The sines are negated
   // in the first place of each pair.

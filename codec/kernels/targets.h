@@ -11,6 +11,8 @@
 //   matrix.h       has the matrix products of predictors and bases;
 //   strip.h        has the other steps of profiled blocks, such as RoPE and the Hadamard transform;
 //   transform.h    has the other steps of the lossy codec's transform;
+//   coefficients.h predicts and quantises its rows;
+//   band_coder.h   codes their codes with interleaved rANS;
 //   state.h        has the loops that code recurrent states;
 //   forward.h      has the loops of the portable forward pass.
 //
@@ -21,6 +23,8 @@
 #include <string>
 #include <vector>
 
+#include "codec/kernels/band_coder.h"
+#include "codec/kernels/coefficients.h"
 #include "codec/kernels/forward.h"
 #include "codec/kernels/loops.h"
 #include "codec/kernels/matrix.h"
@@ -43,6 +47,8 @@ struct Kernels {
   MatrixKernels matrix;
   StripKernels strip;
   TransformKernels transform;
+  CoefficientKernels coefficients;
+  BandKernels band;
   StateKernels state;
   ForwardKernels forward;
 };

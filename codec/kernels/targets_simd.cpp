@@ -21,6 +21,8 @@ std::vector<Kernels> find_kernels() {
                      .matrix = simd_matrix_kernels(),
                      .strip = simd_strip_kernels(),
                      .transform = simd_transform_kernels(),
+                     .coefficients = simd_coefficient_kernels(),
+                     .band = simd_band_kernels(),
                      .state = simd_state_kernels(),
                      .forward = simd_forward_kernels()});
   }
@@ -33,6 +35,8 @@ std::vector<Kernels> find_kernels() {
                    .matrix = scalar_matrix_kernels(),
                    .strip = scalar_strip_kernels(),
                    .transform = scalar_transform_kernels(),
+                   .coefficients = scalar_coefficient_kernels(),
+                   .band = scalar_band_kernels(),
                    .state = scalar_state_kernels(),
                    .forward = scalar_forward_kernels()});
   return found;

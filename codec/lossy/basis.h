@@ -1,8 +1,9 @@
 #pragma once
 
 #include <functional>
-#include <mutex>
 
+#include "codec/kernels/transform.h"
+#include "codec/lazy_parts.h"
 #include "codec/lossy/basis_layout.h"
 #include "codec/lossy/symbol_tables.h"
 #include "codec/profile/predictor.h"
@@ -42,8 +43,22 @@ struct TileMatrix {
   AlignedVector<int16_t> weights;
 
   size_t size() const { return kTileWeights * inputs * outputs; }
+  // Returns where a tile of weights begins.
+  size_t start_of(size_t input_tile, size_t output_tile) const {
+    return (output_tile * inputs + input_tile) * kTileWeights;
+  }
+  // Returns the tiles of one input for as many outputs as a product takes, from `first_output` on,
+  // or null past the last. `all` are weights in this matrix's order.
+  template <class Weight>
+  std::array<const Weight*, kOutputsAtOnce> tiles_at(const AlignedVector<Weight>& all,
+                                                     size_t input_tile, size_t first_output) const {
+    std::array<const Weight*, kOutputsAtOnce> tiles{};
+    for (size_t i = 0; i < kOutputsAtOnce && first_output + i < outputs; ++i)
+      tiles[i] = all.data() + start_of(input_tile, first_output + i);
+    return tiles;
+  }
   int16_t& at(size_t input, size_t output) {
-    return weights[(output / kTile * inputs + input / kTile) * kTileWeights +
+    return weights[start_of(input / kTile, output / kTile) +
                    weight_index(input % kTile, output % kTile)];
   }
 };
@@ -79,6 +94,10 @@ struct Basis {
   size_t width() const { return spreads.size(); }  // of a row of coefficients
   size_t tiles() const { return chains.size(); }
   size_t places() const;
+  bool is_residual(size_t tile) const { return chains[tile] >= matrices.size(); }
+  // Returns how many tiles must be analysed to know the first `wanted`. A residual depends on all
+  // the components.
+  uint32_t depth_for(size_t wanted) const;
 };
 
 // Of a wide basis's shapes, only the 16 highest bits of each number are stored.
@@ -87,21 +106,31 @@ Bytes encode_basis(const Basis& basis);
 Basis read_basis(ByteView bytes, std::span<const uint32_t> widths, BasisLayout layout,
                  const RunJobs& run = run_serially);
 
-// These matrices lead the encoder's way, from rows to coefficients.
-struct InverseBasis {
-  std::vector<AlignedVector<float>> shapes;  // by plane
-  std::vector<TileMatrix> matrices;
+// This is a matrix with its weights rounded to bytes (spec, "Quick lossy blocks").
+struct ByteMatrix {
+  AlignedVector<uint8_t> weights;    // by output tile, input tile and weight_index
+  std::vector<int32_t> multipliers;  // by output
 };
 
-// The inverse is made when an encoder first asks for it, on any thread.
+// Only some uses of a basis need these parts. Each is made when it is first asked for, on any
+// thread.
 class LoadedBasis : public Basis {
  public:
   explicit LoadedBasis(Basis basis) : Basis(std::move(basis)) {}
-  const InverseBasis& inverse() const;
+
+  // These two lead the encoder's way, from rows to coefficients.
+  const std::vector<AlignedVector<float>>& inverse_shapes() const;  // by plane
+  const std::vector<TileMatrix>& inverse_matrices() const;
+
+  // These two are for quick blocks.
+  const std::vector<ByteMatrix>& byte_matrices(const TransformKernels& kernels) const;
+  const BandTables& band_tables() const;
 
  private:
-  mutable std::once_flag once_;
-  mutable InverseBasis inverse_;
+  mutable LazyParts<AlignedVector<float>> inverse_shapes_;
+  mutable LazyParts<TileMatrix> inverse_matrices_;
+  mutable LazyParts<ByteMatrix> byte_matrices_;
+  mutable LazyParts<std::unique_ptr<const OwnedBandTables>> band_tables_;
 };
 
 // Returns the inverses of upper triangular matrices of size `head`, which lie one after another.

@@ -4,15 +4,16 @@
 // which rows it gets, and LossyCoder codes them one block at a time, in these stages:
 //
 //   natural_rows.h  undoes RoPE and the Hadamard transform, which gives **natural** rows;
-//   transform.h     takes all of a token's planes to one row of **coefficients**;
-//   quantiser.h     rounds those to integer **codes**, each row with a step of its own;
-//   code_stream.h   range-codes the codes, with the tables that spread_model.h chooses.
+//   analysis.h      takes all of a token's planes to one row of **coefficients**, and synthesis.h
+//   back; quantiser.h     rounds those to integer **codes**, each row with a step of its own;
+//   code_stream.h   range-codes the codes.
 //
 // The transform is a trained **basis** (basis.h), weighted so that an error of one size harms the
 // model's output alike in every coefficient. A **tile** is 16 coefficients, and a **spread** is a
 // coefficient's usual size. A **level** n stands here for a step or a spread of 2^(n / 8), and has
 // nothing to do with the user's coding level. A **refinement** is a block that codes what another
-// lossy block, its **base**, has lost.
+// lossy block, its **base**, has lost. A **quick** block decodes about twice as fast, with products
+// of bytes and a code that suits SIMD, for a slightly larger error.
 //
 // Only encoding loses anything. A block decodes to the same bytes on every CPU, and to finite
 // values whatever it holds. A row refers only to earlier ones, so a block can be cut short without
@@ -21,7 +22,6 @@
 #include "codec/lossy/code_stream.h"
 #include "codec/lossy/natural_rows.h"
 #include "codec/lossy/quantiser.h"
-#include "codec/lossy/transform.h"
 
 namespace kvtrie {
 
@@ -36,7 +36,13 @@ constexpr size_t max_lossy_values(BasisLayout layout) {
 class LossyCoder {
  public:
   explicit LossyCoder(const Kernels& kernels = default_kernels())
-      : natural_(kernels), transform_(kernels), quantiser_(kernels) {}
+      : kernels_(kernels),
+        natural_(kernels),
+        analysis_(kernels),
+        synthesis_(kernels),
+        quantiser_(kernels),
+        stream_(kernels),
+        decoded_(kernels) {}
 
   // Returns the coded block, which has been read back and is valid until the next call that codes.
   // Values that are not finite count as 0.
@@ -47,27 +53,35 @@ class LossyCoder {
   // Decodes the block that was encoded last, without parsing its codes again.
   void decode_last(const BlockShape& shape, ByteSpan content, const LossyAids& aids);
   // Returns a block that decodes to the first `kept` of the `rows` rows of `coded`.
-  ByteView shorten(const Basis& basis, ByteView coded, size_t rows, size_t kept);
+  ByteView shorten(const LoadedBasis& basis, ByteView coded, size_t rows, size_t kept);
 
-  // Returns the rows' unquantised coefficients, for a trainer. They are valid until the next call.
-  // Only the first `tiles` tiles of each row are sure to be filled in.
-  std::span<float> analyse(const BlockShape& shape, ByteView content, const LossyAids& aids,
-                           size_t tiles);
+  // Returns the rows' unquantised coefficients, at least `tiles` tiles deep, for a trainer. They
+  // are valid until the next call.
+  const Analysis& analyse(const BlockShape& shape, ByteView content, const LossyAids& aids,
+                          size_t tiles);
   // Adds the symbols of the block that was encoded last to `counts`.
   void count_symbols(const Basis& basis, std::span<SizeCounts> counts) {
-    stream_.count(basis, rows_, counts);
+    TileCoder().count(basis, rows_, counts);
   }
 
  private:
+  // Gives the analysis its rows.
+  void load(const BlockShape& shape, ByteView content, const LossyAids& aids);
+  // Goes on from the head that `product` names, through that many channels.
+  void multiply_heads(HeadProduct product, size_t channels) const;
+
+  const Kernels& kernels_;
   NaturalRows natural_;
-  Transform transform_;
+  Analysis analysis_;
+  Synthesis synthesis_;
   Quantiser quantiser_;
   CodeStream stream_;
   QuantisedRows rows_;
   QuantisedRows read_back_;
   Coefficients decoded_;
   AlignedVector<float> means_;
-  Scratch<float> analysed_;
+  Scratch<float> weighted_;
+  Scratch<float> natural_rows_;
 };
 
 // Returns, by plane and row, the size of the largest value or a bound on it. That is not finite if

@@ -21,32 +21,37 @@ void NaturalRows::begin_block(const BlockShape& shape, std::span<const BasisPlan
 size_t NaturalRows::begin_plane(const BasisPlane& plane, RowRange rows, float direction) {
   const Frame& frame = plane.frame;
   plane_ = &plane;
-  stored_ = shape_.planes[plane.index];
+  const PlaneShape whole = shape_.planes[plane.index];
+  const auto bytes_for = [&](size_t channels) {
+    return channels * whole.row_bytes / plane.width();
+  };
+  stored_ = {.type = whole.type, .row_bytes = static_cast<uint32_t>(bytes_for(rows.channels))};
   has_rope_ = std::ranges::any_of(frame.turns, [](uint32_t turn) { return turn != 0; });
   in_order_ = std::ranges::is_sorted(frame.order);
   transformed_ = is_quantised(stored_.type) && origin_.rotated && frame.hadamard > 1;
-  row_.resize(plane.width());
-  base_row_.resize(plane.width());
-  const std::tuple angle_rows(rows.first, rows.count, direction);
-  if (has_rope_ && (frame.turns != angle_turns_ || angle_rows != angle_rows_)) {
+  row_.resize(rows.channels);
+  base_row_.resize(rows.channels);
+  if (has_rope_ && (frame.turns != angle_turns_ || direction != angle_direction_)) {
     angle_turns_ = frame.turns;
-    angle_rows_ = angle_rows;
-    cosines_.clear();
-    sines_.clear();
-    for (size_t r = rows.first; r < rows.first + rows.count; ++r) {
+    angle_direction_ = direction;
+    cosines_.resize(shape_.rows * frame.period());
+    sines_.resize(cosines_.size());
+    for (size_t r = 0, at = 0; r < shape_.rows; ++r) {
       for (const uint32_t turn : frame.turns) {
         const Angle angle = angle_of((origin_.position + static_cast<uint32_t>(r)) * turn);
-        cosines_.insert(cosines_.end(), 2, angle.cosine);
-        sines_.insert(sines_.end(), {-angle.sine * direction, angle.sine * direction});
+        cosines_[at] = cosines_[at + 1] = angle.cosine;
+        sines_[at] = -angle.sine * direction;
+        sines_[at + 1] = angle.sine * direction;
+        at += 2;
       }
     }
   }
-  return offsets_[plane.index] + rows.first * stored_.row_bytes;
+  return offsets_[plane.index] + rows.first * whole.row_bytes + bytes_for(rows.first_channel);
 }
 
 void NaturalRows::rotate_pairs(float* values, size_t row) {
   const size_t period = plane_->frame.period();
-  for (size_t first = 0; first < plane_->width(); first += period)
+  for (size_t first = 0; first < row_.size(); first += period)
     kernels_.strip.rotate_pairs(&cosines_[row * period], &sines_[row * period], 1, period,
                                 values + first);
 }
@@ -55,20 +60,20 @@ void NaturalRows::read(ByteView content, size_t index, RowRange rows) {
   const BasisPlane& plane = planes_[index];
   const std::vector<uint16_t>& order = plane.frame.order;
   size_t offset = begin_plane(plane, rows, -1);
-  for (size_t r = 0; r < rows.count; ++r, offset += stored_.row_bytes) {
+  for (size_t r = 0; r < rows.count; ++r, offset += shape_.planes[plane.index].row_bytes) {
     float* const natural = rows.values + r * rows.stride;
     float* const stored = in_order_ ? natural : row_.data();
     floats_.widen(stored_, &content[offset], stored);
     if (!base_.empty()) {
       floats_.widen(stored_, &base_[offset], base_row_.data());
-      std::transform(stored, stored + plane.width(), base_row_.begin(), stored, std::minus());
+      kernels_.coefficients.subtract(stored, base_row_.data(), rows.channels);
     }
-    if (transformed_) kernels_.strip.hadamard(stored, plane.width(), plane.frame.hadamard);
-    for (size_t first = 0; !in_order_ && first < plane.width(); first += order.size()) {
+    if (transformed_) kernels_.strip.hadamard(stored, rows.channels, plane.frame.hadamard);
+    for (size_t first = 0; !in_order_ && first < rows.channels; first += order.size()) {
       for (size_t i = 0; i < order.size(); ++i) natural[first + i] = stored[first + order[i]];
     }
-    if (has_rope_) rotate_pairs(natural, r);
-    std::transform(natural, natural + plane.width(), plane.means.begin(), natural, std::minus());
+    if (has_rope_) rotate_pairs(natural, rows.first + r);
+    kernels_.coefficients.subtract(natural, &plane.means[rows.first_channel], rows.channels);
   }
 }
 
@@ -76,18 +81,18 @@ void NaturalRows::write(size_t index, RowRange rows, const float* means, ByteSpa
   const BasisPlane& plane = planes_[index];
   const std::vector<uint16_t>& order = plane.frame.order;
   size_t offset = begin_plane(plane, rows, 1);
-  for (size_t r = 0; r < rows.count; ++r, offset += stored_.row_bytes) {
+  for (size_t r = 0; r < rows.count; ++r, offset += shape_.planes[plane.index].row_bytes) {
     float* const natural = rows.values + r * rows.stride;
     float* const stored = in_order_ ? natural : row_.data();
-    kernels_.transform.add(natural, means, plane.width());
-    if (has_rope_) rotate_pairs(natural, r);
-    for (size_t first = 0; !in_order_ && first < plane.width(); first += order.size()) {
+    kernels_.transform.add(natural, means, rows.channels);
+    if (has_rope_) rotate_pairs(natural, rows.first + r);
+    for (size_t first = 0; !in_order_ && first < rows.channels; first += order.size()) {
       for (size_t i = 0; i < order.size(); ++i) stored[first + order[i]] = natural[first + i];
     }
-    if (transformed_) kernels_.strip.hadamard(stored, plane.width(), plane.frame.hadamard);
+    if (transformed_) kernels_.strip.hadamard(stored, rows.channels, plane.frame.hadamard);
     if (!base_.empty()) {
       floats_.widen(stored_, &base_[offset], base_row_.data());
-      kernels_.transform.add(stored, base_row_.data(), plane.width());
+      kernels_.transform.add(stored, base_row_.data(), rows.channels);
     }
     floats_.narrow(stored_, stored, &content[offset]);
   }

@@ -1,12 +1,9 @@
 #pragma once
 
+#include "codec/kernels/targets.h"
 #include "codec/lossy/basis.h"
 
 namespace kvtrie {
-
-// References are weighted in bands of this many coefficients.
-constexpr size_t kBand = 4 * kTile;
-constexpr size_t kReferences = 2;
 
 struct QuantisedRow {
   int8_t level = 0;    // of its step
@@ -22,6 +19,7 @@ struct QuantisedRow {
 // This is all that a lossy block holds (spec, "Lossy blocks"). Its first row is the mean of the
 // others, and is added to each.
 struct QuantisedRows {
+  bool is_quick = false;
   std::vector<QuantisedRow> rows;
   std::vector<uint8_t> gains;    // of the references, in sixteenths, for the first bands
   AlignedVector<int16_t> codes;  // row after row
@@ -39,12 +37,13 @@ inline uint32_t tile_unit(const Basis& basis) {
 // This holds the dequantised coefficients of a block's rows, which are added in order.
 class Coefficients {
  public:
+  explicit Coefficients(const Kernels& kernels) : kernels_(kernels) {}
+
   // Drops all rows, and makes room for `most_values` coefficients.
   void clear(size_t most_values);
-  // Sets `prediction` to the start of what the next row's references predict for it.
-  void predict(const QuantisedRow& row, std::span<const uint8_t> gains,
-               std::span<float> prediction) const;
-  void add(const QuantisedRow& row, std::span<const uint8_t> gains, const int16_t* codes);
+  // Returns the references of the row that comes next.
+  RowReferences references(const QuantisedRow& next, std::span<const uint8_t> gains) const;
+  void add(const QuantisedRow& next, std::span<const uint8_t> gains, const int16_t* codes);
 
   size_t rows() const { return starts_.size() - 1; }
   std::span<const float> row(size_t index) const {
@@ -52,6 +51,7 @@ class Coefficients {
   }
 
  private:
+  const Kernels& kernels_;
   Scratch<float> store_;
   std::span<float> values_;
   std::vector<size_t> starts_{0};

@@ -2,20 +2,20 @@
 
 #include <algorithm>
 #include <cmath>
-
-#include "codec/lossy/code_stream.h"
+#include <numeric>
 
 namespace kvtrie {
 namespace {
 
-// These prices decide where a row ends. They are what a bit is worth, and the time to decode a
-// tile, in squared steps of error. Codes themselves are the nearest. Trading error for bits shrinks
-// rows towards their mean, which the model minds far more than noise.
-constexpr float kBitPrice = 0.015F;
-constexpr float kTilePrice = 0.04F;
+// These prices decide where a row ends. They are what the bits of a code that is not 0 are worth,
+// and the time to decode a tile, in squared steps of error. Codes themselves are the nearest.
+// Trading error for bits shrinks rows towards their mean, which the model minds far more than
+// noise.
+constexpr float kCodePrice = 0.06F;
+constexpr float kTilePrice = 0.12F;
 // The residual of a wide basis has thousands of tiles that are nearly empty, and ending its rows
 // sooner also saves bits at equal KL.
-constexpr float kWideTilePrice = 0.15F;
+constexpr float kWideTilePrice = 0.21F;
 // These bound what a row's importance does to its step level. A row that seems not to matter may
 // yet be asked for.
 constexpr float kFinestImportance = -32;
@@ -38,16 +38,28 @@ int8_t as_level(int level) { return static_cast<int8_t>(std::clamp(level, INT8_M
 
 }  // namespace
 
-void Quantiser::choose_levels(std::span<const float> rows, Fineness fineness,
-                              QuantisedRows& result) const {
+// The rows' importance and their references are found from their first coefficients.
+void Quantiser::analyse_start(Analysis& analysis, Synthesis& synthesis) {
   const Basis& basis = *basis_;
-  const size_t count = result.rows.size() - 1;
+  const size_t unit = tile_unit(basis);
+  const size_t important = basis.depth_for((basis.importance.size() + kTile - 2) / kTile);
+  const size_t tiles = (std::max(important, kSketchWidth / kTile) + unit - 1) / unit * unit;
+  std::vector depths(analysis.rows(), static_cast<uint32_t>(std::min(tiles, basis.tiles())));
+  const bool has_mean = analysis.rows() > kLeastRowsForMean && basis.age_levels.empty();
+  depths.back() = has_mean ? static_cast<uint32_t>(basis.tiles()) : 0;
+  analysis.deepen(depths);
+  if (important == basis.tiles()) analysis.find_residual(synthesis, {});
+}
+
+void Quantiser::choose_levels(const Analysis& analysis, Fineness fineness) {
+  const Basis& basis = *basis_;
+  const size_t count = analysis.rows() - 1;
+  levels_.clear();
   for (size_t r = 0; r < count; ++r) {
     int level = fineness.level;
     if (!basis.importance.empty()) {
-      float change = basis.importance[0];
-      for (size_t i = 1; i < basis.importance.size(); ++i)
-        change += basis.importance[i] * rows[r * basis.width() + i - 1];
+      const float change = std::inner_product(basis.importance.begin() + 1, basis.importance.end(),
+                                              analysis.row(r).begin(), basis.importance[0]);
       // Every other level is fine enough, and saves a bit a row.
       level += 2 * static_cast<int>(
                        std::lrint(std::clamp(change, kFinestImportance, kCoarsestImportance) / 2));
@@ -56,32 +68,24 @@ void Quantiser::choose_levels(std::span<const float> rows, Fineness fineness,
       const size_t age = std::max<size_t>(fineness.last_age + (count - 1 - r), basis.first_age);
       level += basis.age_levels[std::min(age - basis.first_age, basis.age_levels.size() - 1)];
     }
-    result.rows[r + 1].level = as_level(level);
+    levels_.push_back(as_level(level));
   }
   // An error in the mean is in every row, and attention does not average it away.
-  result.rows[0].level =
-      as_level(fineness.level + kMeanLevel - 4 * (static_cast<int>(std::bit_width(count)) - 1));
+  levels_.push_back(
+      as_level(fineness.level + kMeanLevel - 4 * (static_cast<int>(std::bit_width(count)) - 1)));
 }
 
-void Quantiser::take_mean(std::span<float> rows, QuantisedRows& result) {
-  const size_t width = basis_->width();
-  const size_t count = rows.size() / width;
-  std::vector<float> mean(width);
-  if (count >= kLeastRowsForMean && basis_->age_levels.empty()) {
-    kernels_.loops.sum_channels(rows.data(), count, width, mean.data());
-    for (float& value : mean) value /= static_cast<float>(count);
-  }
-  code_row(mean.data(), result.rows[0], result);
-  std::ranges::fill(mean, 0);
-  std::ranges::copy(coded_.row(0), mean.begin());
-  variances_.assign(width, 0);
+void Quantiser::find_variances(const Analysis& analysis) {
+  const size_t count = analysis.rows() - 1;
+  std::vector<float> mean(basis_->width());
+  std::ranges::copy(analysis.row(count), mean.begin());
+  variances_.assign(mean.size(), 0);
   for (size_t r = 0; r < count; ++r) {
-    float* const row = &rows[r * width];
-    for (size_t i = 0; i < width; ++i) {
-      row[i] -= mean[i];
-      variances_[i] += row[i] * row[i];
-    }
+    const std::span<const float> row = analysis.row(r);
+    kernels_.coefficients.add_squared_differences(row.data(), mean.data(), row.size(),
+                                                  variances_.data());
   }
+  depths_.add_unseen(analysis, mean, variances_);
   for (float& variance : variances_) variance /= static_cast<float>(count);
 }
 
@@ -92,80 +96,83 @@ int Quantiser::overflow(int level) const {
   float usual = 0;
   float found = 0;
   for (size_t i = 0; i < basis_->width(); ++i) {
-    const bool is_residual = basis_->chains[i / kTile] >= basis_->matrices.size();
-    const float variance = size_of_level(2 * basis_->spreads[i]);
-    usual += std::min(is_residual ? kNewResidualFactor * variance : variance, most);
+    const float variance = depths_.usual_variances()[i];
+    usual +=
+        std::min(basis_->is_residual(i / kTile) ? kNewResidualFactor * variance : variance, most);
     found += std::min(variances_[i], most);
   }
   return static_cast<int>(
       std::clamp(kOverflowLevels * (found / usual - 1), 0.0F, kMostOverflowLevels));
 }
 
-void Quantiser::code_row(const float* values, QuantisedRow& row, QuantisedRows& result) {
-  const Basis& basis = *basis_;
-  coded_.predict(row, result.gains, prediction_);
-  const float inverse_step = 1 / size_of_level(row.level);
-  for (size_t i = 0; i < basis.width(); ++i) {
-    const float wanted = (values[i] - prediction_[i]) * inverse_step;
-    const float code =
-        std::min(std::max(wanted, -float{INT16_MAX}), float{INT16_MAX}) + 0x1.8p23F - 0x1.8p23F;
-    const float size = std::min(std::fabs(values[i] * inverse_step), 0x1p20F);
-    codes_[i] = static_cast<int16_t>(code);
-    savings_[i] = size * size - (wanted - code) * (wanted - code);
-  }
-  size_t reach = basis.width();
-  while (reach > 0 && std::fabs(values[reach - 1] * inverse_step) < 0.5F) --reach;
-  const size_t unit = tile_unit(basis);
-  const size_t tiles = std::min((reach + unit * kTile - 1) / (unit * kTile) * unit, basis.tiles());
-
+void Quantiser::code_row(std::span<const float> values, QuantisedRow& row, QuantisedRows& result) {
+  const size_t unit = tile_unit(*basis_);
+  const size_t tiles = values.size() / kTile;
+  kernels_.coefficients.round_row(
+      coded_.references(row, result.gains), values.data(), tiles,
+      {.inverse_step = 1 / size_of_level(row.level), .code_price = kCodePrice, .unit = unit},
+      codes_.data(), savings_.data());
   // The row ends where it has gained the most over being 0.
-  model_.begin_row(row.level);
-  const float tile_price = basis.layout == BasisLayout::kWide ? kWideTilePrice : kTilePrice;
+  const float tile_price = basis_->layout == BasisLayout::kWide ? kWideTilePrice : kTilePrice;
   float gain = 0;
-  for (size_t tile = 0; tile < tiles; ++tile) {
-    const TileForecast forecast = model_.forecast(tile);
-    for (size_t i = 0, at = tile * kTile; i < kTile; ++i, ++at) {
-      const SymbolTable& table = basis.tables[forecast.tables[i]];
-      const int symbol = symbol_of(codes_[at], forecast.shifts[i], table);
-      model_.nudges(tile)[i] = table.entry(symbol).nudge;
-      gain += savings_[at] - kBitPrice * (table.bits(symbol) + forecast.shifts[i]);
-    }
-    model_.end_tile(tile);
-    gain -= tile_price;
+  for (size_t first = 0; first < tiles; first += unit) {
+    const size_t count = std::min(unit, tiles - first);
+    gain += savings_[first / unit] - tile_price * static_cast<float>(count);
     // Floats lose small gains beside huge ones, so the gain is counted from the best end so far.
-    if (((tile + 1) % unit == 0 || tile + 1 == tiles) && gain > 0) {
+    if (gain > 0) {
       gain = 0;
-      row.tiles = static_cast<uint32_t>(tile + 1);
+      row.tiles = static_cast<uint32_t>(first + count);
     }
   }
-  model_.end_row(row.tiles);
   result.codes.insert(result.codes.end(), codes_.data(), codes_.data() + row.width());
   coded_.add(row, result.gains, codes_.data());
 }
 
-void Quantiser::quantise(const Basis& basis, std::span<float> rows, Fineness fineness,
-                         QuantisedRows& result) {
+void Quantiser::quantise(const Basis& basis, Analysis& analysis, Synthesis& synthesis,
+                         Fineness fineness, QuantisedRows& result) {
   basis_ = &basis;
-  const size_t count = rows.size() / basis.width();
-  result.rows.assign(count + 1, {});
+  depths_.set_basis(basis);
+  const size_t count = analysis.rows() - 1;
+  const auto values_in_all = [&] {
+    size_t values = 0;
+    for (size_t r = 0; r <= count; ++r) values += analysis.row(r).size();
+    return values;
+  };
+  const auto deepen = [&] {
+    depths_.deepen(analysis, std::span(levels_).first(count));
+    result.is_quick = values_in_all() >= fineness.least_quick_values;
+    analysis.find_residual(synthesis, result.is_quick ? std::span(levels_) : std::span<int8_t>());
+  };
+  analyse_start(analysis, synthesis);
+  choose_levels(analysis, fineness);
+  deepen();
+  const bool refines = !basis.age_levels.empty();
+  if (!refines) find_variances(analysis);
+  const int finer = refines ? 0 : overflow(fineness.level);
+  if (finer != 0) {
+    for (int8_t& level : std::span(levels_).first(count)) level = as_level(level - finer);
+    deepen();
+  }
+
+  result.rows.assign(count + 1, {.level = levels_.back()});
+  for (size_t r = 0; r < count; ++r) result.rows[r + 1].level = levels_[r];
   result.gains.clear();
   result.codes.clear();
-  prediction_.resize(basis.width());
-  savings_.resize(basis.width());
+  result.codes.reserve(values_in_all());
+  savings_.resize(basis.tiles());
   codes_.resize(basis.width());
-  model_.begin_block(basis);
-  coded_.clear((count + 1) * basis.width());
-  choose_levels(rows, fineness, result);
-  take_mean(rows, result);
-  if (basis.age_levels.empty()) {
-    const int finer = overflow(fineness.level);
-    for (QuantisedRow& row : std::span(result.rows).subspan(1))
-      row.level = as_level(row.level - finer);
-    references_.choose(rows, variances_, size_of_level(fineness.level - finer), result);
-  }
+  coded_.clear(values_in_all());
+  code_row(analysis.row(count), result.rows[0], result);
+  const std::span<const float> mean = coded_.row(0);
   for (size_t r = 0; r < count; ++r) {
-    references_.weigh(coded_, result.gains, result.rows[r + 1]);
-    code_row(&rows[r * basis.width()], result.rows[r + 1], result);
+    const std::span<float> row = analysis.row(r);
+    kernels_.coefficients.subtract(row.data(), mean.data(), std::min(row.size(), mean.size()));
+  }
+  if (!refines)
+    references_.choose(analysis, variances_, size_of_level(fineness.level - finer), result);
+  for (size_t r = 0; r < count; ++r) {
+    references_.weigh(coded_, analysis.row(r), result.gains, result.rows[r + 1]);
+    code_row(analysis.row(r), result.rows[r + 1], result);
   }
 }
 

@@ -2,23 +2,21 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 namespace kvtrie {
 namespace {
 
-constexpr size_t kMostSketchWidth = 768;
+// A sketch counts this many for each spread, up to the bound that keeps its products in 32 bits.
+constexpr float kSketchUnit = 64;
+constexpr float kLargestInSketch = 1600;
 // A reference costs about 13 bits. This is what it must take from the scaled, squared error.
 constexpr float kLeastSaving = 12;
 constexpr size_t kLeastRows = 8;
 // Their gains may take half of the bytes that a block has for its streams.
 constexpr size_t kMostBands = 32768;
 
-// These are sums of products among a row (x) and its references (a and b).
-struct Products {
-  float xa, xb, aa, ab, bb;
-};
-
-std::array<float, kReferences> least_squares(const Products& p) {
+std::array<float, kReferences> least_squares(const ReferenceProducts& p) {
   if (!(p.aa > 0) || p.xa * p.xa < kLeastSaving * p.aa) return {};
   const float left = p.bb - p.ab * p.ab / p.aa;
   const float along = p.xb - p.ab * p.xa / p.aa;
@@ -56,72 +54,67 @@ ReferenceChoice::Weights ReferenceChoice::search(size_t row, QuantisedRow& resul
 }
 
 // The references are not coded yet, so they stand in with their small values dropped.
-void ReferenceChoice::fit_gains(std::span<const Weights> weights, QuantisedRows& result) const {
-  const size_t bands = std::min(width_ / kBand, kMostBands);
-  std::vector<float> along(bands);
-  std::vector<float> sizes(bands);
-  std::array<float, kBand> prediction{};
+void ReferenceChoice::fit_gains(const Analysis& rows, std::span<const Weights> weights,
+                                QuantisedRows& result) const {
+  AlignedVector<float> along(scales_.size());
+  AlignedVector<float> sizes(scales_.size());
   for (size_t r = 1; r < weights.size(); ++r) {
-    for (size_t band = 0; band < bands && weights[r][0] != 0; ++band) {
-      prediction.fill(0);
-      for (size_t k = 0; k < kReferences; ++k) {
-        const size_t other = r - result.rows[r + 1].distances[k];
-        const float least = 0.65F * size_of_level(result.rows[other + 1].level);
-        const float* const values = &rows_[other * width_ + band * kBand];
-        for (size_t i = 0; i < kBand; ++i)
-          prediction[i] += std::fabs(values[i]) > least ? weights[r][k] * values[i] : 0;
-      }
-      along[band] +=
-          kernels_.loops.dot(prediction.data(), &rows_[r * width_ + band * kBand], kBand);
-      sizes[band] += kernels_.loops.dot(prediction.data(), prediction.data(), kBand);
+    if (weights[r][0] == 0) continue;
+    RowReferences references{};
+    std::array<float, kReferences> least{};
+    for (size_t k = 0; k < kReferences; ++k) {
+      const size_t other = r - result.rows[r + 1].distances[k];
+      references.rows[k] = {
+          .values = rows.row(other).data(), .tiles = rows.depth(other), .weight = weights[r][k]};
+      least[k] = 0.65F * size_of_level(result.rows[other + 1].level);
     }
+    kernels_.coefficients.add_gain_products(references, least, rows.row(r).data(), rows.depth(r),
+                                            along.data(), sizes.data());
   }
-  for (size_t band = 0; band < bands; ++band) {
-    const float scale = scales_[band * kBand];
-    if (!(sizes[band] * scale * scale > 4)) break;
-    const float gain = 16 * along[band] / sizes[band];
+  for (size_t first = 0; first + kBand <= scales_.size() && result.gains.size() < kMostBands;
+       first += kBand) {
+    const auto of_band = [&](const AlignedVector<float>& sums) {
+      return std::accumulate(&sums[first], &sums[first] + kBand, 0.0F);
+    };
+    const float size = of_band(sizes);
+    if (!(size * scales_[first] * scales_[first] > 4)) break;
+    const float gain = 16 * of_band(along) / size;
     result.gains.push_back(static_cast<uint8_t>(gain > 0 ? std::min(gain, 32.0F) + 0.5F : 0));
   }
 }
 
-void ReferenceChoice::choose(std::span<const float> rows, std::span<const float> variances,
-                             float step, QuantisedRows& result) {
-  rows_ = rows;
-  width_ = variances.size();
-  const size_t count = rows.size() / width_;
+void ReferenceChoice::choose(const Analysis& rows, std::span<const float> variances, float step,
+                             QuantisedRows& result) {
+  const size_t count = rows.rows() - 1;
   if (count < kLeastRows) return;
-  scales_.resize(width_);
-  for (size_t i = 0; i < width_; ++i) scales_[i] = 1 / std::sqrt(variances[i] + step * step / 4);
-  sketch_width_ = std::min(width_, kMostSketchWidth);
-  sketches_.resize(count * sketch_width_);
+  scales_.resize(variances.size());
+  std::ranges::transform(variances, scales_.begin(),
+                         [&](float variance) { return 1 / std::sqrt(variance + step * step / 4); });
+  const size_t width = std::min(scales_.size(), kSketchWidth);
+  sketches_.resize(count * width);
   products_.clear();
   std::vector<Weights> weights(count);
   for (size_t r = 0; r < count; ++r) {
-    std::copy_n(&rows[r * width_], sketch_width_, &sketches_[r * sketch_width_]);
-    kernels_.loops.scale_row(&sketches_[r * sketch_width_], sketch_width_, scales_.data());
-    for (size_t other = 0; other <= r; ++other)
-      products_.push_back(kernels_.loops.dot(sketch(r), sketch(other), sketch_width_));
+    int16_t* const sketch = &sketches_[r * width];
+    std::ranges::transform(rows.row(r).first(width), scales_, sketch, [](float value, float scale) {
+      return static_cast<int16_t>(
+          std::min(std::max(value * scale * kSketchUnit, -kLargestInSketch), kLargestInSketch));
+    });
+    for (size_t other = 0; other <= r; ++other) {
+      const int32_t product = kernels_.strip.dot(sketch, &sketches_[other * width], width);
+      products_.push_back(static_cast<float>(product) / (kSketchUnit * kSketchUnit));
+    }
     if (r != 0) weights[r] = search(r, result.rows[r + 1]);
   }
-  fit_gains(weights, result);
+  fit_gains(rows, weights, result);
 }
 
-void ReferenceChoice::weigh(const Coefficients& coded, std::span<const uint8_t> gains,
-                            QuantisedRow& row) {
+void ReferenceChoice::weigh(const Coefficients& coded, std::span<const float> values,
+                            std::span<const uint8_t> gains, QuantisedRow& row) const {
   if (row.distances[0] == 0) return;
-  const size_t width = gains.size() * kBand;
-  scaled_.resize(3 * width);
-  const std::array<float*, 3> parts{scaled_.data(), scaled_.data() + width,
-                                    scaled_.data() + 2 * width};
-  std::copy_n(&rows_[(coded.rows() - 1) * width_], width, parts[0]);
-  for (size_t k = 0; k < kReferences; ++k)
-    coded.predict({.weights = {16}, .distances = {row.distances[k]}}, gains, {parts[k + 1], width});
-  for (float* const part : parts) kernels_.loops.scale_row(part, width, scales_.data());
-  const auto dot = [&](size_t a, size_t b) {
-    return kernels_.loops.dot(parts[a], parts[b], width);
-  };
-  const Weights weights = least_squares(
-      {.xa = dot(0, 1), .xb = dot(0, 2), .aa = dot(1, 1), .ab = dot(1, 2), .bb = dot(2, 2)});
+  const Weights weights = least_squares(kernels_.coefficients.reference_products(
+      coded.references({.weights = {16, 16}, .distances = row.distances}, gains), values.data(),
+      scales_.data(), std::min(values.size(), gains.size() * kBand) / kTile));
   for (size_t k = 0; k < kReferences; ++k) {
     const float weight = std::fabs(weights[k]) < 4 ? weights[k] : 0;
     row.weights[k] = static_cast<int8_t>(std::lrint(16 * weight));

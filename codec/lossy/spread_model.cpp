@@ -3,15 +3,13 @@
 namespace kvtrie {
 namespace {
 
-constexpr int32_t kLevel = 32;
-constexpr int32_t kMeanSpread = -16 * kLevel;
 constexpr size_t kSlowestTile = 30;
 
 }  // namespace
 
 void SpreadModel::begin_block(const Basis& basis) {
   spreads_.resize(basis.width());
-  for (size_t i = 0; i < basis.width(); ++i) spreads_[i] = kLevel * basis.spreads[i];
+  std::ranges::transform(basis.spreads, spreads_.begin(), first_spread);
   tile_spreads_.assign(basis.tiles(), 0);
   tile_rows_.assign(basis.tiles(), 0);
   nudges_.resize(basis.width());
@@ -19,9 +17,7 @@ void SpreadModel::begin_block(const Basis& basis) {
   is_mean_ = true;
 }
 
-void SpreadModel::begin_row(int level) {
-  row_spread_ = (is_mean_ ? kMeanSpread : 0) - kLevel * level;
-}
+void SpreadModel::begin_row(int8_t level) { row_spread_ = first_drift(level, is_mean_); }
 
 void SpreadModel::end_row(size_t tiles) {
   if (std::exchange(is_mean_, false)) return;

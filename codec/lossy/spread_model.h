@@ -6,6 +6,13 @@
 
 namespace kvtrie {
 
+// These return the spread with which a coefficient begins a block, and the drift with which a row
+// begins.
+inline int32_t first_spread(int8_t level) { return 32 * level; }
+inline int32_t first_drift(int8_t level, bool is_mean) {
+  return -32 * (level + (is_mean ? 16 : 0));
+}
+
 // A TileForecast says how each code of a tile is to be coded.
 struct TileForecast {
   std::array<int16_t, kTile> tables;
@@ -19,20 +26,17 @@ struct TileForecast {
 class SpreadModel {
  public:
   void begin_block(const Basis& basis);
-  void begin_row(int level);
+  void begin_row(int8_t level);
 
   // Tiles come in order. Between these two calls, the caller fills in the tile's nudges.
   TileForecast forecast(size_t tile) const {
-    constexpr int32_t kHighestTable = kSymbolTables - 1;
-    constexpr int32_t kMostShift = 9;
     const int32_t offset = tile_spreads_[tile] + row_spread_ + 64 * kTableOfOneStep;
     TileForecast result;  // NOLINT(*-member-init)
     int16_t shifts = 0;
     for (size_t i = 0; i < kTile; ++i) {
       const auto wanted = static_cast<int16_t>((spreads_[tile * kTile + i] + offset) >> 6);
-      const int16_t table =
-          std::min<int16_t>(std::max<int16_t>(wanted, 0), kHighestTable + 4 * kMostShift);
-      const auto above = static_cast<int16_t>(table - (kHighestTable - 3));
+      const int16_t table = std::min<int16_t>(std::max<int16_t>(wanted, 0), kHighestChoice);
+      const auto above = static_cast<int16_t>(table - kLowestShiftedTable);
       result.shifts[i] = static_cast<int16_t>(std::max<int16_t>(above, 0) >> 2);
       result.tables[i] = static_cast<int16_t>(table - 4 * result.shifts[i]);
       shifts |= result.shifts[i];
@@ -48,7 +52,7 @@ class SpreadModel {
     row_spread_ += scaled(sum, rate(tile, kSlowestRow));
   }
 
-  // Learns from the row's first `tiles` tiles. An encoder may have tried more.
+  // Learns from the row, which has that many tiles.
   void end_row(size_t tiles);
 
  private:

@@ -211,10 +211,7 @@ class BasisReader {
 
   void unpack_matrix(size_t index) {
     BasisMatrix& matrix = basis_.matrices[index];
-    read_weights(packed_matrices_[index], matrix.size(), matrix.weights);
-    const int scale = matrix.scale;
-    if (scale == 1) return;
-    for (int16_t& weight : matrix.weights) weight = static_cast<int16_t>(weight * scale);
+    read_weights(packed_matrices_[index], matrix.size(), matrix.weights, matrix.scale);
   }
 
   ByteReader in_;

@@ -6,19 +6,10 @@
 namespace kvtrie {
 namespace {
 
-constexpr int kSlots = 1 << kSymbolBits;
-constexpr int kEscapeBits = 16;
+constexpr int kSlots = 1 << kCodeSlotBits;
 
 int slots_taken(std::span<const uint16_t> frequencies) {
   return 2 * std::accumulate(frequencies.begin(), frequencies.end(), 0) - frequencies.back();
-}
-
-// Returns log2(count) to within 0.01. It uses no libm, so that an encoder chooses alike on every
-// machine.
-float log2_of(int count) {
-  const int whole = std::bit_width(static_cast<uint32_t>(count)) - 1;
-  const float part = static_cast<float>(count) / static_cast<float>(1 << whole) - 1;
-  return static_cast<float>(whole) + part + 0.346F * part * (1 - part);
 }
 
 }  // namespace
@@ -35,14 +26,12 @@ SymbolTable::SymbolTable(const Frequencies& frequencies) {
     start += frequency;
     total_size += symbol == kEscapeSymbol ? 0 : frequency * std::abs(symbol);
   }
-  const float escape_bits = kSymbolBits + kEscapeBits - log2_of(frequencies.back());
+  const int divisor = total_size + kSlots / 4;
+  slope_ = static_cast<uint8_t>(std::min((64 * kSlots + divisor / 2) / divisor, UINT8_MAX));
   for (int symbol = kEscapeSymbol; symbol <= kLargestSymbol; ++symbol) {
     Entry& entry = entries_[symbol - kEscapeSymbol];
     entry.nudge = static_cast<int16_t>(
-        std::min(256 * (std::abs(symbol) * kSlots - total_size) / (total_size + kSlots / 4), 1024));
-    bits_[symbol - kEscapeSymbol] = symbol == kEscapeSymbol || entry.frequency == 0
-                                        ? escape_bits
-                                        : kSymbolBits - log2_of(entry.frequency);
+        std::min(256 * (std::abs(symbol) * kSlots - total_size) / divisor, kLargestNudge));
   }
 }
 
@@ -68,6 +57,21 @@ SymbolTable SymbolTable::read(ByteReader& in) {
 
 void SymbolTable::write(ByteWriter& out) const {
   for (int size = 1; size <= kLargestSymbol + 1; ++size) out.varint(entry(-size).frequency);
+}
+
+OwnedBandTables::OwnedBandTables(std::span<const SymbolTable> tables) {
+  by_slot_.reserve(tables.size() * kSlots);
+  for (size_t t = 0; t < tables.size(); ++t) {
+    view_.slopes[t] = tables[t].slope();
+    for (int symbol = kEscapeSymbol; symbol <= kLargestSymbol; ++symbol) {
+      const SymbolTable::Entry& entry = tables[t].entry(symbol);
+      by_symbol_.push_back(entry.start << kCodeSlotBits | entry.frequency);
+      for (int offset = 0; offset < entry.frequency; ++offset)
+        by_slot_.push_back(symbol * (1 << 24) | offset << kCodeSlotBits | entry.frequency);
+    }
+  }
+  view_.by_slot = by_slot_.data();
+  view_.by_symbol = by_symbol_.data();
 }
 
 }  // namespace kvtrie

@@ -5,20 +5,14 @@
 
 #include "codec/byte_reader.h"
 #include "codec/byte_writer.h"
+#include "codec/kernels/band_coder.h"
 
 namespace kvtrie {
-
-// The tables are the distributions of a lossy block's symbols (spec, "Codes"). Table t is for a
-// spread of 2^((t - 14) / 4) steps.
-constexpr size_t kSymbolTables = 25;
-constexpr int kTableOfOneStep = 14;
-constexpr int kLargestSymbol = 31;
-constexpr int kEscapeSymbol = -32;
-constexpr int kSymbolBits = 12;
 
 // These count the symbols of each absolute value, and then the escapes.
 using SizeCounts = std::array<uint64_t, kLargestSymbol + 2>;
 
+// A table is the distribution of a lossy block's symbols for one spread (spec, "Codes").
 class SymbolTable {
  public:
   struct alignas(8) Entry {
@@ -33,8 +27,7 @@ class SymbolTable {
 
   const Entry& entry(int symbol) const { return entries_[symbol - kEscapeSymbol]; }
   int symbol_at(uint32_t slot) const { return symbols_[slot]; }
-  // Returns what the symbol costs in bits, for the encoder's choices.
-  float bits(int symbol) const { return bits_[symbol - kEscapeSymbol]; }
+  uint8_t slope() const { return slope_; }
 
  private:
   // These are the frequencies of each absolute value from 1 on, and then of the escape. They must
@@ -42,9 +35,24 @@ class SymbolTable {
   using Frequencies = std::array<uint16_t, kLargestSymbol + 1>;
   explicit SymbolTable(const Frequencies& frequencies);
 
-  std::array<Entry, 2 * kLargestSymbol + 2> entries_;
-  std::array<float, 2 * kLargestSymbol + 2> bits_{};
-  std::array<int8_t, 1 << kSymbolBits> symbols_{};
+  std::array<Entry, kTableSymbols> entries_;
+  std::array<int8_t, 1 << kCodeSlotBits> symbols_{};
+  uint8_t slope_ = 0;
+};
+
+// This has all of a basis's tables in the form that the band coder takes.
+class OwnedBandTables {
+ public:
+  explicit OwnedBandTables(std::span<const SymbolTable> tables);
+  OwnedBandTables(const OwnedBandTables&) = delete;
+  OwnedBandTables& operator=(const OwnedBandTables&) = delete;
+
+  const BandTables& view() const { return view_; }
+
+ private:
+  std::vector<int32_t> by_slot_;
+  std::vector<int32_t> by_symbol_;
+  BandTables view_{};
 };
 
 }  // namespace kvtrie

@@ -9,6 +9,11 @@ void FloatRows::widen(PlaneShape plane, const uint8_t* row, float* values) {
     for (size_t c = 0; c < plane.width(); ++c) values[c] = tamed(load<float>(row + 4 * c));
     return;
   }
+  if (plane.type == ElementType::kF16 || plane.type == ElementType::kBf16) {
+    return kernels_.predictor.widen_tamed(
+        plane.type == ElementType::kF16 ? Half::kF16 : Half::kBf16, row, plane.row_bytes / 2,
+        values);
+  }
   values_.reset(plane, 1, kernels_);
   values_.load_plane(row);
   values_.widen_row(0, values);

@@ -31,7 +31,7 @@ void PlaneFitter::fit(const PlaneValues& plane, const Distances& distances, cons
 
 void PlaneFitter::standardise(const PlaneValues& plane) {
   values_ = scratch_.take(rows_ * width_);
-  kernels_->predictor.widen_for_fit(plane.value_half(), plane.values(0), values_.size(), values(0));
+  kernels_->predictor.widen_tamed(plane.value_half(), plane.values(0), values_.size(), values(0));
   const auto rows = static_cast<float>(rows_);
   means_.assign(width_, 0);
   if (rows_ >= kRowsForChannels)

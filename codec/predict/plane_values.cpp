@@ -158,7 +158,7 @@ const GroupScale* PlaneValues::groups(size_t row) const {
 
 void PlaneValues::widen_row(size_t row, float* values) const {
   if (groups_.empty())
-    return kernels_->predictor.widen_for_fit(value_half(), this->values(row), width_, values);
+    return kernels_->predictor.widen_tamed(value_half(), this->values(row), width_, values);
   for (size_t first = 0; first < width_; first += kGroupValues) {
     const GroupScale group = groups(row)[first / kGroupValues];
     const uint16_t* const codes = &own_patterns_[row * width_ + first];

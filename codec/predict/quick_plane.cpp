@@ -48,8 +48,8 @@ void QuickPlane::reset(PlaneShape shape, const PlaneModel& model, const Distance
 
 // The format needs a scale that is not finite to become 0, as it does in this kernel.
 void QuickPlane::widen_scales() {
-  kernels_->predictor.widen_for_fit(Half::kF16, bytes_of(scale_patterns_).data(), scales_.size(),
-                                    scales_.data());
+  kernels_->predictor.widen_tamed(Half::kF16, bytes_of(scale_patterns_).data(), scales_.size(),
+                                  scales_.data());
 }
 
 void QuickPlane::load_scales(const uint8_t* plane) {

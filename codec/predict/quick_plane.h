@@ -25,7 +25,7 @@ class QuickPlane {
   size_t rows() const { return distances_->size(); }
   bool is_copy(size_t row) const { return model_->row_levels[row] == kCopyRow; }
   size_t groups() const { return channels_.width / kGroupValues; }
-  // Both fill `scales_`. The second also writes them into the plane.
+  // These two fill `scales_`, and `read_scales` also writes the scales into the plane.
   void load_scales(const uint8_t* plane);
   void read_scales(StreamReader& streams, uint8_t* plane);
   void widen_scales();

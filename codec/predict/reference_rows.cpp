@@ -17,7 +17,7 @@ void sketch_run(const PlaneValues& plane, size_t channel, size_t slot, const Ker
   for (size_t r = 0; r < rows; ++r) {
     std::copy_n(plane.values(r) + 2 * channel, 2 * kRun, &patterns[r * 2 * kRun]);
   }
-  kernels.predictor.widen_for_fit(plane.value_half(), patterns.data(), rows * kRun, values.data());
+  kernels.predictor.widen_tamed(plane.value_half(), patterns.data(), rows * kRun, values.data());
   std::array<float, kRun> means{};
   kernels.loops.sum_channels(values.data(), rows, kRun, means.data());
   for (float& mean : means) mean /= static_cast<float>(rows);

@@ -1,15 +1,6 @@
 #include "codec/profile/layer_history.h"
 
-#include <algorithm>
-
 namespace kvtrie {
-namespace {
-
-// The weights of this many tiles take half of a 32 KiB cache, where they stay while all batches
-// pass.
-constexpr size_t kTilesAtOnce = 32;
-
-}  // namespace
 
 void LayerHistory::begin_segment(const Predictor& predictor, size_t rows, RowOrigin origin,
                                  const Kernels& kernels) {
@@ -18,12 +9,7 @@ void LayerHistory::begin_segment(const Predictor& predictor, size_t rows, RowOri
   frame_.begin_segment(rows, origin, kernels);
   plane_ = nullptr;
   planes_seen_ = first_tile_ = 0;
-  batches_ = (rows + kBatchRows - 1) / kBatchRows;
-  ring_tiles_ = 1;
-  for (const PlanePredictor& plane : predictor)
-    ring_tiles_ = std::max<size_t>(ring_tiles_, std::ranges::max(plane.depths));
-  ring_tiles_ |= 1;  // else the batches of one tile would crowd into a few sets of the cache
-  features_.resize(batches_ * batch_stride());
+  ring_.begin_segment(predictor, rows, kernels);
 }
 
 const PlanePredictor& LayerHistory::next_plane(const PlaneValues& plane) {
@@ -31,49 +17,26 @@ const PlanePredictor& LayerHistory::next_plane(const PlaneValues& plane) {
     fail(ErrorKind::kCorrupt, "a block does not fit its profile");
   if (plane_ != nullptr) first_tile_ += plane_->depths.size();
   plane_ = &(*predictor_)[planes_seen_++];
-  next_weights_ = plane_->weights.data();
   frame_.set_plane(plane_->frame, plane);
+  ring_.begin_plane(*plane_, first_tile_, frame_.strip_width() / kTile);
   return *plane_;
-}
-
-void LayerHistory::predict_tile(size_t tile, float* predictions) {
-  sums_.assign(batches_ * kTileFeatures, 0);
-  const size_t end = first_tile_ + tile;
-  for (size_t input = end - plane_->depths[tile]; input < end;) {
-    const size_t place = input % ring_tiles_;
-    const size_t tiles = std::min({end - input, ring_tiles_ - place, kTilesAtOnce});
-    kernels_->matrix.multiply_add({.features = &features_[place * kTileFeatures],
-                                   .batch_stride = batch_stride(),
-                                   .batches = batches_,
-                                   .weights = next_weights_,
-                                   .tiles = tiles},
-                                  sums_.data());
-    next_weights_ += tiles * kTileWeights;
-    input += tiles;
-  }
-  kernels_->strip.guess(sums_.data(),
-                        {&plane_->means[tile * kTile], &plane_->sum_scales[tile * kTile]},
-                        frame_.shape(), predictions);
-}
-
-void LayerHistory::remember_tile(size_t tile, const float* values) {
-  kernels_->strip.make_features(
-      values, {&plane_->means[tile * kTile], &plane_->feature_scales[tile * kTile]}, frame_.shape(),
-      &features_[(first_tile_ + tile) % ring_tiles_ * kTileFeatures], batch_stride());
 }
 
 void LayerHistory::predict(size_t strip, float* predictions) {
   const size_t tiles = frame_.strip_width() / kTile;
-  for (size_t t = 0; t < tiles; ++t) {
-    predict_tile(strip * tiles + t, predictions + t * kTile);
+  for (size_t t = 0, tile = strip * tiles; t < tiles; ++t, ++tile, predictions += kTile) {
+    kernels_->strip.guess(ring_.sums_of(tile),
+                          {&plane_->means[tile * kTile], &plane_->sum_scales[tile * kTile]},
+                          frame_.shape(), predictions);
     // The tiles of a transformed head are decoded together, so each stands in for itself till then.
-    if (t + 1 < tiles) remember_tile(strip * tiles + t, predictions + t * kTile);
+    if (t + 1 < tiles) ring_.remember(tile, predictions, frame_.shape());
   }
 }
 
 void LayerHistory::remember(size_t strip, const float* values) {
   const size_t tiles = frame_.strip_width() / kTile;
-  for (size_t t = 0; t < tiles; ++t) remember_tile(strip * tiles + t, values + t * kTile);
+  for (size_t t = 0; t < tiles; ++t)
+    ring_.remember(strip * tiles + t, values + t * kTile, frame_.shape());
 }
 
 void LayerHistory::pass_over(const PlaneValues& plane) {

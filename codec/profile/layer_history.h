@@ -1,5 +1,6 @@
 #pragma once
 
+#include "codec/profile/feature_ring.h"
 #include "codec/profile/strip_frame.h"
 
 namespace kvtrie {
@@ -26,21 +27,13 @@ class LayerHistory {
   void pass_over(const PlaneValues& plane);
 
  private:
-  void predict_tile(size_t tile, float* predictions);
-  void remember_tile(size_t tile, const float* values);
-  size_t batch_stride() const { return ring_tiles_ * kTileFeatures; }
-
   const Predictor* predictor_ = nullptr;
   const Kernels* kernels_ = nullptr;
   StripFrame frame_;
   const PlanePredictor* plane_ = nullptr;
   size_t planes_seen_ = 0;
   size_t first_tile_ = 0;  // of this plane, in the section
-  const int16_t* next_weights_ = nullptr;
-  size_t batches_ = 0;
-  size_t ring_tiles_ = 0;
-  AlignedVector<int16_t> features_;  // a ring of tiles for each batch
-  AlignedVector<int32_t> sums_;
+  FeatureRing ring_;
   Scratch<uint16_t> patterns_;
   Scratch<float> values_;
 };

@@ -13,9 +13,9 @@
 //   slot     a row, counted in the order of coding. A batch is four slots;
 //   feature  a natural value, centred, scaled and rounded to 16 bits, as an input of the predictor.
 //
-// strip_frame.h converts between stored and natural values, layer_history.h runs the predictor, and
-// surprise_model.h holds what a block adds to it. profiled_encoder.h and profiled_decoder.h join
-// them.
+// strip_frame.h converts between stored and natural values, layer_history.h runs the predictor,
+// with the products of feature_ring.h, and surprise_model.h holds what a block adds to it.
+// profiled_encoder.h and profiled_decoder.h join them.
 //
 // The products are in integers, so all CPUs agree. A plane's prediction needs the planes before it,
 // so a segment's blocks are coded and decoded in order.
@@ -25,7 +25,7 @@
 
 #include "codec/byte_reader.h"
 #include "codec/byte_writer.h"
-#include "codec/kernels/matrix.h"
+#include "codec/kernels/strip.h"
 
 namespace kvtrie {
 
@@ -58,7 +58,12 @@ struct PlanePredictor {
   // A tile's depth is how many of the tiles before it are its inputs.
   std::vector<uint32_t> depths;
   AlignedVector<int16_t> weights;  // by tile, input tile from the earliest, and weight_index
+  // A predictor that is loaded as bytes has these in place of `weights`, in all its planes.
+  AlignedVector<int8_t> byte_weights;
+  std::vector<int32_t> weight_totals;  // by place
 
+  bool has_bytes() const { return !weight_totals.empty(); }
+  size_t weight_count() const;
   size_t width() const { return means.size(); }
   bool operator==(const PlanePredictor&) const = default;
 };
@@ -74,7 +79,8 @@ void run_serially(size_t count, const std::function<void(size_t)>& job);
 // A predictor is stored as its planes, one after another.
 void write_plane_predictor(const PlanePredictor& plane, ByteWriter& out);
 // Parses a predictor for planes of these `widths`. `bytes` are untrusted: malformed ones throw.
+// If `prefers_bytes`, it is loaded as bytes where it was fitted for that, which changes no guess.
 Predictor read_predictor(ByteView bytes, std::span<const uint32_t> widths,
-                         const RunJobs& run = run_serially);
+                         const RunJobs& run = run_serially, bool prefers_bytes = false);
 
 }  // namespace kvtrie

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "codec/kernels/predictor.h"
+#include "codec/kernels/targets.h"
 
 namespace kvtrie {
 
@@ -53,16 +53,19 @@ ByteView skip_weights(ByteReader& in) {
   return {lows.data(), lows.size() + skip_packed(in).size()};
 }
 
-void read_weights(ByteView stored, size_t count, AlignedVector<int16_t>& weights) {
+WeightBytes read_weight_bytes(ByteView stored, size_t count) {
   ByteReader in(stored, "a profile");
   thread_local std::array<Scratch<uint8_t>, 2> scratch;
   const ByteView lows = read_packed(in, count, scratch[0]);
   const ByteView highs = read_packed(in, count, scratch[1]);
   if (lows.size() != count || highs.size() != count) in.corrupt("it has too few weights");
+  return {.lows = lows, .highs = highs};
+}
+
+void read_weights(ByteView stored, size_t count, AlignedVector<int16_t>& weights, uint8_t scale) {
+  const auto [lows, highs] = read_weight_bytes(stored, count);
   weights.resize(count);
-  std::ranges::transform(lows, highs, weights.begin(), [](uint8_t low, uint8_t high) {
-    return static_cast<int16_t>(static_cast<int8_t>(low) + (high << 8));
-  });
+  default_kernels().transform.join_weights(lows.data(), highs.data(), count, scale, weights.data());
 }
 
 }  // namespace kvtrie

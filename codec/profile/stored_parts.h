@@ -28,6 +28,14 @@ void write_weights(std::span<const int16_t> weights, Packing high_bytes, ByteWri
                    Packing low_bytes = Packing::kCounts);
 // Passes over some weights, and returns their stored form.
 ByteView skip_weights(ByteReader& in);
-void read_weights(ByteView stored, size_t count, AlignedVector<int16_t>& weights);
+struct WeightBytes {
+  ByteView lows;
+  ByteView highs;
+};
+// Returns that many weights' bytes, which are valid until this thread reads others.
+WeightBytes read_weight_bytes(ByteView stored, size_t count);
+// Each is multiplied by `scale`.
+void read_weights(ByteView stored, size_t count, AlignedVector<int16_t>& weights,
+                  uint8_t scale = 1);
 
 }  // namespace kvtrie

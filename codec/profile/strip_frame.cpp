@@ -125,9 +125,9 @@ void StripFrame::widen(Patch patch, const uint16_t* patterns, float* values) con
                                      values);
   }
   if (code_scales_.empty()) {
-    return kernels_->predictor.widen_for_fit(plane_->value_half(),
-                                             reinterpret_cast<const uint8_t*>(patterns),
-                                             patch.slots * strip_width_, values);
+    return kernels_->predictor.widen_tamed(plane_->value_half(),
+                                           reinterpret_cast<const uint8_t*>(patterns),
+                                           patch.slots * strip_width_, values);
   }
   for_each_code(patch, [=](size_t i, const CodeScale& scale) {
     values[i] = scale.group.value_of(patterns[i]);

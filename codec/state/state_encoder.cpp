@@ -227,7 +227,7 @@ StateEncoder::Coded StateEncoder::finish(StateMethod method, ByteView base) {
   }
   coded_.clear();
   ByteWriter out(coded_);
-  streams_.write(out, Packing::kQuick);
+  streams_.write(out, Packing::kCountsOrRaw);
   out.bytes(bytes_of(std::span<const uint16_t>(words, coder.next_word)));
   out.bytes(bytes_of(coder.states));
   return {.method = method, .bytes = coded_};

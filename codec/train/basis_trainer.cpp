@@ -161,7 +161,10 @@ RowPass BasisTrainer::natural_pass(const BlockPass& pass, const std::vector<Basi
       natural_.begin_block(block.shape, planes, block.origin, block.base);
       for (size_t p = 0, place = 0; p < planes.size(); place += planes[p++].width())
         natural_.read(block.content, p,
-                      {.count = block.shape.rows, .values = &rows[place], .stride = width});
+                      {.count = block.shape.rows,
+                       .values = &rows[place],
+                       .stride = width,
+                       .channels = planes[p].width()});
       visit(rows);
     });
   };
@@ -223,18 +226,18 @@ void BasisTrainer::fit_importance(const BlockPass& pass, LoadedBasis& basis,
   pass([&](const TrainingBlock& block) {
     if (block.probes.empty() && !moments_) return;
     const std::vector<float> likenesses = moments_ ? likeness(block) : std::vector<float>();
-    const std::span<const float> rows = coder_.analyse(
-        block.shape, block.content, {.basis = &basis, .origin = block.origin}, fit.tiles());
+    const Analysis& rows = coder_.analyse(block.shape, block.content,
+                                          {.basis = &basis, .origin = block.origin}, fit.tiles());
     for (size_t r = 0; r < likenesses.size(); ++r) {
       const double octaves = likeness_octaves_ * likenesses[r];
-      fit.add(&rows[r * basis.width()], 1,
+      fit.add(rows.row(r).data(), 1,
               std::exp2(block.has_digit(r) ? std::max(octaves, kDigitOctaves) : octaves));
     }
     for (const size_t number : block.probes) {
       const Probe& probe = probes_[number];
       for (size_t r = 0, position = block.origin.position;
            r < block.shape.rows && position + kFirstOldAge < probe.rows; ++r, ++position) {
-        fit.add(&rows[r * basis.width()], probe.rows - 1 - position,
+        fit.add(rows.row(r).data(), probe.rows - 1 - position,
                 sensitivities_.front().relative_energy(probe, position, shares));
       }
     }

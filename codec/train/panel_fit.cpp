@@ -17,7 +17,12 @@ namespace {
 // The ridge is just above the error of the sums. On SmolLM2, 1e-3 costs 0.03 bits a value.
 constexpr double kRidge = 1e-5;
 // Features then reach 16 spreads, in steps finer than an f16's.
-constexpr double kFeaturesPerSpread = 2048;
+constexpr double kWordsPerSpread = 2048;
+// A byte then holds four spreads. With fewer, their rounding costs bits, and with more, their
+// excesses cost time.
+constexpr double kBytesPerSpread = 32;
+// The largest weight of a place is brought to this, which leaves room for rounding it differently.
+constexpr double kAimedByteWeight = 120;
 // Rounding the weights may add this share to a residual's variance. It leaves them about 6 bits.
 constexpr double kRoundingShare = 0.01;
 // With finer weights, sums would wrap or weights of 4 not fit.
@@ -70,8 +75,12 @@ struct Depth {
 
 class PanelFit {
  public:
-  explicit PanelFit(const PanelMoments& moments)
-      : moments_(moments), reach_(moments.reach), width_(moments.means.size() - reach_) {
+  PanelFit(const PanelMoments& moments, Factors factors)
+      : moments_(moments),
+        factors_(factors),
+        features_per_spread_(factors == Factors::kBytes ? kBytesPerSpread : kWordsPerSpread),
+        reach_(moments.reach),
+        width_(moments.means.size() - reach_) {
     const size_t count = reach_ + width_;
     Matrix reordered = xt::zeros<double>({count, count});
     for (size_t j = 0; j < count; ++j) {
@@ -80,7 +89,8 @@ class PanelFit {
         reordered(i, j) = moments.correlations(low, high);
       }
     }
-    factor_ = cholesky(reordered, kRidge);
+    // Rounding a feature adds noise to it, as a ridge does.
+    factor_ = cholesky(reordered, kRidge + 1 / (12 * features_per_spread_ * features_per_spread_));
     explained_ = xt::transpose(xt::view(factor_, xt::range(reach_, count), xt::all()));
     list_depths();
   }
@@ -95,8 +105,8 @@ class PanelFit {
     for (size_t place = 0; place < width_; ++place) {
       const double spread = moments_.spreads[reach_ + place];
       plane.means.push_back(static_cast<float>(moments_.means[reach_ + place]));
-      plane.feature_scales.push_back(static_cast<float>(kFeaturesPerSpread / spread));
-      plane.sum_scales.push_back(static_cast<float>(steps_[place] * spread / kFeaturesPerSpread));
+      plane.feature_scales.push_back(static_cast<float>(features_per_spread_ / spread));
+      plane.sum_scales.push_back(static_cast<float>(steps_[place] * spread / features_per_spread_));
       const int32_t level = level_of(static_cast<float>(spread * std::sqrt(depth.residual(place))));
       plane.levels.push_back(static_cast<int8_t>(std::clamp(level, -128, 127)));
     }
@@ -171,6 +181,19 @@ class PanelFit {
       steps.push_back(std::max(step, kFinestStep));
       for (size_t j = 0; j < inputs; ++j) weights(j, place) = factor(depth.inputs + place, j);
     }
+    Matrix rounded = substituted(factor, weights, steps, INT16_MAX);
+    if (factors_ == Factors::kWords) return rounded;
+    for (size_t place = 0; place < width_; ++place) {
+      for (size_t j = 0; j < count; ++j)
+        steps[place] = std::max(steps[place], std::fabs(rounded(j, place)) / kAimedByteWeight);
+    }
+    return substituted(factor, weights, steps, INT8_MAX);
+  }
+
+  // Solves for the weights by back-substitution, and rounds each to at most `most` steps.
+  Matrix substituted(const Matrix& factor, Matrix weights, std::span<const double> steps,
+                     double most) const {
+    const size_t count = factor.shape(0);
     for (size_t end = count; end > 0; end -= kTile) {
       const size_t first = end - kTile;
       add_product(-1, {.first = &factor(first, first) + kTile, .stride = count},
@@ -181,8 +204,7 @@ class PanelFit {
           double rest = weights(j, place);
           for (size_t i = j + 1; i < end; ++i) rest -= factor(i, j) * weights(i, place);
           weights(j, place) =
-              steps[place] *
-              std::clamp(std::rint(rest / factor(j, j) / steps[place]), -32767.0, 32767.0);
+              steps[place] * std::clamp(std::rint(rest / factor(j, j) / steps[place]), -most, most);
         }
       }
     }
@@ -190,6 +212,8 @@ class PanelFit {
   }
 
   const PanelMoments& moments_;
+  Factors factors_;
+  double features_per_spread_;
   size_t reach_;
   size_t width_;
   Matrix factor_;
@@ -203,10 +227,16 @@ class PanelFit {
 
 }  // namespace
 
-void fit_panel(const PanelMoments& moments, std::span<const double> prices,
+void fit_panel(const PanelMoments& moments, std::span<const double> prices, Factors factors,
                std::span<PlanePredictor> planes) {
-  PanelFit fit(moments);
+  PanelFit fit(moments, factors);
   for (size_t i = 0; i < prices.size(); ++i) fit.append(fit.best(prices[i]), planes[i]);
+}
+
+double bits_of_panel(const PanelMoments& moments, double price, Factors factors) {
+  const PanelFit fit(moments, factors);
+  const Depth& depth = fit.best(price);
+  return depth.bits + price * depth.cost;
 }
 
 }  // namespace kvtrie

@@ -3,7 +3,7 @@
 #include <xtensor-blas/xblas.hpp>
 #include <xtensor/containers/xtensor.hpp>
 
-#include "codec/profile/predictor.h"
+#include "codec/train/regression.h"
 
 namespace kvtrie {
 
@@ -18,8 +18,9 @@ struct PanelMoments {
   Matrix correlations;  // the upper triangle
 };
 
-// Appends the panel's part to one plane for each price, as Regression::fit describes.
-void fit_panel(const PanelMoments& moments, std::span<const double> prices,
+// These do what Regression::fit and Regression::bits describe.
+void fit_panel(const PanelMoments& moments, std::span<const double> prices, Factors factors,
                std::span<PlanePredictor> planes);
+double bits_of_panel(const PanelMoments& moments, double price, Factors factors);
 
 }  // namespace kvtrie

@@ -44,8 +44,17 @@ class Moments final : public Regression {
     }
   }
 
-  void fit(size_t index, std::span<const double> prices,
+  void fit(size_t index, std::span<const double> prices, Factors factors,
            std::span<PlanePredictor> planes) const override {
+    fit_panel(moments_of(index), prices, factors, planes);
+  }
+
+  double bits(size_t index, double price, Factors factors) const override {
+    return bits_of_panel(moments_of(index), price, factors);
+  }
+
+ private:
+  PanelMoments moments_of(size_t index) const {
     const Panel& panel = panels_[index];
     const size_t first = panel.first - panel.reach;
     const size_t count = panel.reach + panel.width;
@@ -71,10 +80,9 @@ class Moments final : public Regression {
               covariance(b) / spread / moments.spreads[b - first];
       }
     }
-    fit_panel(moments, prices, planes);
+    return moments;
   }
 
- private:
   // Products are summed about a rough mean, so that floats are precise enough.
   void choose_shift(std::span<const float> rows) {
     shift_.resize(places_);

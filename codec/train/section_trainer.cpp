@@ -23,6 +23,20 @@ constexpr std::array<uint8_t, kPrices.size()> kLevels{3, 5, 8};
 // A tier is worth its room only if it is this much faster than the next.
 constexpr double kLeastSpeedUp = 1.2;
 
+// A predictor is fitted for bytes unless that costs more bits a value than this, on a few panels.
+constexpr double kMostBitsForBytes = 0.04;
+constexpr size_t kTriedPanels = 4;
+
+Factors choose_factors(const Regression& regression, size_t panels) {
+  double loss = 0;
+  for (size_t i = 0; i < kTriedPanels; ++i) {
+    const size_t panel = (2 * i + 1) * panels / (2 * kTriedPanels);
+    loss += regression.bits(panel, kPrices[1], Factors::kBytes) -
+            regression.bits(panel, kPrices[1], Factors::kWords);
+  }
+  return loss / kTriedPanels <= kMostBitsForBytes ? Factors::kBytes : Factors::kWords;
+}
+
 std::vector<Panel> plan_panels(std::span<const size_t> starts) {
   const size_t budget = kMostWeights / starts.back();  // inputs for each value
   const size_t widest = std::clamp(budget / 2 / kTile * kTile, kTile, kWidestPanel);
@@ -160,13 +174,14 @@ void SectionTrainer::flush() {
 std::vector<Tier> SectionTrainer::fit(const std::function<void()>& on_plane) {
   flush();
   waiting_ = std::vector<float>();
+  const Factors factors = choose_factors(*regression_, panels_.size());
   std::vector<Tier> tiers;
   tiers.reserve(kLevels.size());
   for (const uint8_t level : kLevels) tiers.push_back({.level = level});
   for (size_t p = 0, panel = 0; p < planes_.size(); ++p) {
     std::vector<PlanePredictor> planes(tiers.size(), {.frame = frames_[p]});
     for (; panel < panels_.size() && panels_[panel].first < starts_[p + 1]; ++panel)
-      regression_->fit(panel, kPrices, planes);
+      regression_->fit(panel, kPrices, factors, planes);
     for (size_t i = 0; i < tiers.size(); ++i) {
       join_levels(planes[i]);
       ByteWriter out(tiers[i].predictor);

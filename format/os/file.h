@@ -1,7 +1,8 @@
 #pragma once
 
-// This folder holds every call to the operating system, so a port to another one changes only its
-// .cpp files. These are written for Linux. No header that other folders include has a system type.
+// This folder holds every call to the operating system that kvtrie depends on, so a port to another
+// one changes only its .cpp files. These are written for Linux. No header that other folders
+// include has a system type.
 //
 //   file.h           files and file systems, as interfaces that tests replace to inject faults;
 //   output_stream.h  standard output and error, pipes and devices;

@@ -31,6 +31,8 @@ struct Chunk {
   Digest block;
   std::optional<StateCoding> state;  // Without this it is a plain chunk, with an exact block.
 
+  // Returns the link in its block's id, which is empty for a plain chunk.
+  Digest link() const { return state ? state->link() : Digest(); }
   bool is_lossy() const { return state && state->method == StateMethod::kLossy; }
   // Returns the chunk that it is predicted from, if there is one.
   std::optional<Chunk> base() const;

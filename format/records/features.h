@@ -19,7 +19,7 @@ constexpr Features kFp8Feature = 1U << 0;  // Version 1.1 added the types f8_e4m
 constexpr Features kFreedSpaceFeature = 1U << 1;  // Version 1.2 frees space in place.
 constexpr Features kWideBasisFeature = 1U << 2;   // Version 1.3 added wide bases.
 constexpr Features kStateFeature = 1U << 3;       // Version 1.4 codes recurrent states as matrices.
-constexpr Features kQuickFeature = 1U << 4;       // Version 1.5 added quick blocks.
+constexpr Features kQuickFeature = 1U << 4;  // Version 1.5 added quick blocks, exact and lossy.
 constexpr Features kKnownFeatures =
     kFp8Feature | kFreedSpaceFeature | kWideBasisFeature | kStateFeature | kQuickFeature;
 

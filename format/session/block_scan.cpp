@@ -48,7 +48,7 @@ void BlockScan::add_segment(uint32_t number, const Segment& segment,
 }
 
 BlockScan::ChunkKey BlockScan::chunk_key(ElementType type, const Chunk& chunk) {
-  return {chunk.block, chunk.state ? chunk.state->link() : Digest(), type, chunk.size_bytes};
+  return {chunk.block, chunk.link(), type, chunk.size_bytes};
 }
 
 void BlockScan::add_chunk(ElementType type, const Chunk& chunk) {

@@ -210,9 +210,7 @@ void SessionReader::decode_array(const Session& session, size_t array, uint64_t 
     const Chunk& chunk = chunks[c];
     if (file == nullptr) {
       const ChunkShape shape(type, chunk.size_bytes);
-      verified_sums({.shape = shape.block(),
-                     .block = chunk.block,
-                     .chain = chunk.state ? chunk.state->link() : Digest()},
+      verified_sums({.shape = shape.block(), .block = chunk.block, .chain = chunk.link()},
                     [&] { return load_chunk(archive_, type, chunk, space).sums; });
     } else {
       file->write(offsets[c], load_chunk(archive_, type, chunk, space).content);

@@ -46,12 +46,15 @@ void store_block(ArchiveWriter& archive, Digest id, const BlockShape& shape, Byt
   if (needed) archive.append_block(id, coded);
 }
 
+LoadedBlock load_block_into(Archive& archive, const BandShape& band, Workspace& space,
+                            ByteSpan content, const BlockAids& aids) {
+  space.decoder.decode(band.shape, archive.read_block(band.block, space.coded), content, aids);
+  return checked(band, content);
+}
+
 LoadedBlock load_block(Archive& archive, const BandShape& band, Workspace& space,
                        const BlockAids& aids) {
-  const ByteView coded = archive.read_block(band.block, space.coded);
-  const ByteSpan content = space.decoded.take(band.shape.size_bytes());
-  space.decoder.decode(band.shape, coded, content, aids);
-  return checked(band, content);
+  return load_block_into(archive, band, space, space.decoded.take(band.shape.size_bytes()), aids);
 }
 
 LoadedBlock load_lossy_block(Archive& archive, const BandShape& band, Workspace& space,
@@ -73,7 +76,7 @@ LoadedBlock load_chunk(Archive& archive, ElementType type, const Chunk& chunk, W
   const ByteSpan content = space.decoded.take(chunk.size_bytes);
   space.state_decoder.decode(chunk.state->shape, chunk.state->method,
                              archive.read_block(chunk.block, space.coded), base_content, content);
-  band.chain = chunk.state->link();
+  band.chain = chunk.link();
   return checked(band, content);
 }
 

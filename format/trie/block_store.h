@@ -36,13 +36,15 @@ void store_block(ArchiveWriter& archive, Digest id, const BlockShape& shape, Byt
                  Workspace& space, const StoreSettings& settings = {});
 
 struct LoadedBlock {
-  ByteView content;  // in the workspace's `decoded`
+  ByteView content;  // in the workspace's `decoded`, unless the caller gave room
   RowSums sums;
 };
 
 // These read and decode a band's block. They throw unless its content has its id.
 LoadedBlock load_block(Archive& archive, const BandShape& band, Workspace& space,
                        const BlockAids& aids = {});
+LoadedBlock load_block_into(Archive& archive, const BandShape& band, Workspace& space,
+                            ByteSpan content, const BlockAids& aids = {});
 LoadedBlock load_lossy_block(Archive& archive, const BandShape& band, Workspace& space,
                              const LossyAids& aids);
 

@@ -49,9 +49,8 @@ ByteView join_chunks(Archive& archive, Workers& workers, std::span<const Chunk> 
   const ByteSpan bytes = store.take(starts.back());
   workers.run(chunks.size(), [&](size_t c, Workspace& space) {
     const ChunkShape shape(ElementType::kBytes, chunks[c].size_bytes);
-    std::ranges::copy(
-        load_block(archive, {.shape = shape.block(), .block = chunks[c].block}, space).content,
-        &bytes[starts[c]]);
+    load_block_into(archive, {.shape = shape.block(), .block = chunks[c].block}, space,
+                    bytes.subspan(starts[c], chunks[c].size_bytes));
   });
   return bytes;
 }
@@ -63,7 +62,7 @@ RunJobs jobs_on(ThreadPool& pool) {
 }
 
 Predictor parse_predictor(ByteView bytes, const StoredPredictor& part, const RunJobs& run) {
-  return read_predictor(bytes, part.kind.widths, run);
+  return read_predictor(bytes, part.kind.widths, run, default_kernels().matrix.prefers_bytes);
 }
 
 Basis parse_basis(ByteView bytes, const StoredPredictor& part, const RunJobs& run) {
@@ -233,7 +232,7 @@ std::optional<LossyChoice> choose_lossy(Archive& archive, const CodingOptions& o
   if (!id) return std::nullopt;
   const Profile profile =
       options.profile != nullptr ? options.profile->profile() : archive.read_profile(id);
-  LossyChoice choice;
+  LossyChoice choice{.may_be_quick = options.effort() == Effort::kQuick};
   for (const uint32_t basis : profile.bases_for(kind))
     choice.codings.push_back(
         {.profile = id, .predictor = basis, .origin = first_origin(identity), .lossy = true});

@@ -52,6 +52,7 @@ struct LossyChoice {
   std::vector<Coding> codings;
   float kl = 0;
   int step_level = 0;
+  bool may_be_quick = false;
 };
 
 constexpr std::string_view kWhatCanBeLossy =

@@ -1,12 +1,14 @@
-"""format.md, "Lossy blocks" and "Codes": from a block to its rows of coefficients."""
+"""format.md, "Lossy blocks", "Codes" and "Quick lossy blocks": from a block to coefficients."""
 
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
 from . import streams as stream
 from .arrays import Floats, Integers, floats, hex_float, integers, power_of_two, wrap
 from .bases import Basis
+from .blocks import QUICK_START
 from .census import meet
 from .conventions import Cursor
 from .range_coder import ESCAPE, RangeCoder, SymbolTable, read_coder
@@ -16,9 +18,19 @@ from .streams import Streams, read_streams
 EIGHTHS = ("1", "1.172c", "1.307", "1.4bfe", "1.6a0a", "1.8ace", "1.ae8a", "1.d582")
 
 
+class Coefficients(NamedTuple):
+    values: Floats  # the mean, and then each row
+    quick_steps: Floats | None  # of a quick block, as a column
+
+
+@cache
+def total_of(table: SymbolTable) -> int:
+    return sum(frequency * abs(n) for n, frequency in table.frequencies.items() if n != ESCAPE)
+
+
 @cache
 def nudges(table: SymbolTable) -> dict[int, int]:
-    total = sum(frequency * abs(n) for n, frequency in table.frequencies.items() if n != ESCAPE)
+    total = total_of(table)
     found = {}
     for n in table.frequencies:
         above = 256 * (4096 * abs(n) - total)
@@ -27,8 +39,8 @@ def nudges(table: SymbolTable) -> dict[int, int]:
     return found
 
 
-def learn(nudge_sum: int, n: int) -> int:
-    return (nudge_sum * (1280 // (n + 2)) + 8192) >> 14
+def learn(nudge_sum: int, n: int, rate: int = 1280) -> int:
+    return (nudge_sum * (rate // (n + 2)) + 8192) >> 14
 
 
 class Codes:
@@ -41,18 +53,24 @@ class Codes:
         self.offset = [0] * len(basis.chains)
         self.seen = [0] * len(basis.chains)
 
+    def choice(self, wanted: int) -> tuple[SymbolTable, int]:
+        """A table, and a shift."""
+        shift = max(wanted - 21, 0) >> 2
+        return self.tables[wanted - 4 * shift], shift
+
+    def completed(self, lane: int, symbol: int, shift: int, kind: str) -> int:
+        """The code for a symbol, with its raw bits."""
+        if symbol == ESCAPE:
+            meet("escape", kind)
+            return (self.coder.raw(lane, 16) + 2**15) % 2**16 - 2**15
+        meet(f"{kind} raw bits", shift > 0)
+        return (symbol << shift) + self.coder.raw(lane, shift) - (1 << shift >> 1)
+
     def code(self, lane: int, wanted: int) -> tuple[int, int]:
         """A code, and its nudge."""
-        shift = max(wanted - 21, 0) >> 2
-        table = self.tables[wanted - 4 * shift]
+        table, shift = self.choice(wanted)
         symbol = self.coder.symbol(lane, table)
-        if symbol == ESCAPE:
-            meet("escape", "lossy")
-            code = self.coder.raw(lane, 16)
-        else:
-            meet("raw bits", shift > 0)
-            code = (symbol << shift) + self.coder.raw(lane, shift) - (1 << shift >> 1)
-        return code, nudges(table)[symbol]
+        return self.completed(lane, symbol, shift, "lossy"), nudges(table)[symbol]
 
     def row(self, level: int, tiles: int, is_mean: bool) -> Integers:
         drift = -32 * level - (512 if is_mean else 0)
@@ -72,15 +90,50 @@ class Codes:
         return wrap(integers(codes), 16)
 
 
+class QuickCodes(Codes):
+    """Its offsets belong to bands."""
+
+    def band(self, wanted: Integers) -> tuple[list[int], Integers]:
+        """The codes, and their nudges."""
+        lanes = [*enumerate(map(self.choice, np.clip(wanted, 0, 60).tolist()))][::-1]
+        symbols = [self.coder.symbol(lane, table) for lane, (table, _) in lanes]
+        codes, found = [], []
+        for (lane, (table, shift)), symbol in zip(lanes, symbols, strict=True):
+            codes.append(self.completed(lane, symbol, shift, "quick lossy"))
+            divisor = total_of(table) + 1024
+            slope = min((2**18 + (divisor >> 1)) // divisor, 255)
+            size = abs((codes[-1] + (1 << shift >> 1)) >> shift)
+            found.append(min(slope * (4 * size + 1) - 256, 1024))
+        return codes[::-1], integers(found[::-1])
+
+    def row(self, level: int, tiles: int, is_mean: bool) -> Integers:
+        drift = -32 * level - (512 if is_mean else 0)
+        codes: list[int] = []
+        for b, first in enumerate(range(0, 16 * tiles, 64)):
+            band = slice(first, min(first + 64, 16 * tiles))
+            read, nudge = self.band((self.spread[band] + self.offset[b] + drift + 896) >> 6)
+            codes += read
+            drift += learn(int(nudge.sum()), min(b, 3), 320)
+            if not is_mean:
+                self.offset[b] += learn(int(nudge.sum()), min(self.seen[b], 30), 320)
+                self.seen[b] += 1
+                self.spread[band] += (nudge + 32) >> 6
+        return integers(codes)
+
+
+def lanes_of(quick: bool) -> int:
+    return 64 if quick else 4
+
+
 def decode_coefficients(
-    bands: int, streams: Streams, coder: RangeCoder, basis: Basis, rows: int
-) -> Floats:
-    """The mean, and then so many rows."""
+    bands: int, streams: Streams, coder: RangeCoder, basis: Basis, rows: int, quick: bool
+) -> Coefficients:
     width, tiles = len(basis.levels), len(basis.chains)
-    codes = Codes(coder, basis)
+    codes = (QuickCodes if quick else Codes)(coder, basis)
     gains = np.repeat(streams.unsigned(stream.REFERENCE_GAIN, bands), 64)[:width]
 
     coefficients = np.zeros((1 + rows, width), np.float32)
+    steps = np.zeros((1 + rows, 1), np.float32)
     for r in range(1 + rows):
         level = int(streams.signed(stream.ROW_LEVEL, 1)[0])
         coded_tiles = min(int(streams.unsigned(0, 1)[0]) * -(-tiles // 255), tiles)
@@ -93,18 +146,19 @@ def decode_coefficients(
                 require(1 <= reference < r, Rule.LOSSY_REFERENCE)
                 factors = floats(weight * gains) * np.float32(2**-8)
                 prediction[: len(gains)] += factors * coefficients[reference, : len(gains)]
-        step = power_of_two(level >> 3) * hex_float(EIGHTHS[level & 7])
+        steps[r] = step = power_of_two(level >> 3) * hex_float(EIGHTHS[level & 7])
         row = prediction[: 16 * coded_tiles] + floats(codes.row(level, coded_tiles, r == 0)) * step
         coefficients[r, : len(row)] = np.clip(row, -(2**40), 2**40)
-    return coefficients
+    return Coefficients(coefficients, steps if quick else None)
 
 
-def read_coefficients(payload: bytes, basis: Basis, rows: int) -> Floats:
-    cursor = Cursor(payload)
+def read_coefficients(payload: bytes, basis: Basis, rows: int) -> Coefficients:
+    cursor = Cursor(payload.removeprefix(QUICK_START))
+    quick = payload.startswith(QUICK_START)
     bands = cursor.at_most(-(-len(basis.levels) // 64), Rule.BANDS)
     streams = read_streams(cursor, 65_536, Rule.LOSSY_STREAMS_SIZE)
-    coder = read_coder(cursor, 4)
-    coefficients = decode_coefficients(bands, streams, coder, basis, rows)
+    coder = read_coder(cursor, lanes_of(quick))
+    coefficients = decode_coefficients(bands, streams, coder, basis, rows, quick)
     streams.end()
     coder.end()
     return coefficients

@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from .arrays import Bytes, Floats, exponent_field, floats, integers, power_of_two, wrap
+from .arrays import Bytes, Floats, Integers, exponent_field, floats, integers, power_of_two, wrap
 from .bases import Basis
 from .census import meet
 from .elements import Shape, store, whole_values
+from .lossy_codes import Coefficients
 from .segments import Segment
 
 
@@ -19,11 +20,24 @@ def squared_length(values: Floats) -> Floats:
     return floats((sums[..., 0:1] + sums[..., 2:3]) + (sums[..., 1:2] + sums[..., 3:4]))
 
 
-def places_of(coefficients: Floats, basis: Basis) -> Floats:
+def quick_sums(inputs: Integers, weights: Integers) -> Integers:
+    """Those of "Quick lossy blocks"."""
+    q = np.maximum(-(-np.abs(weights).max(0, initial=0) // 127), 1)
+    rounded = q * integers(np.rint(floats(weights) * (np.float32(1) / floats(q))))
+    large = (np.abs(inputs) > 63).reshape(len(inputs), inputs.shape[1] // 16, 16).any(2)
+    fine = np.repeat(np.cumsum(large[:, ::-1], 1)[:, ::-1] > 0, 16, 1)
+    for row in fine[np.any(inputs != 0, 1)]:
+        meet("rounded weights", "none" if row.all() else "some" if row.any() else "all")
+    return integers((inputs * fine) @ weights + (inputs * ~fine) @ rounded)
+
+
+def places_of(block: Coefficients, basis: Basis) -> Floats:
     """Steps 1 to 4."""
+    coefficients, steps = block
     field = exponent_field(np.float32(1.0625) * squared_length(coefficients))
     e = 14 - ((np.maximum(field, 64) - 127) >> 1)
-    features = integers(np.rint(coefficients * power_of_two(e)))
+    s = power_of_two(e) if steps is None else np.minimum(power_of_two(e), np.float32(10) / steps)
+    features = integers(np.rint(coefficients * s))
 
     chain = np.repeat(basis.chains, 16)
     if basis.wide:
@@ -38,8 +52,9 @@ def places_of(coefficients: Floats, basis: Basis) -> Floats:
         queue, sums = np.split(queue, [queue.shape[1] - 16 * matrix.joined], 1)
         joined = np.clip(((sums >> 13) + 1) >> 1, -32767, 32767)
         inputs = np.concatenate([joined, features[:, chain == number]], 1)
-        queue = np.concatenate([wrap(inputs @ matrix.weights, 32), queue], 1)
-    places = floats(queue) * power_of_two(-e - 14)
+        sums = inputs @ matrix.weights if steps is None else quick_sums(inputs, matrix.weights)
+        queue = np.concatenate([wrap(sums, 32), queue], 1)
+    places: Floats = floats(queue) * (np.float32(2**-14) / s)
     if basis.wide:
         places += coefficients[:, np.argsort(chain, kind="stable")[-places.shape[1] :]]
     return places
@@ -54,7 +69,7 @@ def shaped(places: Floats, shape: Floats) -> Floats:
 
 
 def synthesise(
-    coefficients: Floats,
+    coefficients: Coefficients,
     basis: Basis,
     segment: Segment,
     shapes: list[Shape],

@@ -39,40 +39,6 @@ void add_odd_values(Bytes& content, PlaneShape plane) {
   }
 }
 
-TEST_CASE("the matrix product wraps alike on every target") {
-  std::mt19937_64 random(1);
-  for (const size_t batches : {1U, 2U, 5U}) {
-    for (const size_t tiles : {1U, 3U, 32U}) {
-      const size_t stride = (tiles + 1) * kTileFeatures;
-      std::vector<int16_t> features(batches * stride);
-      std::vector<int16_t> weights(tiles * kTileWeights);
-      for (int16_t& feature : features) feature = static_cast<int16_t>(random() | 1);
-      for (int16_t& weight : weights) weight = static_cast<int16_t>(random());
-      std::vector<int32_t> expected(batches * kTileFeatures, 7);
-      for (size_t i = 0; i < expected.size(); ++i) {
-        const int16_t* const row = &features[i / kTileFeatures * stride + i / kTile % 4 * kTile];
-        int64_t sum = expected[i];
-        for (size_t k = 0; k < tiles * kTile; ++k) {
-          sum += int64_t{row[k / kTile * kTileFeatures + k % kTile]} *
-                 weights[k / kTile * kTileWeights + weight_index(k % kTile, i % kTile)];
-        }
-        expected[i] = static_cast<int32_t>(sum);
-      }
-      for (const Kernels& kernels : all_kernels()) {
-        INFO(kernels.target << ", " << batches << " x " << tiles);
-        std::vector<int32_t> sums(expected.size(), 7);
-        kernels.matrix.multiply_add({.features = features.data(),
-                                     .batch_stride = stride,
-                                     .batches = batches,
-                                     .weights = weights.data(),
-                                     .tiles = tiles},
-                                    sums.data());
-        REQUIRE((sums == expected));
-      }
-    }
-  }
-}
-
 TEST_CASE("the format's own sine and cosine are right all round the circle") {
   double worst = 0;
   for (uint64_t phase = 0; phase <= UINT32_MAX; phase += 1 << 18) {

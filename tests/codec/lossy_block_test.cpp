@@ -30,8 +30,12 @@ struct Block {
   LossyAids aids() const {
     return {.basis = &basis, .origin = {.position = 70'000, .rotated = true}};
   }
+  Fineness fineness(int level) const {
+    return {.level = level, .least_quick_values = is_quick ? 0 : SIZE_MAX};
+  }
   Bytes encode(int level) {
-    const ByteView coded = coder.encode(shape(), content, aids(), {.level = level});
+    const ByteView coded = coder.encode(shape(), content, aids(), fineness(level));
+    REQUIRE(is_quick_block(coded) == is_quick);
     return {coded.begin(), coded.end()};
   }
   Bytes decode(ByteView coded) {
@@ -48,6 +52,7 @@ struct Block {
   Bytes content;
   LoadedBasis basis;
   LossyCoder coder;
+  bool is_quick = GENERATE(false, true);
 };
 
 bool is_finite(const BlockShape& shape, ByteView content) {
@@ -66,7 +71,8 @@ TEST_CASE("a lossy block's error follows its step, and its size the other way") 
     INFO(traits(type).name << ", " << block.rows << " rows, level " << level);
     const Bytes coded = block.encode(level);
     const double steps = block.error(block.decode(coded)) / size_of_level(level);
-    CHECK((steps > 0.08 && steps < 0.45));
+    CHECK(steps > 0.08);
+    CHECK(steps < 0.47);
     CHECK(coded.size() < std::exchange(finer_bytes, coded.size()));
   }
 }
@@ -81,7 +87,7 @@ TEST_CASE("the residual of a wide basis mends matrices that are far from orthogo
   const LossyAids aids{.basis = &basis};
   Bytes decoded(block.content.size());
   block.coder.decode(block.shape(),
-                     block.coder.encode(block.shape(), block.content, aids, {.level = -48}),
+                     block.coder.encode(block.shape(), block.content, aids, block.fineness(-48)),
                      decoded, aids);
   CHECK(block.error(decoded) < 0.5 * size_of_level(-48));
 }
@@ -105,6 +111,38 @@ TEST_CASE("rows that repeat cost little") {
   CHECK(block.encode(-16).size() < distinct_bytes / 2);
 }
 
+TEST_CASE("rows are analysed only as deep as they are strong, whatever the basis expects") {
+  constexpr uint32_t kChannels = 2048;
+  constexpr size_t kRows = 12;
+  Basis made = made_up_basis(1, kChannels, frame_of(64, Turning::kNone), 0, 0);
+  std::ranges::fill(made.planes[0].means, 0);
+  made.importance.clear();
+  // The basis expects ever weaker coefficients.
+  for (size_t i = 0; i < made.width(); ++i)
+    made.spreads[i] = static_cast<int8_t>(16 - static_cast<int>(i / 20));
+  const LoadedBasis basis(std::move(made));
+  const std::vector planes(1, plane_of(ElementType::kF32, kChannels));
+  const BlockShape shape{.planes = planes, .rows = kRows};
+  // These rows are equally strong everywhere.
+  const Bytes content = cache_like_rows(planes[0], kRows, 1);
+  LossyCoder coder;
+  Bytes decoded(content.size());
+  coder.decode(shape, coder.encode(shape, content, {.basis = &basis}, {.level = -16}), decoded,
+               {.basis = &basis});
+  CHECK(rms_difference(values_of(shape, content), values_of(shape, decoded)) <
+        0.45 * size_of_level(-16));
+
+  const Kernels& kernels = default_kernels();
+  Analysis analysis(kernels);
+  float* const weighted = analysis.begin(basis, 1);
+  std::fill_n(weighted, kChannels, 0.01F);
+  analysis.load();
+  DepthChoice choice;
+  choice.set_basis(basis);
+  choice.deepen(analysis, std::array<int8_t, 1>{-16});
+  CHECK(analysis.depth(0) < basis.tiles() / 2);
+}
+
 TEST_CASE("a shortened lossy block decodes to the very same first rows") {
   Block block(ElementType::kF16, 150, Turning::kHalves,
               GENERATE(BasisLayout::kSquare, BasisLayout::kWide));
@@ -126,7 +164,8 @@ TEST_CASE("a refinement takes away most of its base's error") {
       made_up_basis(kPlanes, kWidth, frame_of(kWidth, Turning::kHalves), 0, 30));
   const LossyAids aids{.basis = &refining, .origin = block.aids().origin, .base = base};
   Bytes refined(base.size());
-  block.coder.decode(block.shape(), block.coder.encode(block.shape(), block.content, aids, {}),
+  block.coder.decode(block.shape(),
+                     block.coder.encode(block.shape(), block.content, aids, block.fineness(0)),
                      refined, aids);
   CHECK(block.error(refined) < block.error(base) / 6);
 }

@@ -13,7 +13,7 @@
 namespace kvtrie::test {
 namespace {
 
-constexpr uint64_t kExpectedHash = 0x24b870d7a2e8046;
+constexpr uint64_t kExpectedHash = 0x5948a246861da41a;
 
 // Two planes, made with integers alone. With `repeats`, each row is an earlier one with its low
 // bits changed; without, the second plane is the first so changed. A few values are any pattern at
@@ -41,17 +41,18 @@ void add_to(uint64_t& hash, ByteView bytes) {
 }
 
 // A lossy block and a refinement of it, as they are coded and decoded.
-void add_lossy(ElementType type, const Kernels& kernels, uint64_t& hash) {
+void add_lossy(ElementType type, Fineness fineness, const Kernels& kernels, uint64_t& hash) {
   const std::vector planes(2, plane_of(type, 192));
   const BlockShape shape{.planes = planes, .rows = 150};
   const Bytes content = content_of(planes[0], shape.rows, true);
   LossyCoder coder(kernels);
   Bytes base;
   for (const size_t ages : {0U, 150U}) {
-    const LoadedBasis basis(made_up_basis(2, 192, frame_of(64, Turning::kHalves), 0, ages));
+    const Basis square = made_up_basis(2, 192, frame_of(64, Turning::kHalves), 0, ages);
+    const LoadedBasis basis(type == ElementType::kBf16 ? made_wide(square) : square);
     const LossyAids aids{
         .basis = &basis, .origin = {.position = 100'000, .rotated = true}, .base = base};
-    const ByteView coded = coder.encode(shape, content, aids, {.level = -8});
+    const ByteView coded = coder.encode(shape, content, aids, fineness);
     Bytes decoded(content.size());
     coder.decode(shape, coded, decoded, aids);
     add_to(hash, coded);
@@ -71,6 +72,26 @@ void add_model(const Kernels& kernels, uint64_t& hash) {
     }
     add_to(hash, encode_tokens(model, tokens, [](size_t) {}));
   }
+}
+
+// Returns whether a predictor that is loaded as bytes codes a block as it does as words.
+bool bytes_agree(const Kernels& kernels) {
+  const std::vector planes(2, plane_of(ElementType::kF16, 176));
+  const BlockShape shape{.planes = planes, .rows = 150};
+  const Bytes content = content_of(planes[0], shape.rows, false);
+  Predictor words = echo_predictor(2, 176, frame_of(176, Turning::kNone));
+  for (PlanePredictor& plane : words) {
+    // Half of the features are then too large for a byte.
+    plane.feature_scales.assign(176, 0x1p7F);
+    plane.sum_scales.assign(176, 0x1p-13F);
+    plane.levels.assign(176, -12);
+    for (int16_t& weight : plane.weights) weight = static_cast<int16_t>(weight / 256);
+  }
+  const Predictor bytes =
+      read_predictor(stored_form(words), std::array{176U, 176U}, run_serially, true);
+  const Bytes coded = encode(shape, content, {.predictor = &words}, kernels);
+  return bytes.front().has_bytes() && method_of(coded) == BlockMethod::kProfiled &&
+         encode(shape, content, {.predictor = &bytes}, kernels) == coded;
 }
 
 // Returns whether the block was a quick one, and came back.
@@ -127,7 +148,13 @@ bool agrees(const Kernels& kernels) {
       fmt::print("{}: {} was not quick, or did not come back\n", kernels.target, traits(type).name);
       return false;
     }
-    if (takes_floats(planes[0])) add_lossy(type, kernels, hash);
+    if (!takes_floats(planes[0])) continue;
+    add_lossy(type, {.level = -8}, kernels, hash);
+    add_lossy(type, {.level = -8, .least_quick_values = 0}, kernels, hash);
+  }
+  if (!bytes_agree(kernels)) {
+    fmt::print("{}: a predictor's bytes and its words gave different blocks\n", kernels.target);
+    return false;
   }
   add_model(kernels, hash);
   fmt::print("{}: {:#x}\n", kernels.target, hash);

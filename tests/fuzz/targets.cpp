@@ -238,10 +238,13 @@ std::vector<Bytes> lossy_seeds() {
         made_up_basis(1, 32, frame_of(32, static_cast<Turning>(id % 3)), 0, id % 2);
     for (const Basis& made : {square, made_wide(square)}) {
       const LoadedBasis basis(made);
-      ByteWriter out(seeds.emplace_back(Bytes{39, id, static_cast<uint8_t>(made.layout)}));
-      out.text(text_of(encode_basis(basis)));
-      out.bytes(LossyCoder().encode({.planes = planes, .rows = 40},
-                                    cache_like_rows(planes[0], 40, 1), {.basis = &basis}, {}));
+      for (const size_t least_quick : {size_t{0}, SIZE_MAX}) {
+        ByteWriter out(seeds.emplace_back(Bytes{39, id, static_cast<uint8_t>(made.layout)}));
+        out.text(text_of(encode_basis(basis)));
+        out.bytes(LossyCoder().encode({.planes = planes, .rows = 40},
+                                      cache_like_rows(planes[0], 40, 1), {.basis = &basis},
+                                      {.least_quick_values = least_quick}));
+      }
     }
   }
   return seeds;
@@ -454,7 +457,8 @@ void fuzz_profile(ByteView input) {
   const bool sound = accepted([&] {
     rows = in.u8() % 40U + 1;
     id = in.u8();
-    predictor = read_predictor(in.bytes(in.bounded(input.size(), "size")), std::array{32U, 32U});
+    predictor = read_predictor(in.bytes(in.bounded(input.size(), "size")), std::array{32U, 32U},
+                               run_serially, id % 2 == 0);
   });
   const std::vector planes(2, plane_of(type_chosen_by(id), 32));
   if (!sound || !planes[0].predictable()) return;
@@ -488,8 +492,9 @@ void fuzz_lossy(ByteView input) {
         first = content;
       }
     };
-    promise(accepted(
-        [&] { check(LossyCoder().encode(shape, usual, aids, {.level = id % 129 - 64})); }));
+    const Fineness fineness{.level = id % 129 - 64,
+                            .least_quick_values = rows % 2 == 0 ? 0 : SIZE_MAX};
+    promise(accepted([&] { check(LossyCoder().encode(shape, usual, aids, fineness)); }));
     check(in.rest());
   });
 }

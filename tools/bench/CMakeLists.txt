@@ -1,3 +1,10 @@
+add_executable(kvtrie_repeat repeat.cpp)
+target_link_libraries(kvtrie_repeat PRIVATE kvtrie_format)
+if(KVTRIE_CORE_ONLY)
+  return()
+endif()
+
+add_library(kvtrie_instruction_counter MODULE instruction_counter.cpp)
 add_executable(kvtrie_loops loops.cpp peaks_simd.cpp)
 target_link_libraries(kvtrie_loops PRIVATE kvtrie_formats hwy::hwy nlohmann_json::nlohmann_json)
 target_compile_definitions(kvtrie_loops PRIVATE
@@ -12,7 +19,8 @@ endforeach()
 
 # All that `./run bench` runs.
 add_custom_target(kvtrie_bench)
-add_dependencies(kvtrie_bench kvtrie kvtrie_loops kvtrie_judge kvtrie_memory kvtrie_pass)
+add_dependencies(kvtrie_bench kvtrie kvtrie_loops kvtrie_judge kvtrie_memory kvtrie_pass
+  kvtrie_instruction_counter)
 if(KVTRIE_BUILD_TESTS)
   add_dependencies(kvtrie_bench kvtrie_bombs)
 endif()

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import agent
+import beside_release
 import curve
 import documents
 import exact_speed
@@ -17,9 +18,9 @@ import hot_loops
 import lmcache_part
 import lossy
 import lossy_history
-import lossy_release
 import model_codecs
 import near_copies
+import neon
 import plain
 import policies
 import prediction
@@ -47,6 +48,7 @@ PARTS: dict[str, Callable[[Setting], None]] = {
     "serve": serving.run,
     "serve-reuse": lambda setting: serve_reuse.run(setting.report, setting.workloads.corpus),
     "serve-space": lambda setting: serve_space.run(setting.report),
+    "lossy-sizes": serve_lossy.run_sizes,
     "serve-lossy": lambda setting: serve_lossy.run(setting, setting.models[0]),
     "serve-lossy-360m": lambda setting: serve_lossy.run(setting, setting.smollm2("360M")),
     "serve-lossy-1.7b": serve_lossy.run_widest,
@@ -54,7 +56,8 @@ PARTS: dict[str, Callable[[Setting], None]] = {
     "lossy": lossy.run,
     "lossy-long": lossy_history.run_long,
     "lossy-rounds": lossy_history.run_rounds,
-    "lossy-release": lossy_release.run,
+    "lossy-release": beside_release.run_lossy,
+    "profile-release": beside_release.run_exact,
     "states": states.run_fidelity,
     "states-turns": states.run_turns,
     "states-speed": states.run_speed,
@@ -65,6 +68,7 @@ PARTS: dict[str, Callable[[Setting], None]] = {
     "sharing": plain.sharing,
     "speed": plain.speeds,
     "loops": hot_loops.run,
+    "neon": neon.run,
     "lmcache": lmcache_part.run,
     "memory": plain.memory,
     "length": scale.long_session,
@@ -76,6 +80,9 @@ PARTS: dict[str, Callable[[Setting], None]] = {
     "growth": lambda setting: growth.run(setting.report, None),
 }
 QUICK_PARTS = ["train", "documents", "restore", "agent", "near-copies", "loops"]
+# These give every figure of the README.
+HEADLINE_PARTS = ["lossy-sizes", "exact-speed", "agent", "restore", "serve", "memory"]
+PARTS_BESIDE_RELEASE = ["lossy-release", "profile-release", "states-turns"]
 
 
 def setting_of(args: argparse.Namespace, report: Report, scratch: Path) -> Setting:
@@ -131,7 +138,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", type=Path, help="the folder that docs/benchmarks.md describes")
     parser.add_argument("--models", type=Path, required=True)
-    parser.add_argument("--only", choices=PARTS, nargs="+")
+    parts = parser.add_mutually_exclusive_group()
+    parts.add_argument("--only", choices=PARTS, nargs="+")
+    parts.add_argument(
+        "--headline",
+        action="store_const",
+        dest="only",
+        const=HEADLINE_PARTS,
+        help="only the parts that the README's figures are from",
+    )
     parser.add_argument("--quick", action="store_true", help="less of everything, not for docs/")
     parser.add_argument("--appends", type=int, default=2000, help="10,000 take an hour")
     parser.add_argument(
@@ -145,7 +160,7 @@ def main() -> None:
     keep_freed_memory()
     report = Report(WORK if args.quick else ROOT / "docs", describe_run(), list(PARTS))
     print(report.run)
-    usual = [name for name in PARTS if args.beside or name not in ("lossy-release", "states-turns")]
+    usual = [name for name in PARTS if args.beside or name not in PARTS_BESIDE_RELEASE]
     names = args.only or (QUICK_PARTS if args.quick else usual)
     failed = [name for name in names if not run_part(name, args, report)]
     if failed:

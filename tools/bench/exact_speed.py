@@ -10,7 +10,7 @@ from typing import NamedTuple
 from documents import RAW_BITS, RIVALS
 from llama_tools import quantised
 from rivals.base import Rival
-from setting import Setting
+from setting import Setting, bytes_beside_profile
 from timing import KVTRIE, Job, ask, pinned, removing, seconds
 
 LEVELS = [1, 6, 7]
@@ -65,6 +65,18 @@ def measure_level(level: int, cache: Path, scratch: Path) -> Measured:
     )
 
 
+def profiled_bits(setting: Setting, cache: Path, element: str) -> str:
+    archive = setting.scratch / "one.kvt"
+    archive.unlink(missing_ok=True)
+    ask("pack", archive, cache, "--profile", setting.profile(setting.models[0]))
+    ask("verify", archive, cache.name, "--against", cache)
+    bits = RAW_BITS[element] * bytes_beside_profile(archive) / cache.stat().st_size
+    profile_bytes = ask("inspect", archive)["profile_bytes"]
+    return (
+        f" With a profile of {profile_bytes / 1e6:.0f} MB, level 6 takes {bits:.2f} bits a value."
+    )
+
+
 def measure(cache: Path, element: str, scratch: Path) -> tuple[list[Measured], list[Measured]]:
     content = cache.read_bytes()
     rivals = [rival for module in RIVALS for rival in module.rivals(element) if not rival.sampled]
@@ -112,7 +124,8 @@ def run(setting: Setting) -> None:
         for element in setting.elements:
             cache = setting.workloads.document(model, 0, element)
             raw = cache.stat().st_size
+            note = profiled_bits(setting, cache, element) if model == setting.models[0] else ""
             setting.report.table(
-                f"**{model.name}, {element}:** {raw:,} bytes.",
+                f"**{model.name}, {element}:** {raw:,} bytes.{note}",
                 rows_of(raw, element, *measure(cache, element, setting.scratch)),
             )

@@ -20,8 +20,6 @@ class Score:
     setting: float = 0
     bits: float = 0
     values: int = 0
-    pack_seconds: float = 0
-    unpack_seconds: float = 0
     divergences: list[float] = field(default_factory=list)
     agreements: list[float] = field(default_factory=list)
     perplexity_ratios: list[float] = field(default_factory=list)

@@ -12,10 +12,11 @@ def run(setting: Setting) -> None:
     with pinned(1):
         targets = json.loads(subprocess.check_output([KVTRIE.with_name("kvtrie_loops"), cache]))
     rows = [["loop", "unit", "limit", *(f"{target}: rate (limit), share" for target in targets)]]
-    for loops in zip(*targets.values(), strict=True):
+    by_loop = [{one["loop"]: one for one in loops} for loops in targets.values()]
+    for name, first in by_loop[0].items():
         cells = [
-            f"{one['rate']:.2f} ({one['most']:.1f}), {one['rate'] / one['most']:.0%}"
-            for one in loops
+            f"{one['rate']:.2f} ({one['most']:.1f}), {one['rate'] / one['most']:.0%}" if one else ""
+            for one in (loops.get(name) for loops in by_loop)
         ]
-        rows.append([loops[0]["loop"], loops[0]["unit"], loops[0]["limit"], *cells])
+        rows.append([name, first["unit"], first["limit"], *cells])
     setting.report.table("On one core, at SmolLM2's shapes.", rows)

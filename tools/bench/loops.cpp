@@ -19,6 +19,7 @@ using Json = nlohmann::ordered_json;
 using Work = std::function<size_t()>;
 
 constexpr int kRounds = 15;
+constexpr size_t kRows = whole_gangs(kMaxBlockRows);
 
 struct Limit {
   const char* name;
@@ -97,7 +98,7 @@ void add_codec(const Blocks& blocks, const Kernels& kernels, Json& rows) {
 }
 
 // A full segment at the default level, with the weights coming from memory.
-Predictor made_up_predictor(PlaneShape shape) {
+Predictor made_up_predictor(PlaneShape shape, bool as_bytes) {
   constexpr uint32_t kDepthTiles = 60;
   Predictor predictor(60, {.frame = {.order = std::vector<uint16_t>(kTile)},
                            .means = std::vector<float>(shape.width()),
@@ -106,56 +107,76 @@ Predictor made_up_predictor(PlaneShape shape) {
   for (PlanePredictor& plane : predictor) {
     while (plane.depths.size() < shape.width() / kTile) {
       plane.depths.push_back(std::min(tiles++, kDepthTiles));
-      plane.weights.resize(plane.weights.size() + plane.depths.back() * kTileWeights, 1);
     }
+    if (as_bytes) plane.weight_totals.resize(shape.width());
+    as_bytes ? plane.byte_weights.resize(plane.weight_count(), 1)
+             : plane.weights.resize(plane.weight_count(), 1);
   }
   return predictor;
 }
 
-void add_integer_products(PlaneShape shape, const Kernels& kernels, const Limit& limit,
-                          Json& rows) {
-  const Predictor predictor = made_up_predictor(shape);
+void add_profile_product(PlaneShape shape, const Kernels& kernels, const Limit& limit,
+                         bool as_bytes, Json& rows) {
+  const Predictor predictor = made_up_predictor(shape, as_bytes);
   LayerHistory history;
   PlaneValues plane;
   plane.reset(shape, kMaxBlockRows, kernels);
   AlignedVector<float> predictions(kMaxBlockRows * kTile);
-  rows.push_back(beside(limit, "a profile's product", [&] {
-    history.begin_segment(predictor, kMaxBlockRows, {}, kernels);
-    size_t count = 0;
-    for (size_t p = 0; p < predictor.size(); ++p) {
-      count += history.next_plane(plane).weights.size() * kMaxBlockRows;
-      for (size_t strip = 0; strip < history.frame().strips(); ++strip)
-        history.predict(strip, predictions.data());
-    }
-    return count;
-  }));
+  rows.push_back(
+      beside(limit, fmt::format("a predictor's product of {}", as_bytes ? "bytes" : "words"), [&] {
+        history.begin_segment(predictor, kMaxBlockRows, {}, kernels);
+        size_t count = 0;
+        for (size_t p = 0; p < predictor.size(); ++p) {
+          count += history.next_plane(plane).weight_count() * kMaxBlockRows;
+          for (size_t strip = 0; strip < history.frame().strips(); ++strip)
+            history.predict(strip, predictions.data());
+        }
+        return count;
+      }));
+}
 
-  constexpr size_t kTiles = 16;
-  constexpr size_t kBatches = Transform::kMostRows / kBatchRows;
-  constexpr size_t kParts = 256;
-  const AlignedVector<int16_t> features(kBatches * kTiles * kTileFeatures, 1);
-  const AlignedVector<int16_t> weights(kParts * kOutputsAtOnce * kTiles * kTileWeights, 1);
-  AlignedVector<int32_t> sums(kOutputsAtOnce * kBatches * kTileFeatures);
-  rows.push_back(beside(limit, "a basis's product", [&] {
-    for (size_t part = 0; part < kParts; ++part) {
-      kernels.matrix.multiply_add({.features = features.data(),
-                                   .batch_stride = kTiles * kTileFeatures,
-                                   .batches = kBatches,
-                                   .weights = &weights[part * weights.size() / kParts],
-                                   .tiles = kTiles,
-                                   .outputs = kOutputsAtOnce,
-                                   .weight_stride = kTiles * kTileWeights,
-                                   .sum_stride = kBatches * kTileFeatures},
-                                  sums.data());
+// One group of SmolLM2's basis after another, for all the rows of a block.
+template <class Feature, class Weight, class Multiply>
+Work basis_product(const Multiply& multiply) {
+  static constexpr size_t kTiles = 72;
+  static constexpr size_t kOutputs = 720;
+  static constexpr size_t kStride = odd_stride<Feature>(kTiles * kTile);
+  return [multiply, features = AlignedVector<Feature>((kRows + kGangRows) * kStride, 1),
+          weights = AlignedVector<Weight>(kOutputs * kTiles * kTileWeights, 1)] {
+    std::vector<const Feature*> rows;
+    for (size_t at = 0; at < features.size(); at += kStride) rows.push_back(&features[at]);
+    const TileMatrix matrix{.inputs = kTiles, .outputs = kOutputs};
+    alignas(64) std::array<int32_t, kGangRows * kRowSums> sums{};
+    for (size_t output = 0; output < kOutputs; output += kOutputsAtOnce) {
+      const auto next = matrix.tiles_at(weights, 0, output + kOutputsAtOnce);
+      for (size_t row = 0; row < kRows; row += kGangRows) {
+        multiply(Product<Feature, Weight>{.rows = &rows[row],
+                                          .tiles = kTiles,
+                                          .outputs = kOutputsAtOnce,
+                                          .weights = matrix.tiles_at(weights, 0, output),
+                                          .upcoming = upcoming_part(next, kTiles, row / kGangRows)},
+                 sums.data());
+      }
     }
-    return weights.size() * Transform::kMostRows;
-  }));
+    return weights.size() * kRows;
+  };
+}
+
+void add_basis_products(const Kernels& kernels, const Limit& words, const Limit& bytes,
+                        Json& rows) {
+  rows.push_back(beside(words, "a basis's product of words",
+                        basis_product<int16_t, int16_t>(kernels.matrix.add_words)));
+  const std::array<int32_t, kRowSums> zeros{};
+  rows.push_back(
+      beside(bytes, "a basis's product of bytes",
+             basis_product<int8_t, uint8_t>([&](const ByteProduct& product, int32_t* sums) {
+               kernels.matrix.multiply_bytes(product, zeros.data(), zeros.data(), sums);
+             })));
 }
 
 void add_float_products(const Kernels& kernels, const Limit& limit, Json& rows) {
   constexpr size_t kHead = 64;
   constexpr size_t kDepth = 576;
-  constexpr size_t kRows = Transform::kMostRows;
   constexpr size_t kCalls = 200;
   const AlignedVector<float> inputs(kRows * kDepth, 1);
   const AlignedVector<float> shape(kHead * kHead, 1);
@@ -166,7 +187,7 @@ void add_float_products(const Kernels& kernels, const Limit& limit, Json& rows) 
                                     .stride = kDepth,
                                     .products = outputs.data(),
                                     .product_stride = kHead,
-                                    .batches = kRows / kBatchRows,
+                                    .count = kRows,
                                     .matrix = shape.data(),
                                     .head = kHead});
     }
@@ -196,8 +217,15 @@ Json measure(const Blocks& blocks) {
     if (t != 0 && !kernels.target.starts_with("AVX")) break;
     Json& rows = targets[kernels.target];
     add_codec(blocks, kernels, rows);
-    add_integer_products(blocks.planes.front(), kernels, {"16-bit peak", kUnit, peaks[t].integers},
-                         rows);
+    const Limit words{"16-bit peak", kUnit, peaks[t].words};
+    // VNNI multiplies twice as many bytes as words in an instruction. Without it, bytes take two
+    // multiplying instructions, and so reach the same rate as words.
+    const Limit bytes{"8-bit peak", kUnit,
+                      [&] { return peaks[t].words() * (kernels.matrix.prefers_bytes ? 2 : 1); }};
+    add_profile_product(blocks.planes.front(), kernels, words, false, rows);
+    if (kernels.matrix.prefers_bytes)
+      add_profile_product(blocks.planes.front(), kernels, bytes, true, rows);
+    add_basis_products(kernels, words, bytes, rows);
     add_float_products(kernels, {"unfused float peak", kUnit, peaks[t].floats}, rows);
   }
   return targets;

@@ -34,10 +34,14 @@ def own_side(codec: TrainedCodec, name: str, begun: Path | None = None) -> Side:
     return add
 
 
+def gradient_floor(codec: TrainedCodec) -> float:
+    return ask("inspect", codec.gradient_profile("gradients"))["floor_kl"] or 0
+
+
 def gradient_side(codec: TrainedCodec) -> Side:
     begun = codec.gradient_archive("gradients")
     add_qualities = own_side(codec, "gradients", begun)
-    own_floor = ask("inspect", codec.gradient_profile("gradients"))["floor_kl"] or 0
+    own_floor = gradient_floor(codec)
 
     def add(points: Points, floor: Score) -> None:
         add_qualities(points, floor)
@@ -84,6 +88,8 @@ def curves_of(codec: TrainedCodec, sides: Sequence[Side]) -> tuple[float, Curves
     for score in (score for curve in points.values() for score in curve.values()):
         take_floor_off(score, floor)
     for form, curve in points.items():
+        for aim, score in curve.items():
+            score.setting = aim
         pairs = (f"{score.rate:.3f} at {score.kl:.4f}" for score in curve.values())
         print(f"{codec.model.name}, {form}: bits a value {', '.join(pairs)}", flush=True)
     return floor.kl, {form: list(curve.values()) for form, curve in points.items()}
@@ -102,12 +108,10 @@ def cell_for_aims(cell: Callable[[float], str]) -> str:
     return "; ".join(cell(aim) for aim in AIMS.values())
 
 
-def ratio_cell(curves: Curves, first: str, second: str, figure: str = "rate") -> str:
-    """Returns the first curve's figure over the second's, at each aim."""
+def ratio_cell(curves: Curves, first: str, second: str) -> str:
+    """Returns the first curve's bytes over the second's, at each aim."""
     return cell_for_aims(
-        lambda kl: (
-            f"{figure_at(curves[first], kl, figure) / figure_at(curves[second], kl, figure):.2f}"
-        )
+        lambda kl: f"{figure_at(curves[first], kl) / figure_at(curves[second], kl):.2f}"
     )
 
 
@@ -120,8 +124,4 @@ def release_column(curves: Curves) -> dict[str, str]:
         "**with gradients: bytes over those of release 1.0**": ratio_cell(
             curves, "gradients", "release"
         ),
-        "with gradients: CPU time of `pack` over its": ratio_cell(
-            curves, "gradients", "release", "pack_seconds"
-        ),
-        "the same for `unpack`": ratio_cell(curves, "gradients", "release", "unpack_seconds"),
     }

@@ -8,7 +8,7 @@ namespace kvtrie {
 // Loops of the multiplying instructions alone, with no memory behind them. Each returns how many
 // multiply-adds it did.
 struct PeakLoops {
-  size_t (*integers)();
+  size_t (*words)();
   size_t (*floats)();  // a multiplication and an addition, as nothing may be fused
 };
 

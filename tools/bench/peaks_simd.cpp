@@ -26,7 +26,7 @@ HWY_INLINE void touch(Vector& vector) {
 #endif
 }
 
-size_t multiply_integers() {
+size_t multiply_words() {
   auto weights = hn::Iota(kSums, 1);
   HWY_UNROLL(16)
   for (size_t i = 0; i < kProducts; ++i) {
@@ -52,7 +52,7 @@ size_t multiply_floats() {
   return kProducts * hn::Lanes(kFloats);
 }
 
-PeakLoops peak_loops() { return {.integers = multiply_integers, .floats = multiply_floats}; }
+PeakLoops peak_loops() { return {.words = multiply_words, .floats = multiply_floats}; }
 
 }  // namespace
 }  // namespace kvtrie::HWY_NAMESPACE

@@ -158,6 +158,17 @@ def run_widest(setting: Setting) -> None:
     tabulate(setting, model, {"Q4_K_M weights": tables})
 
 
+def run_sizes(setting: Setting) -> None:
+    """These are the sizes alone, with Q4_K_M weights and no rival."""
+    columns = {}
+    for model in (setting.smollm2("1.7B"), setting.smollm2("360M"), setting.models[0]):
+        with trained_codec(setting, quantised(model, "Q4_K_M")) as codec:
+            column = size_column(*curves_of(codec, [own_side(codec, "serve")]))
+            profile = f"{codec.trained.profile_bytes / 1e6:.0f}"
+            columns[model.name] = column | {"the profile, MB": profile}
+    setting.report.columns(f"With Q4_K_M weights. {CAPTION}", columns)
+
+
 def tabulate(setting: Setting, model: Model, columns: dict[str, list[dict[str, str]]]) -> None:
     titles = [f"**{model.name}:** {CAPTION}", "What training took."]
     for title, table in zip(titles, zip(*columns.values(), strict=True), strict=True):

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import resource
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,12 +16,6 @@ from timing import KVTRIE, Word, ask
 from workloads import Model
 
 LEAST_EXCESS = 1e-5
-
-
-def seconds_of_commands() -> float:
-    """Returns the CPU time of all the commands that have ended."""
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
 
 
 @dataclass
@@ -43,20 +36,17 @@ class TrainedCodec:
         write_changed(self.judge.passage.cache, planes, self.decoded)
         self.judge.add(self.decoded, 0, score)
 
+    def lossy_flags(self, aim: list[Word]) -> list[Word]:
+        return ["--codec", "lossy", *aim, "--no-measure", "--quiet", "--model", self.model.path]
+
     def add_packed(
         self, aim: list[Word], score: Score, begun: Path | None = None, program: Path = KVTRIE
     ) -> None:
         """It goes into a copy of an archive with a profile, by default that of `serve`."""
         archive, cache = self.setting.scratch / "one.kvt", self.judge.passage.cache
         shutil.copyfile(begun or self.trained.archive, archive)
-        flags: list[Word] = ["--codec", "lossy", *aim, "--no-measure", "--quiet"]
-        flags += ["--model", self.model.path]
-        start = seconds_of_commands()
-        added = ask("pack", archive, cache, *flags, program=program)
-        packed = seconds_of_commands()
+        added = ask("pack", archive, cache, *self.lossy_flags(aim), program=program)
         ask("unpack", archive, cache.name, "-o", self.decoded, "--force", program=program)
-        score.pack_seconds += packed - start
-        score.unpack_seconds += seconds_of_commands() - packed
         self.judge.add(self.decoded, 8 * added["bytes_added"], score)
 
     def kept(self, name: str) -> Path:
@@ -80,6 +70,8 @@ class TrainedCodec:
             self.setting.scratch / f"{name}.kvt",
             self.gradient_profile(name, program),
         )
+        if archive.exists():
+            return archive
         flags: list[Word] = ["--model", self.model.path, "--codec", "lossy", "--quality", "low"]
         flags += ["--profile", profile, "--name", "first", "--quiet"]
         ask("capture", archive, "--prompt", "One, two, three, four.", *flags, program=program)

@@ -27,7 +27,9 @@ uint32_t LossyWriter::code(Segment& segment, uint32_t row,
                        .base = base != nullptr ? base->rows_for(band, first_in_base) : ByteView()};
   const ByteView coded = space.lossy.encode(
       band.shape, source.gather(band.shape, 0, row, space), aids,
-      {.level = choice_.step_level, .last_age = source.section().rows - row - segment.rows});
+      {.level = choice_.step_level,
+       .last_age = source.section().rows - row - segment.rows,
+       .least_quick_values = choice_.may_be_quick ? kLeastQuickValues : SIZE_MAX});
   const ByteSpan decoded = space.decoded.take(band.shape.size_bytes());
   space.lossy.decode_last(band.shape, decoded, aids);
   const RowSums sums = row_sums_of(band.shape, 0, decoded);

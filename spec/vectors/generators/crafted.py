@@ -102,7 +102,7 @@ def fp8_blocks(d: Draft) -> None:
     d.session(name=b"arrays", arrays=arrays)
 
 
-def lossy_blocks(d: Draft) -> None:
+def lossy_blocks(d: Draft, quick: bool = False) -> None:
     widths = [32, 32, 32, 32]
     groups = [(2, 1), (3, 2), (1, 1), (2, 0)]
     profile = d.profile(
@@ -110,10 +110,10 @@ def lossy_blocks(d: Draft) -> None:
         basis(widths, role=2, period=32, size=8, head=32, groups=[(8, 0)]),
         basis([32], d.chance, groups=[(2, 2)], head=32, period=32, size=4, most=32767),
     )
-    lossy_sessions(d, profile)
+    lossy_sessions(d, profile, quick)
 
 
-def wide_blocks(d: Draft) -> None:
+def wide_blocks(d: Draft, quick: bool = False) -> None:
     """The third matrix gives both places and joined tiles, and the last basis's weights wrap."""
     d.features, widths = WIDE_FEATURE, [32, 32, 32, 32]
     matrices = [(4, 3, 2), (3, 0, 0), (2, 2, 1), (2, 2, 1), (1, 1, 0)]
@@ -122,16 +122,17 @@ def wide_blocks(d: Draft) -> None:
         wide_basis(widths, d.chance, role=4, period=32, size=8, head=32),
         wide_basis([32], d.chance, matrices=[(2, 2, 2)] * 3 + [(2, 1, 0)], scale=255, head=32),
     )
-    lossy_sessions(d, profile)
+    lossy_sessions(d, profile, quick)
 
 
-def lossy_sessions(d: Draft, profile: int) -> None:
+def lossy_sessions(d: Draft, profile: int, quick: bool) -> None:
     shapes = [shape(kind, 32) for kind in STORABLE]
     for name, recipe, rotated in (
         (b"mild", Recipe(2, ranges=MILD_LOSSY), False),
         (b"rotated", Recipe(1, ranges=MILD_LOSSY), True),
         (b"wild", Recipe(2, ranges={0: (0, 12)}), True),
     ):
+        recipe.quick = quick
         first = d.segment(
             shapes, 7, recipe, profile=profile, position=5, rotated=rotated, lossy=True
         )
@@ -149,7 +150,7 @@ def lossy_sessions(d: Draft, profile: int) -> None:
             base_row=4,
         )
         d.session(track(refined, Span(refined.after(), 7)), name=name, codec=Codec.LOSSY)
-    long = Recipe(1, ranges=MILD_LOSSY | {0: (1, 3)})
+    long = Recipe(1, quick=quick, ranges=MILD_LOSSY | {0: (1, 3)})
     stored = d.segment([shape(BF16, 32)], 40, long, profile=profile, predictor=2, lossy=True)
     d.session(track(stored), name=b"wrapping sums", codec=Codec.LOSSY)
 
@@ -293,6 +294,8 @@ CRAFTED: dict[str, Callable[[Draft], bytes | None]] = {
         predictor([16, 16]), wide_basis([16, 16], d.chance, matrices=[(2, 1, 0)])
     ),
     "crafted_quick": quick_blocks,
+    "crafted_quick_lossy": lambda d: lossy_blocks(d, quick=True),
+    "crafted_quick_wide": lambda d: wide_blocks(d, quick=True),
     "crafted_states": state_blocks,
     "crafted_steps_profile_file": lambda d: profile_file(
         predictor([16]), basis([16]), steps((100, 4, 16), (8, 1, 16), (2**16, 128, 128))

@@ -6,7 +6,7 @@ That reaches what no encoder would write, such as predictions from NaNs.
 import random
 from dataclasses import dataclass, field
 
-from reference.blocks import Method
+from reference.blocks import QUICK_START, Method
 from reference.conventions import Cursor
 from reference.range_coder import RangeCoder, SymbolTable
 from reference.streams import STREAMS, Streams
@@ -25,6 +25,7 @@ class Recipe:
     """How one block is made."""
 
     method: int = Method.PLAIN  # of a lossy block, its bands
+    quick: bool = False  # of a lossy block
     planes: int = 0  # or all that are left
     ranges: Ranges = field(default_factory=lambda: MILD)
     given: dict[int, bytes] = field(default_factory=dict)  # the start of a stream
@@ -105,7 +106,7 @@ def block_payload(recipe: Recipe, streams: Streams, dice: Dice | None) -> bytes:
         contents[number] = (contents[number] + bytes(max(more, 0)))[: len(contents[number]) + more]
     words, states = dice.coded(recipe.final_state) if dice else ([], [])
     fields = {
-        "method": v(recipe.method),
+        "method": (QUICK_START if recipe.quick else b"") + v(recipe.method),
         "present": v(sum(1 << number for number, data in enumerate(contents) if data)),
         "streams": b"".join(packed(data) for data in contents if data),
         "after_streams": b"",

@@ -18,7 +18,7 @@ from reference.elements import F16, I32, ElementType, Shape
 from reference.forward import Network
 from reference.identity import Model
 from reference.layouts import Arrangement, Array, Plane, RecordTable, Section, gaps
-from reference.lossy_codes import decode_coefficients
+from reference.lossy_codes import decode_coefficients, lanes_of
 from reference.modelled import Forecast
 from reference.profiled import Features
 from reference.records import RecordKind
@@ -177,8 +177,12 @@ class Draft(Container):
         assert isinstance(basis, Basis)
         most = recipe.ranges.get(12, (0, 127))[1]
         references = lossy_references(segment.rows, most, self.chance)
-        streams, dice = invented_streams(recipe, references, self.chance), Dice(4, self.chance)
-        coefficients = decode_coefficients(recipe.method, streams, dice, basis, segment.rows)
+        streams = invented_streams(recipe, references, self.chance)
+        dice = Dice(lanes_of(recipe.quick), self.chance)
+        self.features |= QUICK_FEATURE if recipe.quick else 0
+        coefficients = decode_coefficients(
+            recipe.method, streams, dice, basis, segment.rows, recipe.quick
+        )
         planes = synthesise(coefficients, basis, segment, shapes, base)
         return [block_payload(recipe, streams, dice)], planes
 

@@ -175,7 +175,7 @@ void inspect_profile(const File& file, Context& context) {
     size_t weights = 0;
     size_t values = 0;
     for (const PlanePredictor& plane : read_predictor(bytes, kind.widths)) {
-      weights += plane.weights.size();
+      weights += plane.weight_count();
       values += plane.width();
     }
     const size_t cost = weights / std::max<size_t>(values, 1);

@@ -51,7 +51,7 @@ void widen_f32(const uint8_t* block, float* values) { std::memcpy(values, block,
 
 template <Half kHalf>
 void widen_half(const uint8_t* block, float* values) {
-  default_kernels().predictor.widen_for_fit(kHalf, block, kSmall, values);
+  default_kernels().predictor.widen_tamed(kHalf, block, kSmall, values);
 }
 
 template <uint32_t kBits, bool kHasMinimum>
