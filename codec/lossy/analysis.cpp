@@ -16,6 +16,7 @@ size_t whole_products(size_t tiles) {
 
 float* Analysis::begin(const LoadedBasis& basis, size_t rows) {
   basis_ = &basis;
+  inverses_ = &basis.inverse_matrices();
   wiring_ = Wiring(basis);
   depths_.assign(rows + 1, 0);
   residual_depths_ = depths_;
@@ -60,7 +61,7 @@ void Analysis::load() {
 }
 
 void Analysis::multiply(size_t matrix, size_t output, std::span<const size_t> rows) {
-  const TileMatrix& inverse = basis_->inverse_matrices()[matrix];
+  const TileMatrix& inverse = (*inverses_)[matrix];
   const MatrixWiring& wires = wiring_.matrices[matrix];
   const size_t joined = basis_->matrices[matrix].joined;
   const size_t outputs = std::min<size_t>(kOutputsAtOnce, inverse.outputs - output);

@@ -19,8 +19,9 @@ class Analysis {
 
   // Brings each row to at least its depth, but for the tiles of the residual.
   void deepen(std::span<const uint32_t> depths);
-  // Fills in those, as far as the rows now reach. They are whatever the matrices do not give back,
-  // so they also mend their rounded weights. A quick block needs the level of each row's step.
+  // Fills in those for the rows that have grown deeper. They are whatever the matrices do not give
+  // back, so they also mend their rounded weights. With the levels of the rows' steps, they mend a
+  // quick block's rounding too, as long as those levels stay.
   void find_residual(Synthesis& synthesis, std::span<const int8_t> quick_levels);
 
   size_t rows() const { return depths_.size(); }
@@ -43,6 +44,7 @@ class Analysis {
 
   const Kernels& kernels_;
   const LoadedBasis* basis_ = nullptr;
+  const std::vector<TileMatrix>* inverses_ = nullptr;
   Wiring wiring_;
   size_t stride_ = 0;
   std::span<float> values_;  // A row's coefficients take the place of its weighted values.

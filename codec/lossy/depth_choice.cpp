@@ -44,22 +44,43 @@ float DepthChoice::hidden(const Analysis& analysis, size_t row) const {
          (basis_->layout == BasisLayout::kWide ? kWideHiddenShare : kHiddenShare);
 }
 
+// The mean is added to every row, so a row has that to cancel too. Returns the mean's leftover at
+// each depth.
+std::vector<float> DepthChoice::mean_leftovers(const Analysis& analysis) const {
+  const size_t mean = analysis.rows() - 1;
+  std::vector<float> leftovers(basis_->tiles() + 1);
+  if (analysis.depth(mean) == 0) return leftovers;
+  leftovers.back() = analysis.leftover(mean);
+  for (size_t tile = basis_->tiles(); tile-- > 0;) {
+    const auto values =
+        analysis.row(mean).subspan(tile * kTile, basis_->is_residual(tile) ? 0 : kTile);
+    leftovers[tile] =
+        std::inner_product(values.begin(), values.end(), values.begin(), leftovers[tile + 1]);
+  }
+  return leftovers;
+}
+
 void DepthChoice::deepen(Analysis& analysis, std::span<const int8_t> levels) const {
   const auto tiles = static_cast<uint32_t>(basis_->tiles());
   const uint32_t unit = tile_unit(*basis_);
+  const std::vector<float> of_mean = mean_leftovers(analysis);
   std::vector<uint32_t> depths(analysis.rows());
   for (int round = 1; round <= kMostRounds; ++round) {
     bool grows = false;
     for (size_t r = 0; r < levels.size(); ++r) {
       const uint32_t depth = analysis.depth(r);
-      const float energy = analysis.leftover(r) + hidden(analysis, r);
-      const float least = kLeastVariance * size_of_level(2 * levels[r]) * leftovers_[depth];
+      const float energy = analysis.leftover(r) + hidden(analysis, r) + of_mean[depth];
+      const float squared_step = size_of_level(2 * levels[r]);
+      const float least = kLeastVariance * squared_step * leftovers_[depth];
       const auto wanted = static_cast<uint32_t>(
           std::partition_point(strongest_.begin() + depth, strongest_.end(),
                                [&](float variance) { return variance * energy > least; }) -
           strongest_.begin());
-      // A little more is not worth another pass over the weights.
-      if (wanted <= depth + (round == 1 ? 0 : depth / 8)) continue;
+      // A little more is not worth another pass over the weights, unless more is left than rounding
+      // would leave.
+      const bool is_nearly_done =
+          round > 1 && 12 * energy <= squared_step * static_cast<float>((tiles - depth) * kTile);
+      if (wanted <= depth + (is_nearly_done ? depth / 8 : 0)) continue;
       depths[r] = round == kMostRounds ? tiles : std::min((wanted + unit - 1) / unit * unit, tiles);
       grows = true;
     }

@@ -22,6 +22,7 @@ class DepthChoice {
 
  private:
   float hidden(const Analysis& analysis, size_t row) const;
+  std::vector<float> mean_leftovers(const Analysis& analysis) const;
 
   const Basis* basis_ = nullptr;
   std::vector<float> variances_;

@@ -4,9 +4,10 @@
 // which rows it gets, and LossyCoder codes them one block at a time, in these stages:
 //
 //   natural_rows.h  undoes RoPE and the Hadamard transform, which gives **natural** rows;
-//   analysis.h      takes all of a token's planes to one row of **coefficients**, and synthesis.h
-//   back; quantiser.h     rounds those to integer **codes**, each row with a step of its own;
-//   code_stream.h   range-codes the codes.
+//   analysis.h      takes all of a token's planes to one row of **coefficients**;
+//   quantiser.h     rounds those to integer **codes**, each row with a step of its own;
+//   code_stream.h   range-codes the codes;
+//   synthesis.h     takes coefficients back to planes.
 //
 // The transform is a trained **basis** (basis.h), weighted so that an error of one size harms the
 // model's output alike in every coefficient. A **tile** is 16 coefficients, and a **spread** is a

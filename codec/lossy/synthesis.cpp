@@ -5,8 +5,8 @@
 namespace kvtrie {
 namespace {
 
-// A quick row's features count tenths of its step, so that nearly all of them fit in a byte.
-constexpr float kFeaturesInStep = 10;
+// In a quick block, a coefficient of one step becomes this feature, so nearly all fit in a byte.
+constexpr float kFeatureOfStep = 10;
 constexpr size_t kFetchedRows = 2;
 
 }  // namespace
@@ -27,7 +27,7 @@ void Synthesis::add_row(std::span<const float> coefficients, int8_t step_level) 
   float scale =
       power_of_two(feature_exponent(kernels_.loops.dot(values, values, coefficients.size())));
   if (byte_matrices_ != nullptr)
-    scale = std::min(scale, kFeaturesInStep / size_of_level(step_level));
+    scale = std::min(scale, kFeatureOfStep / size_of_level(step_level));
   kernels_.coefficients.to_features(values, wiring_.coefficient_slots.data(),
                                     coefficients.size() / kTile, scale,
                                     &features_[rows_.size() * feature_stride_]);

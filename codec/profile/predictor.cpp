@@ -10,16 +10,16 @@
 namespace kvtrie {
 namespace {
 
-// A predictor for bytes has a few dozen features in a place's spread, and fewer in what it leaves.
-// One for words has thousands, so nearly all of them would be excesses.
-constexpr float kMostFeaturesInSurprise = 48;
+// In a predictor for bytes, a usual surprise would make a feature below this. In one for words it
+// makes hundreds, so nearly every feature would have an excess.
+constexpr float kLargestSurpriseFeature = 48;
 
 bool has_small_features(const Predictor& predictor) {
   return std::ranges::all_of(predictor, [](const PlanePredictor& plane) {
     float sum = 0;
     for (size_t place = 0; place < plane.width(); ++place)
       sum += std::fabs(plane.feature_scales[place]) * power_of_two(plane.levels[place] >> 2);
-    return sum <= kMostFeaturesInSurprise * static_cast<float>(plane.width());
+    return sum <= kLargestSurpriseFeature * static_cast<float>(plane.width());
   });
 }
 

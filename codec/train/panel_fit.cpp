@@ -75,10 +75,10 @@ struct Depth {
 
 class PanelFit {
  public:
-  PanelFit(const PanelMoments& moments, Factors factors)
+  PanelFit(const PanelMoments& moments, WeightSize weight_size)
       : moments_(moments),
-        factors_(factors),
-        features_per_spread_(factors == Factors::kBytes ? kBytesPerSpread : kWordsPerSpread),
+        weight_size_(weight_size),
+        features_per_spread_(weight_size == WeightSize::kBytes ? kBytesPerSpread : kWordsPerSpread),
         reach_(moments.reach),
         width_(moments.means.size() - reach_) {
     const size_t count = reach_ + width_;
@@ -182,7 +182,7 @@ class PanelFit {
       for (size_t j = 0; j < inputs; ++j) weights(j, place) = factor(depth.inputs + place, j);
     }
     Matrix rounded = substituted(factor, weights, steps, INT16_MAX);
-    if (factors_ == Factors::kWords) return rounded;
+    if (weight_size_ == WeightSize::kWords) return rounded;
     for (size_t place = 0; place < width_; ++place) {
       for (size_t j = 0; j < count; ++j)
         steps[place] = std::max(steps[place], std::fabs(rounded(j, place)) / kAimedByteWeight);
@@ -212,7 +212,7 @@ class PanelFit {
   }
 
   const PanelMoments& moments_;
-  Factors factors_;
+  WeightSize weight_size_;
   double features_per_spread_;
   size_t reach_;
   size_t width_;
@@ -227,14 +227,14 @@ class PanelFit {
 
 }  // namespace
 
-void fit_panel(const PanelMoments& moments, std::span<const double> prices, Factors factors,
+void fit_panel(const PanelMoments& moments, std::span<const double> prices, WeightSize weight_size,
                std::span<PlanePredictor> planes) {
-  PanelFit fit(moments, factors);
+  PanelFit fit(moments, weight_size);
   for (size_t i = 0; i < prices.size(); ++i) fit.append(fit.best(prices[i]), planes[i]);
 }
 
-double bits_of_panel(const PanelMoments& moments, double price, Factors factors) {
-  const PanelFit fit(moments, factors);
+double bits_of_panel(const PanelMoments& moments, double price, WeightSize weight_size) {
+  const PanelFit fit(moments, weight_size);
   const Depth& depth = fit.best(price);
   return depth.bits + price * depth.cost;
 }

@@ -19,8 +19,8 @@ struct PanelMoments {
 };
 
 // These do what Regression::fit and Regression::bits describe.
-void fit_panel(const PanelMoments& moments, std::span<const double> prices, Factors factors,
+void fit_panel(const PanelMoments& moments, std::span<const double> prices, WeightSize weight_size,
                std::span<PlanePredictor> planes);
-double bits_of_panel(const PanelMoments& moments, double price, Factors factors);
+double bits_of_panel(const PanelMoments& moments, double price, WeightSize weight_size);
 
 }  // namespace kvtrie

@@ -44,13 +44,13 @@ class Moments final : public Regression {
     }
   }
 
-  void fit(size_t index, std::span<const double> prices, Factors factors,
+  void fit(size_t index, std::span<const double> prices, WeightSize weight_size,
            std::span<PlanePredictor> planes) const override {
-    fit_panel(moments_of(index), prices, factors, planes);
+    fit_panel(moments_of(index), prices, weight_size, planes);
   }
 
-  double bits(size_t index, double price, Factors factors) const override {
-    return bits_of_panel(moments_of(index), price, factors);
+  double bits(size_t index, double price, WeightSize weight_size) const override {
+    return bits_of_panel(moments_of(index), price, weight_size);
   }
 
  private:

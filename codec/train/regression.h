@@ -18,7 +18,7 @@ struct Panel {
 
 // A predictor for **bytes** has weights that fit in one, and features that nearly always do. CPUs
 // with a dot product run it about twice as fast.
-enum class Factors : uint8_t { kWords, kBytes };
+enum class WeightSize : uint8_t { kWords, kBytes };
 
 // Fits predictors by least squares over natural rows. It needs a BLAS, so it lives in a module that
 // only `train` loads: other commands then start faster, and llama.cpp keeps the BLAS that it was
@@ -32,11 +32,11 @@ class Regression {
 
   // Appends the panel's part to one plane for each price. A price is the bits a value that one more
   // multiply-add a value has to save.
-  virtual void fit(size_t panel, std::span<const double> prices, Factors factors,
+  virtual void fit(size_t panel, std::span<const double> prices, WeightSize weight_size,
                    std::span<PlanePredictor> planes) const = 0;
   // Returns the bits a value, apart from a constant, that the panel would take, plus the price of
   // its multiply-adds.
-  virtual double bits(size_t panel, double price, Factors factors) const = 0;
+  virtual double bits(size_t panel, double price, WeightSize weight_size) const = 0;
 };
 
 // The panels cover the section, in order, and a panel's reach is no less than any later one needs

@@ -27,14 +27,14 @@ constexpr double kLeastSpeedUp = 1.2;
 constexpr double kMostBitsForBytes = 0.04;
 constexpr size_t kTriedPanels = 4;
 
-Factors choose_factors(const Regression& regression, size_t panels) {
+WeightSize choose_weight_size(const Regression& regression, size_t panels) {
   double loss = 0;
   for (size_t i = 0; i < kTriedPanels; ++i) {
     const size_t panel = (2 * i + 1) * panels / (2 * kTriedPanels);
-    loss += regression.bits(panel, kPrices[1], Factors::kBytes) -
-            regression.bits(panel, kPrices[1], Factors::kWords);
+    loss += regression.bits(panel, kPrices[1], WeightSize::kBytes) -
+            regression.bits(panel, kPrices[1], WeightSize::kWords);
   }
-  return loss / kTriedPanels <= kMostBitsForBytes ? Factors::kBytes : Factors::kWords;
+  return loss / kTriedPanels <= kMostBitsForBytes ? WeightSize::kBytes : WeightSize::kWords;
 }
 
 std::vector<Panel> plan_panels(std::span<const size_t> starts) {
@@ -174,14 +174,14 @@ void SectionTrainer::flush() {
 std::vector<Tier> SectionTrainer::fit(const std::function<void()>& on_plane) {
   flush();
   waiting_ = std::vector<float>();
-  const Factors factors = choose_factors(*regression_, panels_.size());
+  const WeightSize weight_size = choose_weight_size(*regression_, panels_.size());
   std::vector<Tier> tiers;
   tiers.reserve(kLevels.size());
   for (const uint8_t level : kLevels) tiers.push_back({.level = level});
   for (size_t p = 0, panel = 0; p < planes_.size(); ++p) {
     std::vector<PlanePredictor> planes(tiers.size(), {.frame = frames_[p]});
     for (; panel < panels_.size() && panels_[panel].first < starts_[p + 1]; ++panel)
-      regression_->fit(panel, kPrices, factors, planes);
+      regression_->fit(panel, kPrices, weight_size, planes);
     for (size_t i = 0; i < tiers.size(); ++i) {
       join_levels(planes[i]);
       ByteWriter out(tiers[i].predictor);

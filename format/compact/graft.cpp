@@ -66,7 +66,11 @@ class Graft {
     const std::unique_ptr<File> file = to_.file_system().create(to_.path());
     file->allocate(session.info.source_bytes);
     reader_.unpack(session, *file);
-    SessionWriter writer(to_, runtime_, {.codec = session.info.codec});
+    // If release 1.0 reads both archives, it goes on doing so. The next level has the same
+    // predictor, and no quick blocks.
+    CodingOptions options{.codec = session.info.codec};
+    if (((from_.features() | to_.features()) & kQuickFeature) == 0) ++options.level;
+    SessionWriter writer(to_, runtime_, options);
     writer.inherit_nothing();
     writer.code_arrays_like(session);
     writer.pack(*file, session.layout, session.info, false, session.surprisals,

@@ -216,14 +216,25 @@ class Rewrite {
     runtime_.progress.check_cancelled();
   }
 
+  // What older releases read stays so. An archive that has lost commits claims every feature.
+  Effort effort_as_before(const Group& group, Workspace& space) {
+    if ((from_.features() & kQuickFeature) == 0 || from_.health().commits_lost)
+      return Effort::kUsual;
+    // Short segments are never quick, so they do not show what their writer wanted.
+    if (group.strands.size() > 1) return Effort::kQuick;
+    const auto is_quick = [&](const BandShape& band) {
+      return is_quick_block(from_.read_block(band.block, space.coded));
+    };
+    return std::ranges::any_of(group.strands.front().old->open->bands, is_quick) ? Effort::kQuick
+                                                                                 : Effort::kUsual;
+  }
+
   void assemble(const Assembly& assembly, Workspace& space) {
     Group& group = *assembly.group;
     const std::vector<BandShape>& bands = assembly.open->bands;
-    // An archive that older releases read stays so. One that has lost commits claims every feature.
-    const bool was_quick = (from_.features() & kQuickFeature) != 0 && !from_.health().commits_lost;
-    const Effort as_before = was_quick ? Effort::kQuick : Effort::kUsual;
-    SegmentEncoder encoder(to_, *assembly.open,
-                           recoding_ != nullptr ? recoding_->effort() : as_before, space);
+    SegmentEncoder encoder(
+        to_, *assembly.open,
+        recoding_ != nullptr ? recoding_->effort() : effort_as_before(group, space), space);
     std::optional<SegmentDecoder> decoder;
     for (const BandRun part : assembly.parts) {
       const size_t first_plane = bands[part.first].first_plane;

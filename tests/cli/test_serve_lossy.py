@@ -120,7 +120,7 @@ def test_decoded_rows_whose_session_is_gone_are_stored_exactly(tiny):
         talk(proxy, 0, TOKENS + 100)
         sessions = {one["codec"]: one["origin"] for one in ask("list", ARCHIVE)["sessions"]}
     assert sessions == {"lossy": "imported", "exact": "continued"}
-    assert "is stored exactly" in log()
+    assert "must be stored exactly" in log()
 
 
 class ProbeWatch:

@@ -1,5 +1,6 @@
 #include <catch2/generators/catch_generators.hpp>
 #include <cmath>
+#include <numeric>
 
 #include "tests/support/bases.h"
 #include "tests/support/checks.h"
@@ -141,6 +142,47 @@ TEST_CASE("rows are analysed only as deep as they are strong, whatever the basis
   choice.set_basis(basis);
   choice.deepen(analysis, std::array<int8_t, 1>{-16});
   CHECK(analysis.depth(0) < basis.tiles() / 2);
+}
+
+TEST_CASE("a strong value far down a row comes back, and does not reach other rows by the mean") {
+  constexpr uint32_t kChannels = 4096;
+  const size_t ages = GENERATE(0U, 128U);
+  Basis made = made_up_basis(1, kChannels, frame_of(64, Turning::kNone), 0, ages);
+  made.importance.clear();
+  std::ranges::fill(made.age_levels, 0);
+  BasisPlane& plane = made.planes[0];
+  std::ranges::fill(plane.means, 0);
+  // Each coefficient is one channel.
+  for (size_t i = 0; i < plane.shapes.size(); ++i)
+    plane.shapes[i] = i / plane.head % plane.head == i % plane.head ? 1 : 0;
+  made.matrices.assign(kChannels / kTile + 1, {});
+  std::iota(made.chains.begin(), made.chains.end(), 0);
+  for (BasisMatrix& matrix : std::span(made.matrices).first(made.tiles())) {
+    matrix.inputs = matrix.outputs = 1;
+    matrix.weights.resize(kTileWeights);
+    for (size_t i = 0; i < kTile; ++i) matrix.at(i, i) = 1 << kWeightBits;
+  }
+  const int strongest = GENERATE(16, 56);
+  for (size_t i = 0; i < kChannels; ++i)
+    made.spreads[i] = static_cast<int8_t>(strongest - static_cast<int>(i / 50));
+  const LoadedBasis basis(std::move(made));
+
+  const std::vector planes(1, plane_of(ElementType::kF32, kChannels));
+  const BlockShape shape{.planes = planes, .rows = 128};
+  std::vector<float> values = values_of(shape, cache_like_rows(planes[0], shape.rows, 1));
+  const size_t first_odd = GENERATE(3072U, 4095U);
+  for (size_t i = 0; i < values.size(); ++i) {
+    values[i] *= size_of_level(basis.spreads[i % kChannels]);
+    if (i / kChannels % 2 == 1 && i % kChannels >= first_odd) values[i] += 100;
+  }
+  LossyCoder coder;
+  std::vector<float> decoded(values.size());
+  coder.decode(shape, coder.encode(shape, bytes_of(values), {.basis = &basis}, {}),
+               writable_bytes_of(decoded), {.basis = &basis});
+  float worst = 0;
+  for (size_t i = 0; i < values.size(); ++i)
+    worst = std::max(worst, std::fabs(values[i] - decoded[i]));
+  CHECK(worst < 2);
 }
 
 TEST_CASE("a shortened lossy block decodes to the very same first rows") {

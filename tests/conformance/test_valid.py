@@ -33,7 +33,7 @@ NUMBERS = names(TYPES[2:])
 MODES = {
     "packed": {"as it is", "zstd"},
     "slots": {"equal", "one older", "one damaged"},
-    "features": {0, 1, 2, 4, 8, 16},
+    "features": {0, 1, 2, 4, 8, 16, 20},
     "end": {"of the file", "before other bytes"},
     "record": set(RecordKind),
     "table": names(Table) | {"unknown"},

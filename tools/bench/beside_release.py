@@ -110,15 +110,10 @@ def exact_column(setting: Setting, model: Model) -> dict[str, str]:
     cache = passages(workloads, model, "measuring", PASSAGES)[-1].cache
     engine: list[Word] = ["--model", model.path, "--quiet"]
     sides = {}
-    for name, program, kept in (
-        ("release", release_of(setting), "release"),
-        ("ours", KVTRIE, "exact"),
-    ):
-        profile = workloads.folder / f"{trained.tokens}-{kept}.kvp"
+    for name, program in (("release", release_of(setting)), ("ours", KVTRIE)):
+        profile = workloads.folder / f"{trained.tokens}-exact-{name}.kvp"
         if not profile.exists():
-            # That of release 1.0 is also the one that `lossy-release` uses.
-            inputs = trained.caches() if name == "ours" else [trained.chats]
-            ask("train", "-o", profile, *inputs, *engine, program=program)
+            ask("train", "-o", profile, *trained.caches(), *engine, program=program)
         begun = setting.scratch / f"{model.name}-{name}.kvt"
         first: list[Word] = ["--prompt", "One, two, three, four.", "--name", "first"]
         ask("capture", begun, *first, "--profile", profile, *engine, program=program)

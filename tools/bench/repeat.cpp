@@ -1,4 +1,4 @@
-// kvtrie_repeat ARCHIVE NAME TIMES: decodes a session so many times, on one thread, and checks it.
+// kvtrie_repeat ARCHIVE NAME TIMES: decodes a session TIMES times, on one thread, and checks it.
 // It needs so little that it can be built for another CPU.
 
 #include "format/session/session_reader.h"

@@ -75,7 +75,8 @@ def run(setting: Setting) -> None:
     archives = archives_of(setting, cache)
     setting.report.columns(
         f"{setting.models[0].name}: the prefill's time over the restore's. Two figures are for"
-        " `unpack` with the server's restore route, and for the first restore of a new `serve`.",
+        " `unpack` with the server's restore route, and for the first restore of a new `serve`,"
+        " by its own counter.",
         {
             name: column(setting, cache, archives, cores)
             for name, cores in (("one core", 1), ("two cores", 2))

@@ -25,7 +25,6 @@ class Recipe:
     """How one block is made."""
 
     method: int = Method.PLAIN  # of a lossy block, its bands
-    quick: bool = False  # of a lossy block
     planes: int = 0  # or all that are left
     ranges: Ranges = field(default_factory=lambda: MILD)
     given: dict[int, bytes] = field(default_factory=dict)  # the start of a stream
@@ -33,6 +32,7 @@ class Recipe:
     longer: dict[int, int] = field(default_factory=dict)  # bytes to add to a stream, or to cut
     final_state: int = 2**16
     words_cut: int = 0
+    quick: bool = False  # of a lossy block
 
 
 class InventedStream(Cursor):

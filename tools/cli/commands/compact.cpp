@@ -48,7 +48,7 @@ class Compact final : public Command {
     policy_.names.assign(operands.begin() + 1, operands.end());
     policy_.on_plan = [&](const CompactionReport& plan) {
       if (!context.wants_json() && !policy_.coding.shrinks_rows() && !policy_.in_place)
-        context.note(fmt::format("compacting needs about {} of free space",
+        context.note(fmt::format("compacting needs {} {} of free space", extent_of(plan),
                                  human_size(plan.estimated_bytes)));
     };
     Repository& repository = context.open(operands[0]);
@@ -56,9 +56,21 @@ class Compact final : public Command {
     const CompactionReport report =
         dry_run_ ? repository.plan_compaction(policy_) : repository.compact(policy_);
     context.wants_json() ? print_json(report, context) : print_text(report, context);
+    if (!dry_run_ && report.recodes && policy_.coding.options().effort() != Effort::kQuick &&
+        (repository.read().features() & kQuickFeature) != 0) {
+      context.note(
+          "some rows stay in quick blocks, which release 1.0 cannot read; lossy rows are never "
+          "coded again");
+    }
   }
 
  private:
+  // The estimate is of the rows as they are coded now.
+  std::string_view extent_of(const CompactionReport& report) const {
+    const int level = policy_.coding.options().level;
+    return !report.recodes || level == 2 ? "about" : level == 1 ? "at least" : "less than";
+  }
+
   void check_sample(Repository& repository, Context& context) {
     constexpr size_t kSampledTokens = 32768;
     const std::shared_ptr<Archive> archive = repository.snapshot();
@@ -113,10 +125,9 @@ class Compact final : public Command {
     const std::string kept = counted(report.kept, "session");
     const std::string before = human_size(report.bytes_before);
     const std::string after = human_size(report.bytes_after);
-    const bool shrinks = report.recodes && policy_.coding.options().level > 2;
     context.report(dry_run_
                        ? fmt::format("Would keep {} and go from {} to {} {}{}", kept, before,
-                                     shrinks ? "less than" : "about", after,
+                                     extent_of(report), after,
                                      policy_.in_place ? "" : ", which is the free space needed")
                        : fmt::format("Kept {} and went from {} to {}", kept, before, after));
   }

@@ -1,4 +1,7 @@
+#include <fmt/ranges.h>
+
 #include "tools/cli/command.h"
+#include "tools/cli/report/feature_names.h"
 #include "tools/cli/report/file_report.h"
 #include "tools/cli/report/html_page.h"
 #include "tools/cli/report/nearest.h"
@@ -64,9 +67,12 @@ class Inspect final : public Command {
       write_page(*html_, page, context);
     }
     if (context.wants_json()) {
-      print_json(totals, edges, context);
+      print_json(totals, edges, archive.features(), context);
     } else if (!html_) {
       print_text(page, context);
+      if (archive.features() != 0)
+        context.print(fmt::format("Release 1.0 cannot open it, as it has {}.\n",
+                                  fmt::join(names_of(archive.features()), ", ")));
     }
     if (!footprint.unreadable.empty())
       fail(ErrorKind::kCorrupt, "the records of {} are damaged", list_names(footprint.unreadable));
@@ -92,7 +98,7 @@ class Inspect final : public Command {
   }
 
   static void print_json(const ArchiveInventory& totals, const std::vector<TrieEdge>& edges,
-                         Context& context) {
+                         Features features, Context& context) {
     Json bytes;
     for (size_t kind = 0; kind < kContentKinds; ++kind)
       bytes[kContentNames[kind]] = totals.bytes_by_content[kind];
@@ -111,6 +117,7 @@ class Inspect final : public Command {
          {"source_bytes", totals.source_bytes},
          {"profile_bytes", totals.bytes_by_content[static_cast<size_t>(Content::kProfiles)]},
          {"format_version", kFormatVersion},
+         {"features", names_of(features)},
          {"session_count", totals.sessions.size()},
          {"lossy_session_count", totals.lossy_sessions},
          {"tokens", totals.tokens},

@@ -237,6 +237,12 @@ class Serve final : public Command {
           fmt::format("a --max-size of {} will hold hardly any session; a size has a unit, "
                       "as in 50G",
                       human_size(store_.max_bytes)));
+    if (const ProfileFile* const profile = coding_.spec().options().profile;
+        profile != nullptr && profile->profile().size_bytes() > store_.max_bytes) {
+      context.warn(fmt::format(
+          "the profile takes up to {} of the archive, so a --max-size of {} may hold no session",
+          human_size(profile->profile().size_bytes()), human_size(store_.max_bytes)));
+    }
     std::optional<Archive> archive;
     try {
       if (context.files().status(store_.path)) archive.emplace(store_.path);

@@ -23,7 +23,8 @@ void CodingFlags::declare(Options& options) {
                "model");
   options.number(
       "level", settings_.level, 1, kHighestLevel,
-      "from 1, the fastest, to 9, the smallest (default: 6). 1 and 2 use no profile. For model: "
+      "from 1, the fastest, to 9, the smallest (default: 6). Exact rows use a profile from 3 on. 2 "
+      "to 6 write quick blocks, which release 1.0 cannot read. For model: "
       "how many ninths of the layers are run (default: 9). For tokens: 9 codes them under --model");
 }
 

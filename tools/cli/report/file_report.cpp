@@ -174,18 +174,21 @@ void inspect_profile(const File& file, Context& context) {
     }
     size_t weights = 0;
     size_t values = 0;
-    for (const PlanePredictor& plane : read_predictor(bytes, kind.widths)) {
+    bool has_bytes = false;
+    for (const PlanePredictor& plane : read_predictor(bytes, kind.widths, run_serially, true)) {
+      has_bytes = plane.has_bytes();
       weights += plane.weight_count();
       values += plane.width();
     }
     const size_t cost = weights / std::max<size_t>(values, 1);
     const int level = profile.predictors[i].level;
-    text += fmt::format("  from level {}: {}, {} multiply-adds a value, {}\n", level,
-                        kind.describe(), cost, human_size(bytes.size()));
+    text += fmt::format("  from level {}: {}, {} multiply-adds a value of {} bits, {}\n", level,
+                        kind.describe(), cost, has_bytes ? 8 : 16, human_size(bytes.size()));
     predictors.push_back({{"level", level},
                           {"planes", kind.widths.size()},
                           {"sliding", kind.sliding},
                           {"multiply_adds", cost},
+                          {"product_bits", has_bytes ? 8 : 16},
                           {"bytes", bytes.size()}});
   }
   Json calibration = Json::array();

@@ -368,7 +368,8 @@ bool Archivist::store_now(const SavedSlot& saved) {
     if (!stores_exactly_) return store_as(saved, options_.coding);
   } catch (const DecodedRowsNotFound&) {
     counters_.note(fmt::format(
-        "slot {} is stored exactly, as the lossy session that it came from is gone", saved.slot));
+        "slot {} must be stored exactly, as the lossy session that it came from is gone",
+        saved.slot));
   }
   return store_as(saved, options_.coding.as_exact());
 }
