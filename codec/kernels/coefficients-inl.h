@@ -16,9 +16,9 @@ struct ReferenceTiles {
 [[gnu::always_inline]] inline ReferenceTiles tiles_of(const RowReferences& references,
                                                       size_t tile) {
   const auto& [a, b] = references.rows;
+  const size_t band = tile * kTile / kBand;
   const bool has_gain = references.gains != nullptr && (tile < a.tiles || tile < b.tiles);
-  const float gain =
-      has_gain ? static_cast<float>(references.gains[tile * kTile / kBand]) * 0x1p-8F : 1;
+  const float gain = has_gain ? static_cast<float>(references.gains[band]) * 0x1p-8F : 1;
   return {.a = tile < a.tiles ? FloatTile::load(a.values + tile * kTile) : FloatTile::all(0),
           .b = tile < b.tiles ? FloatTile::load(b.values + tile * kTile) : FloatTile::all(0),
           .a_weight = FloatTile::all(a.weight * gain),
