@@ -220,13 +220,13 @@ class Rewrite {
   Effort effort_as_before(const Group& group, Workspace& space) {
     if ((from_.features() & kQuickFeature) == 0 || from_.health().commits_lost)
       return Effort::kUsual;
-    // Short segments are never quick, so they do not show what their writer wanted.
-    if (group.strands.size() > 1) return Effort::kQuick;
+    // Blocks that are short, or coded with an aid, are never quick, whatever their writer wanted.
+    const OpenSegment& old = *group.strands.front().old->open;
+    if (group.strands.size() > 1 || old.is_chain()) return Effort::kQuick;
     const auto is_quick = [&](const BandShape& band) {
       return is_quick_block(from_.read_block(band.block, space.coded));
     };
-    return std::ranges::any_of(group.strands.front().old->open->bands, is_quick) ? Effort::kQuick
-                                                                                 : Effort::kUsual;
+    return std::ranges::any_of(old.bands, is_quick) ? Effort::kQuick : Effort::kUsual;
   }
 
   void assemble(const Assembly& assembly, Workspace& space) {

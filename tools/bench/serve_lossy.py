@@ -23,7 +23,6 @@ from lossy_curves import (
     kvtc_side,
     own_side,
     ratio_cell,
-    release_column,
     release_side,
 )
 from passages import Passage, key_passages, passages
@@ -93,7 +92,7 @@ def rival_column(curves: Curves) -> dict[str, str]:
             curves, "serve", "release"
         )
     }
-    return cells | own | release_column(curves)
+    return cells | own
 
 
 def key_column(keys: Sequence[Score]) -> dict[str, str]:
