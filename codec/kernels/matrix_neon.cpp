@@ -122,10 +122,49 @@ KVTRIE_DOT_PRODUCT void add_full_bytes(const FullByteProduct& product, int32_t* 
   });
 }
 
+// Without a dot product, bytes are multiplied into 16 bits, which hold a basis's products for the
+// four quads of a tile. Each vector of sums then has two lanes for each of two outputs.
+void multiply_bytes_widening(const ByteProduct& product, const int32_t* /*row_totals*/,
+                             const int32_t* multipliers, int32_t* sums) noexcept {
+  static_assert(4 * kLargestByteWeight * kLargestByteFeature <= INT16_MAX);
+  const size_t end = (product.first_tile + product.tiles) * kTile;
+  for (size_t output = 0; output < product.outputs * kTile; output += kVectorSums) {
+    HalfSums totals{};
+    const uint8_t* weights = product.weights[output / kTile] + weight_index<4>(0, output % kTile);
+    for (size_t input = product.first_tile * kTile; input < end;
+         input += kTile, weights += kTileWeights) {
+      std::array<int8x16_t, 4> quads;  // NOLINT(*-member-init)
+      for (size_t q = 0; q < 4; ++q)
+        quads[q] = vreinterpretq_s8_u8(
+            veorq_u8(vld1q_u8(weights + weight_index<4>(4 * q, 0)), vdupq_n_u8(kWeightBias)));
+#pragma GCC unroll 6
+      for (size_t r = 0; r < kGangRows; ++r) {
+        const int32x4x4_t fours =
+            vld4q_dup_s32(reinterpret_cast<const int32_t*>(product.rows[r] + input));
+        const auto four = [&](size_t q) { return vreinterpretq_s8_s32(fours.val[q]); };
+        int16x8_t low = vmull_s8(vget_low_s8(quads[0]), vget_low_s8(four(0)));
+        int16x8_t high = vmull_high_s8(quads[0], four(0));
+#pragma GCC unroll 3
+        for (size_t q = 1; q < 4; ++q) {
+          low = vmlal_s8(low, vget_low_s8(quads[q]), vget_low_s8(four(q)));
+          high = vmlal_high_s8(high, quads[q], four(q));
+        }
+        totals[r] = {vpadalq_s16(totals[r][0], low), vpadalq_s16(totals[r][1], high)};
+      }
+    }
+    for (size_t r = 0; r < kGangRows; ++r) {
+      const uint32x4_t total = vreinterpretq_u32_s32(vpaddq_s32(totals[r][0], totals[r][1]));
+      vst1q_s32(sums + r * kRowSums + output,
+                vreinterpretq_s32_u32(vmulq_u32(total, load_sums(multipliers + output))));
+    }
+  }
+}
+
 }  // namespace
 
 void use_neon_products(MatrixKernels& kernels) {
   kernels.add_words = add_words;
+  kernels.multiply_bytes = multiply_bytes_widening;
   if (!has_dot_product()) return;
   kernels.multiply_bytes = multiply_bytes;
   kernels.add_full_bytes = add_full_bytes;
