@@ -63,6 +63,8 @@ class Survey {
     }
     measure_held_shares();
     count_stored_bytes();
+    for (const RecordHeader& note : archive_.notes())
+      result_.note_bytes += kRecordHeaderBytes + note.payload_bytes + kIndexEntryBytes;
     return std::move(result_);
   }
 
@@ -294,6 +296,7 @@ class Survey {
 std::array<uint64_t, kContentKinds> Footprint::bytes_by_content() const {
   std::array<uint64_t, kContentKinds> sizes{};
   uint64_t& records = sizes[static_cast<size_t>(Content::kRecords)] = kFirstRecordOffset;
+  sizes[static_cast<size_t>(Content::kNotes)] = note_bytes;
   for (const Holder& holder : sessions) records += holder.record_bytes;
   for (const Share& share : shares) sizes[static_cast<size_t>(share.content)] += share.size_bytes;
   return sizes;

@@ -16,9 +16,10 @@ enum class Content : uint8_t {
   kRecords,
   kLossyRows,
   kRefinements,
-  kModelledRows
+  kModelledRows,
+  kNotes
 };
-constexpr size_t kContentKinds = 9;
+constexpr size_t kContentKinds = 10;
 
 // A footprint tells which sessions hold which bytes of an archive. A share is a run of rows, a
 // chunk or a profile, all of which the same sessions use. Sizes are what a compacted archive would
@@ -57,6 +58,7 @@ struct Footprint {
   std::vector<Share> shares;
   std::vector<Holder> sessions;
   std::vector<std::string> unreadable;  // These sessions' records are damaged.
+  uint64_t note_bytes = 0;              // No session holds these.
 
   std::array<uint64_t, kContentKinds> bytes_by_content() const;
   uint64_t size_bytes() const;

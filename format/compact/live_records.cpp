@@ -75,6 +75,10 @@ uint64_t occupied_after_freeing(Archive& archive, const LiveRecords& live,
       kEntryBytes * (live.blocks.size() + kSegmentEntries * live.profiles.size());
   for (const Digest id : live.segments)
     index_bytes += kEntryBytes * (kSegmentEntries + archive.read_segment(id)->anchors.size());
+  for (const RecordHeader& note : archive.notes()) {
+    keep(note);
+    index_bytes += kEntryBytes;
+  }
   for (const SessionEntry& entry : sessions) {
     const Digest key = session_key(entry.name);
     keep(archive.find_record(IndexTable::kSessions, RecordKind::kSession, key));

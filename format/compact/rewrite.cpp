@@ -55,10 +55,11 @@ class Rewrite {
   }
 
   // Here both archives are the same one. Names and tokens stay, and so does the table of tokens.
-  bool trim(uint64_t most_bytes) {
+  bool trim(std::optional<uint64_t> most_bytes) {
     const std::vector<SessionEntry> sessions = from_.sessions();
     mark(sessions);
-    if (plan_.keep_well_used_segments(most_bytes) < kLeastTrimmedShare) return false;
+    plan_.merge_nothing();
+    if (most_bytes && plan_.keep_well_used_segments(*most_bytes) < kLeastTrimmedShare) return false;
     groups_ = plan_.make_groups();
     write_segments();
     for (const SessionEntry& entry : sessions) {
@@ -282,6 +283,10 @@ class Rewrite {
 
 bool trim_segments(ArchiveWriter& archive, Runtime& runtime, uint64_t most_bytes) {
   return Rewrite(archive, archive, runtime, nullptr).trim(most_bytes);
+}
+
+void trim_all_segments(ArchiveWriter& archive, Runtime& runtime) {
+  Rewrite(archive, archive, runtime, nullptr).trim(std::nullopt);
 }
 
 void rewrite(Archive& from, std::span<const SessionEntry> sessions, ArchiveWriter& to,

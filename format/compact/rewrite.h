@@ -34,4 +34,7 @@ void rewrite(Archive& from, std::span<const SessionEntry> sessions, ArchiveWrite
 // transaction.
 bool trim_segments(ArchiveWriter& archive, Runtime& runtime, uint64_t most_bytes);
 
+// This does the same for every segment that has a row which no session uses, whatever that costs.
+void trim_all_segments(ArchiveWriter& archive, Runtime& runtime);
+
 }  // namespace kvtrie

@@ -96,7 +96,6 @@ void RewritePlan::mark(const Session& session) {
 }
 
 double RewritePlan::keep_well_used_segments(uint64_t most_bytes) {
-  merges_ = false;
   double all_bytes = 0;
   double freed_bytes = 0;
   for (OldSegment* const old : order_) {

@@ -62,8 +62,10 @@ class RewritePlan {
   // Marks the session's rows as used. Merged segments follow the paths of the sessions that are
   // marked first.
   void mark(const Session& session);
+  void merge_nothing() { merges_ = false; }
+
   // Plans to cut only the segments that are mostly unused, as far as `most_bytes` of rows are then
-  // written, and to merge none. Returns the share of all segments' rows that this frees. It must
+  // written. Returns the share of all segments' rows that this frees. It must
   // come after the last `mark`.
   double keep_well_used_segments(uint64_t most_bytes);
   // Returns the new segments. It must come after the last `mark`.

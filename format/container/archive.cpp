@@ -188,6 +188,8 @@ void Archive::enter(const RecordHeader& header, ByteView payload) {
       return put(IndexTable::kFreedSpace, {},
                  offset_value(header.offset) +
                      offset_value(FreedSpace::decode(payload, header.offset).hole_bytes()));
+    case RecordKind::kNote:
+      return put(IndexTable::kNotes, header.key, offset_value(header.offset));
     case RecordKind::kIndex:
     case RecordKind::kCommit:
       return;
@@ -285,6 +287,23 @@ std::vector<Digest> Archive::profiles() {
   return ids;
 }
 
+std::vector<RecordHeader> Archive::notes() {
+  std::vector<Digest> keys;
+  with_index([&] {
+    keys.clear();
+    index_.for_each([&](const IndexKey& key, const std::string&) { keys.push_back(key.digest()); },
+                    IndexTable::kNotes);
+  });
+  std::vector<RecordHeader> headers;
+  for (const Digest key : keys) {
+    survives_damage([&] {
+      if (const auto header = find_record(IndexTable::kNotes, RecordKind::kNote, key))
+        headers.push_back(*header);
+    });
+  }
+  return headers;
+}
+
 std::vector<SessionEntry> Archive::sessions() {
   std::vector<SessionEntry> entries;
   with_index([&] {
@@ -357,7 +376,8 @@ std::optional<RecordHeader> Archive::find_record(IndexTable table, RecordKind ki
   if (header && header->kind == kind && header->key == key) return header;
   if (value) check_not_freed(entry_from(*value).offset);
   // A key can be missing for that reason only from a later index, and many sessions have no use.
-  if (!value && end_ != opened_end_ && table != IndexTable::kUses) check_not_freed(std::nullopt);
+  if (!value && end_ != opened_end_ && table != IndexTable::kUses && table != IndexTable::kNotes)
+    check_not_freed(std::nullopt);
   return std::nullopt;
 }
 

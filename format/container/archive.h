@@ -9,6 +9,7 @@
 //   freed_space.h     lists the ranges of the file that have been given back to the disk;
 //   archive.h         reads one committed state;
 //   archive_writer.h  adds to it in transactions;
+//   notes.h           keeps what no session needs, and may be lost;
 //   profile_file.h    reads and writes a profile as a file of its own.
 //
 // A commit appends its records and the changed index nodes, syncs, and then writes and syncs each
@@ -97,6 +98,9 @@ class Archive {
   std::optional<RecordHeader> find_profile(Digest id);
   Profile read_profile(Digest id);
   std::vector<Digest> profiles();
+
+  // Returns the sound headers of all notes (notes.h).
+  std::vector<RecordHeader> notes();
   // These are the parts of profiles that have been loaded from this archive, and found sound.
   LoadedProfiles& loaded_profiles() { return loaded_profiles_; }
   // Parts that outlive the archive are kept in `lasting` too, and are not decoded again by the next

@@ -30,6 +30,7 @@ bool leads_to_live(const IndexKey& key, const std::string& value, const LiveReco
     case IndexTable::kUses:
     case IndexTable::kTokens:
     case IndexTable::kProfileChoices:
+    case IndexTable::kNotes:
       return true;
     case IndexTable::kFreedSpace:
       break;
@@ -40,7 +41,7 @@ bool leads_to_live(const IndexKey& key, const std::string& value, const LiveReco
 bool points_to_record(IndexTable table) {
   return table == IndexTable::kBlocks || table == IndexTable::kSegments ||
          table == IndexTable::kSessions || table == IndexTable::kUses ||
-         table == IndexTable::kProfiles;
+         table == IndexTable::kProfiles || table == IndexTable::kNotes;
 }
 
 }  // namespace
@@ -93,6 +94,20 @@ void ArchiveWriter::punch_holes() {
       if (!file_->punch_hole(at, std::min(kPunchBytes, hole.end - at))) return;
     }
   }
+}
+
+void ArchiveWriter::wipe_freed_space() {
+  Bytes sector;
+  for (const ByteRange& range : read_freed_space().ranges) {
+    for (uint64_t at = range.begin; (at = file_->skip_hole(at)) < range.end; at += sector.size()) {
+      sector.resize(std::min(range.end - at, kSectorBytes - at % kSectorBytes));
+      file_->read(at, sector);
+      if (std::ranges::count(sector, 0) == std::ssize(sector)) continue;
+      std::ranges::fill(sector, 0);
+      file_->write(at, sector);
+    }
+  }
+  file_->sync();
 }
 
 }  // namespace kvtrie

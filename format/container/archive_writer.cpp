@@ -1,5 +1,7 @@
 #include "format/container/archive_writer.h"
 
+#include "codec/entropy/packed_bytes.h"
+
 namespace kvtrie {
 namespace {
 
@@ -189,6 +191,13 @@ void ArchiveWriter::remove_session(std::string_view name) {
 
 void ArchiveWriter::put_use(std::string_view name, Use use) {
   append(RecordKind::kUse, session_key(name), encode_use(use));
+}
+
+void ArchiveWriter::put_note(Digest key, ByteView content) {
+  Bytes payload;
+  ByteWriter out(payload);
+  write_packed(content, out);
+  append(RecordKind::kNote, key, payload);
 }
 
 uint64_t ArchiveWriter::flush_index() {

@@ -52,6 +52,9 @@ class ArchiveWriter final : public Archive {
   // Gives the committed freed space back to the disk. It is harmless to do that again, which
   // finishes what a kill has left undone.
   void punch_holes();
+  // A hole has only whole sectors. This follows `punch_holes`, and writes zeros over the freed
+  // bytes that share a sector with live ones.
+  void wipe_freed_space();
 
   // The functions below belong inside `transact`. Those for blocks may be called from several
   // threads.
@@ -69,12 +72,13 @@ class ArchiveWriter final : public Archive {
   void put_session(const Session& session);
   void remove_session(std::string_view name);
   void put_use(std::string_view name, Use use);
-  // Stores another archive's block, segment or profile as it is.
+  void put_note(Digest key, ByteView content);
+  // Stores another archive's block, segment, profile or note as it is.
   void copy_record(const RecordHeader& header, ByteView payload) {
     append(header.kind, header.key, payload);
   }
-  // Writes the index anew, with only the sessions and these records, and lists all else as freed.
-  // `punch_holes` must follow the commit.
+  // Writes the index anew, with only the sessions, the notes and these records, and lists all else
+  // as freed. `punch_holes` must follow the commit.
   void free_all_but(const LiveRecords& live);
 
  private:

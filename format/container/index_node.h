@@ -21,7 +21,8 @@ enum class IndexTable : uint8_t {
   kTokens,
   kProfiles,
   kProfileChoices,
-  kFreedSpace
+  kFreedSpace,
+  kNotes
 };
 
 // Keys order by table, then by the digest as a number.

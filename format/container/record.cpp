@@ -15,7 +15,7 @@ std::optional<RecordHeader> parse_header(ByteView bytes, uint64_t offset, uint64
   ByteReader in(bytes, "a record");
   RecordHeader header{};
   header.kind = static_cast<RecordKind>(in.u8());
-  if (header.kind < RecordKind::kBlock || header.kind > RecordKind::kFree) return std::nullopt;
+  if (header.kind < RecordKind::kBlock || header.kind > RecordKind::kNote) return std::nullopt;
   header.payload_bytes = in.u32();
   header.offset = offset;
   if (header.payload_bytes > kMaxPayloadBytes || header.end() > end) return std::nullopt;

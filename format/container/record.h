@@ -18,7 +18,8 @@ enum class RecordKind : uint8_t {
   kIndex,
   kCommit,
   kProfile,
-  kFree
+  kFree,
+  kNote
 };
 
 constexpr uint64_t kRecordHeaderBytes = 33;

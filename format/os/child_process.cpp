@@ -61,21 +61,44 @@ void wait_for(pid_t child) {
   if (prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || getppid() != parent) _exit(kNotRun);
   for (const int signal : {SIGPIPE, SIGXFSZ, SIGTERM}) std::signal(signal, SIG_DFL);
   dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
-  for (const int stream : {STDOUT_FILENO, STDERR_FILENO}) dup2(output, stream);
+  for (const int stream : {STDOUT_FILENO, STDERR_FILENO})
+    dup2(output >= 0 ? output : stream, stream);
   execv(arguments[0], arguments);
   _exit(kNotRun);
+}
+
+std::string find_program_if(const std::string& name,
+                            const std::function<bool(const std::string&)>& is_wanted) {
+  const auto will_do = [&](const std::string& file) {
+    return access(file.c_str(), X_OK) == 0 && is_wanted(file);
+  };
+  if (name.find('/') != std::string::npos) return will_do(name) ? name : "";
+  const char* const path = std::getenv("PATH");
+  for (const auto folder : std::views::split(std::string_view(path != nullptr ? path : ""), ':')) {
+    std::string file = std::string(folder.begin(), folder.end()) + "/" + name;
+    if (!folder.empty() && will_do(file)) return file;
+  }
+  return {};
 }
 
 }  // namespace
 
 std::string find_program(const std::string& name) {
-  if (name.find('/') != std::string::npos) return access(name.c_str(), X_OK) == 0 ? name : "";
-  const char* const path = std::getenv("PATH");
-  for (const auto folder : std::views::split(std::string_view(path != nullptr ? path : ""), ':')) {
-    std::string file = std::string(folder.begin(), folder.end()) + "/" + name;
-    if (!folder.empty() && access(file.c_str(), X_OK) == 0) return file;
-  }
-  return {};
+  return find_program_if(name, [](const std::string&) { return true; });
+}
+
+std::string find_other_program(const std::string& name) {
+  return find_program_if(name, [](const std::string& file) {
+    std::error_code ignored;
+    return !std::filesystem::equivalent(file, "/proc/self/exe", ignored);
+  });
+}
+
+void replace_process(const std::vector<std::string>& command) {
+  const std::vector<char*> arguments = arguments_of(command);
+  for (const int signal : {SIGPIPE, SIGXFSZ}) std::signal(signal, SIG_DFL);
+  execv(arguments[0], arguments.data());
+  fail_to_start(command[0]);
 }
 
 std::string run_helper(const std::vector<std::string>& command, std::string_view input,
@@ -110,10 +133,11 @@ std::string run_helper(const std::vector<std::string>& command, std::string_view
   return content_of(out);
 }
 
-ChildProcess::ChildProcess(const std::vector<std::string>& command, const Source* log) {
+ChildProcess::ChildProcess(const std::vector<std::string>& command, const Source* log,
+                           bool keeps_streams) {
   const std::vector<char*> arguments = arguments_of(command);
   const pid_t parent = getpid();
-  const int output = log != nullptr ? log->descriptor() : STDERR_FILENO;
+  const int output = keeps_streams ? -1 : log != nullptr ? log->descriptor() : STDERR_FILENO;
   id_ = fork();
   if (id_ < 0) fail_to_start(command[0]);
   if (id_ == 0) exec_as_child(parent, arguments.data(), output);

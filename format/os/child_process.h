@@ -13,6 +13,12 @@ namespace kvtrie {
 // without a folder is looked for on the PATH.
 std::string find_program(const std::string& name);
 
+// Returns the same, but passes over this very program, under whatever name it is found.
+std::string find_other_program(const std::string& name);
+
+// Runs the program `command[0]` in place of this one. It returns only by throwing.
+[[noreturn]] void replace_process(const std::vector<std::string>& command);
+
 // Runs the program `command[0]` to its end with `input` as its standard input, and returns its
 // standard output, which is incomplete if it crashed. Its standard error is discarded. It can open
 // `files`, which must have descriptors, by `inherited_file_path`. Throws if it cannot be started.
@@ -24,13 +30,15 @@ struct ProcessEnd {
   int code = 0;  // The number of the signal, or else the exit status.
 };
 
-// A program that runs beside this one. Ctrl-C does not reach it, it has no input, and all its
-// output goes to one place. It never outlives this object, or the thread that started it.
+// A program that runs beside this one. Ctrl-C does not reach it, and it has no input. It never
+// outlives this object, or the thread that started it.
 class ChildProcess {
  public:
   // `command[0]` is the program's path. Throws if no process can be created. A program that cannot
   // be executed ends with status 127. Its output goes to `log`, or else to standard error.
-  explicit ChildProcess(const std::vector<std::string>& command, const Source* log = nullptr);
+  // With `keeps_streams`, it has this process's standard output and standard error.
+  explicit ChildProcess(const std::vector<std::string>& command, const Source* log = nullptr,
+                        bool keeps_streams = false);
   // Kills the program if it still runs.
   ~ChildProcess();
   ChildProcess(const ChildProcess&) = delete;

@@ -19,6 +19,7 @@ class Table(IntEnum):
     PROFILES = 7
     CHOICES = 8
     FREED = 9
+    NOTES = 10
 
 
 # From a table's number and a digest to a value.

@@ -18,6 +18,7 @@ TABLES: dict[int, Table] = {
     RecordKind.USE: Table.USES,
     RecordKind.PROFILE: Table.PROFILES,
     RecordKind.FREE: Table.FREED,
+    RecordKind.NOTE: Table.NOTES,
 }
 
 

@@ -21,6 +21,7 @@ class RecordKind(IntEnum):
     COMMIT = 7
     PROFILE = 8
     FREE = 9
+    NOTE = 10
 
 
 class Record(NamedTuple):

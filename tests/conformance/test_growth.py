@@ -1,5 +1,10 @@
-"""format.md, "How the format grows": what this release does with a later one's additions."""
+"""format.md, "How the format grows": what this release does with a later one's additions,
+and release 1.0 with this one's."""
 
+import json
+import os
+import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -7,11 +12,15 @@ from decoding import by_product, by_reference
 from generators.container import index_key
 from generators.draft import Draft, shape, track
 from generators.wire import counted, text, u, v
-from harness import ask, names, refused, run, write
+from harness import ROOT, ask, names, refused, run, write
+from reference import Archive
 from reference.elements import F8_E4M3
+from reference.index import Table
 from reference.slots import FP8_FEATURE
+from vectors import VALID
 
 LATER = b"from a later version"
+RELEASE_1_0 = Path(os.environ.get("KVTRIE_PROGRAM_1_0", ROOT / "build" / "old" / "kvtrie"))
 
 
 @pytest.fixture
@@ -104,3 +113,34 @@ def test_a_new_format_and_a_label_are_kept(draft):
     run("compact", write("x.kvt", draft.finish()))
     (session,) = ask("list", "x.kvt", "new")["sessions"]
     assert (session["format"], session["meta"]) == (LATER.decode(), {"key": "value"})
+
+
+def ask_release_1_0(*words):
+    done = subprocess.run([RELEASE_1_0, *words, "--json"], capture_output=True, timeout=60)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def notes_in(path):
+    return sorted(Archive(Path(path).read_bytes()).keys(Table.NOTES))
+
+
+@pytest.mark.skipif(not RELEASE_1_0.exists(), reason="KVTRIE_PROGRAM_1_0 names no program")
+@pytest.mark.parametrize("vector", [v for v in VALID if v.name.startswith("v1_6_")], ids=repr)
+def test_release_1_0_keeps_notes_until_it_compacts(vector):
+    shutil.copy(vector.path, "x.kvt")
+    sessions, notes = by_reference("x.kvt"), notes_in("x.kvt")
+    listed = ask_release_1_0("list", "x.kvt")["sessions"]
+    assert {session["name"] for session in listed} == sessions.keys()
+    assert ask_release_1_0("verify", "x.kvt")["ok"]
+
+    ask_release_1_0("pack", "x.kvt", write("more", b"more"))
+    sessions["more"] = b"more"
+    assert notes_in("x.kvt") == notes != [] and ask("verify", "x.kvt")["ok"]
+    assert ask("stats", "x.kvt")["requests"] == vector.entry.get("requests", 0)
+    for session in vector.sessions:
+        assert session.text is None or ask("show", "x.kvt", session.name)["text"] == session.text
+
+    ask_release_1_0("compact", "x.kvt")
+    assert notes_in("x.kvt") == [] and ask("verify", "x.kvt")["ok"]
+    assert {name: by_product("x.kvt", name) for name in names("x.kvt")} == sessions

@@ -12,11 +12,12 @@ import pytest
 from decoding import by_product, by_reference, gguf
 from generators.draft import Draft
 from harness import ask, run
-from reference import Archive, census
+from reference import Archive, Decoder, census
 from reference.conventions import Cursor
 from reference.elements import STORABLE, TYPES
 from reference.ggml_types import WEIGHT_TYPES
 from reference.index import Table
+from reference.notes import read_serving_record, session_text
 from reference.rebuilding import TABLES
 from reference.records import RecordKind
 from reference.segments import Coding
@@ -37,6 +38,9 @@ MODES = {
     "end": {"of the file", "before other bytes"},
     "record": set(RecordKind),
     "table": names(Table) | {"unknown"},
+    "vocabulary": {"sound", "missing"},
+    "serving record": {"sound", "missing"},
+    "token's text": {"piece", "unknown", "medium", "none"},
     "format": {"ggsq", "ggsn", "safetensors", "hdf5", "opaque", "later", "f" * 32},
     "codec": names(Codec),
     "cut short": BOTH,
@@ -95,12 +99,21 @@ MODES = {
 }
 
 
+def noted(vector):
+    """Its sessions' texts by name, and its serving record."""
+    archive = Archive(vector.path.read_bytes())
+    decoder = Decoder(archive, gguf(vector.model) if vector.needs_model else None)
+    texts = {each.name.decode(): session_text(decoder, each) for each in archive.sessions()}
+    return texts, read_serving_record(archive)
+
+
 @functools.cache
 def decoded(vector):
     """Its sessions, and the modes that the reference met in them and in the records."""
     census.met.clear()
     sessions = by_reference(vector.path, gguf(vector.model) if vector.needs_model else None)
     Archive(vector.path.read_bytes(), salvage=True)
+    noted(vector)
     return sessions, set(census.met)
 
 
@@ -132,6 +145,18 @@ def test_the_product_decodes_it(vector, tmp_path):
     for session in vector.sessions:
         content = by_product(vector.path, session.name, words, session.is_tokens)
         assert session.matches(content), session.name
+
+
+@pytest.mark.parametrize("vector", VALID, ids=repr)
+def test_both_read_its_notes(vector):
+    texts, record = noted(vector)
+    requests = record and sum(totals.requests for _, totals in record.models.values())
+    assert requests == vector.entry.get("requests")
+    assert ask("stats", vector.path)["requests"] == (requests or 0)
+    for session in vector.sessions:
+        assert texts[session.name] == (session.text and session.text.encode())
+        if session.text is not None:
+            assert ask("show", vector.path, session.name)["text"] == session.text
 
 
 @pytest.mark.parametrize("vector", VALID, ids=repr)

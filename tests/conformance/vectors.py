@@ -30,6 +30,7 @@ class Session:
     codec: str
     size: int
     sha256: str
+    text: str | None = None
 
     @property
     def is_tokens(self):

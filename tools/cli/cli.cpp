@@ -19,18 +19,21 @@ struct CommandEntry {
 
 std::unique_ptr<Command> make_completion();
 
-constexpr std::array<CommandEntry, 15> kCommands{{
+constexpr std::array<CommandEntry, 18> kCommands{{
     {"pack", "Add cache files to an archive", make_pack},
     {"unpack", "Get the files back, byte for byte", make_unpack},
-    {"list", "List the sessions", make_list},
+    {"list", "List the sessions, or the conversations", make_list},
+    {"show", "Print the text of a conversation or a session", make_show},
     {"label", "Record a session's model, or label it", make_label},
     {"inspect", "Draw an archive's trie, or show a cache file's layout", make_inspect},
     {"verify", "Check that sessions decode to what was packed", make_verify},
     {"capture", "Prefill a text with a model, and store its cache", make_capture},
     {"resume", "Restore a cache, and generate from it", make_resume},
     {"serve", "Save and restore a llama-server's slots as clients use it", make_serve},
+    {"stats", "Tell what serving has saved, and why prompts have missed", make_stats},
     {"train", "Fit a profile, which makes a model's caches smaller", make_train},
     {"remove", "Remove sessions", make_remove},
+    {"forget", "Remove whole conversations, and erase their bytes", make_forget},
     {"copy", "Copy sessions to a new archive, or into another", make_copy},
     {"compact", "Give back the space of removed sessions, evict to a size, or recode",
      make_compact},
@@ -168,7 +171,7 @@ int run_cli(const std::vector<std::string>& arguments, const Environment& enviro
   try {
     dispatch(arguments, context);
     context.close();
-    return 0;
+    return context.exit_status();
   } catch (const Error& error) {
     kind = error.kind();
     message = explain(error, command_line_remedy);

@@ -40,6 +40,8 @@ class Command {
 std::unique_ptr<Command> make_pack();
 std::unique_ptr<Command> make_unpack();
 std::unique_ptr<Command> make_list();
+std::unique_ptr<Command> make_show();
+std::unique_ptr<Command> make_stats();
 std::unique_ptr<Command> make_label();
 std::unique_ptr<Command> make_inspect();
 std::unique_ptr<Command> make_verify();
@@ -48,6 +50,7 @@ std::unique_ptr<Command> make_resume();
 std::unique_ptr<Command> make_serve();
 std::unique_ptr<Command> make_train();
 std::unique_ptr<Command> make_remove();
+std::unique_ptr<Command> make_forget();
 std::unique_ptr<Command> make_copy();
 std::unique_ptr<Command> make_compact();
 std::unique_ptr<Command> make_repair();

@@ -24,6 +24,14 @@ class Context {
   Runtime& runtime() { return *runtime_; }
   ProgressToken& progress() { return runtime_->progress; }
   bool wants_json() const { return json_; }
+  bool is_quiet() const { return quiet_; }
+  bool is_interrupted() const {
+    return environment_.interrupted != nullptr && *environment_.interrupted;
+  }
+
+  // This is for a command that has not failed itself, but passes on another program's status.
+  void set_exit_status(int status) { exit_status_ = status; }
+  int exit_status() const { return exit_status_; }
 
   // What the command was asked for. The caller has made users' text printable.
   void print(std::string_view text);
@@ -55,6 +63,7 @@ class Context {
   ProgressLine progress_;
   bool json_ = false;
   bool quiet_ = false;
+  int exit_status_ = 0;
   size_t threads_ = 0;
   uint64_t session_limit_bytes_ = kDefaultSessionLimitBytes;
   std::optional<Runtime> runtime_;

@@ -1,7 +1,7 @@
 #include "codec/error.h"
 #include "format/os/output_stream.h"
 #include "format/os/signals.h"
-#include "tools/cli/cli.h"
+#include "tools/cli/stand_in.h"
 
 namespace kvtrie {
 namespace {
@@ -24,14 +24,16 @@ void write_message(std::string_view text) try {
 int main(int argc, char** argv) {
   using namespace kvtrie;
   reserve_standard_streams();
-  const int status =
-      run_cli({argv + 1, argv + argc}, {.files = local_file_system(),
-                                        .out = write_output,
-                                        .err = write_message,
-                                        .out_is_terminal = standard_output().is_terminal(),
-                                        .err_is_terminal = standard_error().is_terminal(),
-                                        .interrupted = &catch_interrupts(),
-                                        .out_stream = &standard_output()});
+  const Environment environment{.files = local_file_system(),
+                                .out = write_output,
+                                .err = write_message,
+                                .out_is_terminal = standard_output().is_terminal(),
+                                .err_is_terminal = standard_error().is_terminal(),
+                                .interrupted = &catch_interrupts(),
+                                .out_stream = &standard_output()};
+  const std::vector<std::string> arguments(argv + 1, argv + argc);
+  const int status = is_named_as_server(argv[0]) ? run_stand_in(argv[0], arguments, environment)
+                                                 : run_cli(arguments, environment);
   if (status == kInterruptedStatus) reraise_interrupt();
   return status;
 }

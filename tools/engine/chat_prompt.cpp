@@ -35,4 +35,19 @@ std::vector<Token> tokenize_chat(const Engine& engine, const Chat& chat,
   return engine.tokenize(prompt, true);
 }
 
+std::vector<Token> tokenize_system_prompt(const Engine& engine, const std::string& text,
+                                          const std::filesystem::path& path) {
+  const auto tokens_with = [&](const char* question) {
+    return tokenize_chat(
+        engine,
+        {.messages = {{.role = "system", .content = text}, {.role = "user", .content = question}}},
+        path);
+  };
+  std::vector<Token> tokens = tokens_with("A");
+  tokens.erase(std::ranges::mismatch(tokens, tokens_with("?")).in1, tokens.end());
+  // The last token may join with the start of a question.
+  if (!tokens.empty()) tokens.pop_back();
+  return tokens;
+}
+
 }  // namespace kvtrie

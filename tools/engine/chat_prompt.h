@@ -9,4 +9,8 @@ namespace kvtrie {
 std::vector<Token> tokenize_chat(const Engine& engine, const Chat& chat,
                                  const std::filesystem::path& path);
 
+// Returns the tokens with which every chat begins that has this system prompt.
+std::vector<Token> tokenize_system_prompt(const Engine& engine, const std::string& text,
+                                          const std::filesystem::path& path);
+
 }  // namespace kvtrie

@@ -14,7 +14,7 @@ target_link_libraries(kvtrie_formats
 precompile_common_headers(kvtrie_formats)
 # These read JSON, which is slow to compile and never hot.
 set_source_files_properties(tensors/hdf5_file.cpp gguf/model_folder.cpp tensors/safetensors.cpp text/token_list.cpp
-  text/chat_detection.cpp text/chat_file.cpp
+  text/chat_detection.cpp text/chat_file.cpp gguf/model_vocabulary.cpp
   PROPERTIES COMPILE_OPTIONS -O1 SKIP_PRECOMPILE_HEADERS ON)
 
 find_package(HDF5 2 REQUIRED COMPONENTS C)

@@ -34,6 +34,11 @@ class CacheFormat {
   // could continue the session.
   virtual uint32_t restorable_tokens(SessionReader& reader, const Session& session, uint32_t wanted,
                                      uint32_t window) const;
+  // Returns the same with no window, but also for a session that only a server can continue.
+  virtual uint32_t servable_tokens(SessionReader& reader, const Session& session,
+                                   uint32_t wanted) const {
+    return restorable_tokens(reader, session, wanted, 0);
+  }
 
   // These return why the model cannot have made the cache, or nothing if it can have.
   virtual std::string misfit(const GgufModel& model, const Import& import) const;

@@ -27,6 +27,13 @@ struct Import {
   std::optional<uint32_t> positions() const;
   // Gives tokens to a file that has none. Throws, naming `owner`, unless they can be its tokens.
   void give_tokens(std::vector<Token> given, std::string_view owner);
+
+  // Has a slot stored under a list with the keys of its media (llama/media.h).
+  void list_as(std::vector<Token> keyed) {
+    tokens = std::move(keyed);
+    layout.sections.front() =
+        token_section(layout.size_bytes, static_cast<uint32_t>(tokens.size()));
+  }
   PackResult pack(const Source& file, SessionWriter& writer, bool replace,
                   Surprisals surprisals = {}) const {
     return writer.pack(file, layout, info, replace, std::move(surprisals), tokens);

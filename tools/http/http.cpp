@@ -273,6 +273,18 @@ std::optional<std::string> HttpRequest::header(std::string_view name) const {
   return std::nullopt;
 }
 
+std::optional<std::string> HttpRequest::parameter(const std::string& name) const {
+  httplib::Params parameters;
+  if (const size_t mark = target.find('?'); mark != std::string::npos)
+    httplib::detail::parse_query_text(target.substr(mark + 1), parameters);
+  const auto found = parameters.find(name);
+  return found != parameters.end() ? std::optional(found->second) : std::nullopt;
+}
+
+std::string encode_for_query(const std::string& text) {
+  return httplib::encode_query_component(text, false);
+}
+
 HttpAddress HttpAddress::parse(const std::string& url) {
   const std::regex form(
       R"((?:http://)?(?:\[([0-9a-f:.]+)\]|([\w.-]+))(?::(\d{1,5}))?((?:/[\w.~-]+)*?)(?:/v1)?/*)",

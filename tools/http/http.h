@@ -34,6 +34,8 @@ constexpr int kHttpOk = 200;
 constexpr int kHttpBadRequest = 400;
 constexpr int kHttpUnauthorized = 401;
 constexpr int kHttpForbidden = 403;
+constexpr int kHttpNotFound = 404;
+constexpr int kHttpMethodNotAllowed = 405;
 constexpr int kHttpTooLarge = 413;
 constexpr int kHttpUnavailable = 503;
 
@@ -42,6 +44,9 @@ constexpr uint64_t kMaxBodyBytes = uint64_t{100} << 20;
 
 // Compares the names of two headers, ignoring case.
 bool is_same_header(std::string_view a, std::string_view b);
+
+// Returns the text as it is written in a query.
+std::string encode_for_query(const std::string& text);
 
 struct HttpRequest {
   std::string method;
@@ -61,6 +66,8 @@ struct HttpRequest {
   uint64_t most_body_bytes = 0;
 
   std::optional<std::string> header(std::string_view name) const;
+  // Returns the decoded value of a parameter in the target's query.
+  std::optional<std::string> parameter(const std::string& name) const;
 };
 
 struct HttpReply {

@@ -2,6 +2,7 @@
 
 #include "format/compact/live_records.h"
 #include "format/session/token_index.h"
+#include "tools/library/serving_record.h"
 #include "tools/library/verified_copy.h"
 
 namespace kvtrie {
@@ -119,6 +120,8 @@ void BackgroundCopy::copy_sessions(Archive& from) {
         copy_->put_use(entry.name, use);
     }
     tokens.add_all(copy_->sessions());
+    copy_vocabularies(from, from.sessions(), *copy_);
+    copy_serving_record(from, *copy_);
   });
 }
 

@@ -203,6 +203,7 @@ CopyReport Repository::copy_once_into(Names names, Repository& target, bool repl
       copy_to_draft(*this, *from, missing, target.path());
   report.bytes_added = to->transact([&] {
     graft(*trimmed, *to, runtime_);
+    copy_vocabularies(*from, sessions, *to);
     SessionWriter writer(*to, runtime_);
     for (size_t s = 0; s < sessions.size(); ++s) {
       const std::string& name = sessions[s].name;

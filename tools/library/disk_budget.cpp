@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "format/records/session.h"
+
 namespace kvtrie {
 namespace {
 
@@ -23,40 +25,72 @@ uint64_t DiskBudget::usable_bytes() const {
   return left_of(max_bytes_, max_bytes_ / kSlackPart + kLeastSlackBytes);
 }
 
+void DiskBudget::post() const {
+  if (board_ != nullptr) board_->post(own_);
+}
+
+DiskClaims DiskBudget::all_claims() const {
+  std::vector<DiskClaims> each =
+      board_ != nullptr ? board_->read_others() : std::vector<DiskClaims>();
+  each.push_back(own_);
+  DiskClaims all{.occupied_bytes =
+                     std::ranges::max(each, {}, &DiskClaims::measured_ns).occupied_bytes};
+  for (const DiskClaims& claims : each) {
+    all.file_bytes += claims.file_bytes;
+    all.reserved_bytes = std::max(all.reserved_bytes, claims.reserved_bytes);
+    if (claims.growth_bytes != 0)
+      all.occupied_bytes =
+          std::max(all.occupied_bytes, claims.occupied_bytes + claims.growth_bytes);
+  }
+  return all;
+}
+
 uint64_t DiskBudget::limit_locked() const {
-  return left_of(usable_bytes(), std::max(reserved_bytes_, file_bytes_));
+  const DiskClaims all = all_claims();
+  return left_of(usable_bytes(), std::max(all.reserved_bytes, all.file_bytes));
 }
 
 bool DiskBudget::claim_for_file(uint64_t bytes) {
   const std::scoped_lock lock(mutex_);
-  if (is_bounded() && bytes > left_of(usable_bytes(), archive_bytes_ + file_bytes_)) return false;
-  file_bytes_ += bytes;
-  return true;
+  own_.file_bytes += bytes;
+  post();
+  const DiskClaims all = all_claims();
+  if (!is_bounded() || bytes == 0 || all.file_bytes <= left_of(usable_bytes(), all.occupied_bytes))
+    return true;
+  own_.file_bytes -= bytes;
+  post();
+  return false;
 }
 
 void DiskBudget::release_from_file(uint64_t bytes) {
   const std::scoped_lock lock(mutex_);
-  file_bytes_ -= bytes;
+  own_.file_bytes -= bytes;
+  post();
 }
 
 void DiskBudget::note_file(uint64_t bytes, uint64_t most_bytes) {
   const std::scoped_lock lock(mutex_);
   if (bytes > most_bytes) return;
-  reserved_bytes_ = std::max(reserved_bytes_ - reserved_bytes_ / kDecayPart,
-                             std::min(bytes + bytes / kGrowthPart, most_bytes));
+  own_.reserved_bytes = std::max(own_.reserved_bytes - own_.reserved_bytes / kDecayPart,
+                                 std::min(bytes + bytes / kGrowthPart, most_bytes));
+  post();
 }
 
 bool DiskBudget::demand_room(uint64_t bytes) {
   const std::scoped_lock lock(mutex_);
   const uint64_t most_bytes = usable_bytes() / 2;
   if (bytes > most_bytes) return false;
-  reserved_bytes_ = std::max(reserved_bytes_, std::min(file_bytes_ + bytes, most_bytes));
+  own_.reserved_bytes =
+      std::max(own_.reserved_bytes, std::min(all_claims().file_bytes + bytes, most_bytes));
+  post();
   return true;
 }
 
 bool DiskBudget::give_up_reserve() {
   const std::scoped_lock lock(mutex_);
-  return std::exchange(reserved_bytes_, 0) != 0;
+  const bool had_any = std::exchange(own_.reserved_bytes, 0) != 0;
+  post();
+  return had_any;
 }
 
 uint64_t DiskBudget::archive_limit() {
@@ -66,9 +100,14 @@ uint64_t DiskBudget::archive_limit() {
 
 uint64_t DiskBudget::claim_for_archive(uint64_t occupied_bytes, uint64_t growth_bytes) {
   const std::scoped_lock lock(mutex_);
-  const uint64_t granted = std::min(growth_bytes, left_of(limit_locked(), occupied_bytes));
-  archive_bytes_ = occupied_bytes + granted;
-  return granted;
+  own_.occupied_bytes = occupied_bytes;
+  own_.measured_ns = now_ns();
+  own_.growth_bytes = std::min(growth_bytes, left_of(max_bytes_, occupied_bytes));
+  post();
+  if (own_.growth_bytes == 0) return 0;
+  own_.growth_bytes = std::min(own_.growth_bytes, left_of(limit_locked(), occupied_bytes));
+  post();
+  return own_.growth_bytes;
 }
 
 }  // namespace kvtrie

@@ -2,15 +2,37 @@
 
 #include <cstdint>
 #include <mutex>
+#include <vector>
 
 namespace kvtrie {
+
+// This is what one process has claimed of a size limit.
+struct DiskClaims {
+  uint64_t file_bytes = 0;
+  uint64_t reserved_bytes = 0;  // The archive is to leave this much for files.
+  // The process found the archive so large at that time, and may now add this much to it.
+  uint64_t occupied_bytes = 0;
+  int64_t measured_ns = 0;
+  uint64_t growth_bytes = 0;
+};
+
+// Processes that share an archive tell each other of their claims through this.
+class ClaimBoard {
+ public:
+  virtual ~ClaimBoard() = default;
+  virtual void post(const DiskClaims& own) = 0;
+  virtual std::vector<DiskClaims> read_others() = 0;
+};
 
 // The budget divides the size limit between the archive and the slot files that share its disk.
 // Each claims its bytes before it writes them, so together they never pass the limit. Any thread
 // may use it.
 class DiskBudget {
  public:
-  explicit DiskBudget(uint64_t max_bytes) : max_bytes_(max_bytes) {}
+  // With a board, the claims of other processes count too. A claim is posted before theirs are
+  // read, so two that would not fit together are never both granted.
+  explicit DiskBudget(uint64_t max_bytes, ClaimBoard* board = nullptr)
+      : max_bytes_(max_bytes), board_(is_bounded() ? board : nullptr) {}
 
   bool is_bounded() const { return max_bytes_ != UINT64_MAX; }
   uint64_t max_bytes() const { return max_bytes_; }
@@ -36,13 +58,15 @@ class DiskBudget {
 
  private:
   uint64_t usable_bytes() const;
+  void post() const;
+  // Returns the claims of all processes, in which the archive's size includes its growth.
+  DiskClaims all_claims() const;
   uint64_t limit_locked() const;
 
   const uint64_t max_bytes_;
+  ClaimBoard* const board_;
   std::mutex mutex_;
-  uint64_t archive_bytes_ = 0;
-  uint64_t file_bytes_ = 0;
-  uint64_t reserved_bytes_ = 0;
+  DiskClaims own_;
 };
 
 }  // namespace kvtrie

@@ -12,6 +12,10 @@ constexpr int kMostAttempts = 5;
 // This rolls back a transaction in which a lossy session came out too coarse.
 struct TooCoarse : std::exception {};
 
+bool has_text(const IngestedSession& session) {
+  return session.info.tokens.value_or(0) != 0 && session.info.has_tokens_in_trie();
+}
+
 // One commit of new sessions.
 class Ingest {
  public:
@@ -219,6 +223,9 @@ IngestReport Repository::add(ArchiveWriter& archive, std::span<const NewSession>
         // The uses go first, so that a conversation's next turn takes them over.
         write_uses(archive);
         report.sessions = ingest.attempt(attempt == kMostAttempts);
+        const uint64_t size_bytes = archive.size_bytes();
+        if (std::ranges::any_of(report.sessions, has_text)) store_vocabulary(archive, policy.model);
+        report.vocabulary_bytes = archive.size_bytes() - size_bytes;
       });
       pending_uses_.clear();
       return report;

@@ -60,6 +60,7 @@ struct IngestedSession : PackResult {
 struct IngestReport {
   std::vector<IngestedSession> sessions;
   uint64_t bytes_added = 0;
+  uint64_t vocabulary_bytes = 0;  // This is the part of those that is stored once for a model.
 };
 
 // Returns how messages name the cache: by its path, or else by its session's name.

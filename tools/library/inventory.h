@@ -6,8 +6,8 @@ namespace kvtrie {
 
 // The names of the kinds of Content, as reports give them.
 constexpr std::array<const char*, kContentKinds> kContentNames{
-    "rows",    "tokens",     "states",      "opaque",       "profiles",
-    "records", "lossy_rows", "refinements", "modelled_rows"};
+    "rows",    "tokens",     "states",      "opaque",        "profiles",
+    "records", "lossy_rows", "refinements", "modelled_rows", "notes"};
 
 // What an archive holds, and where its bytes go.
 struct ArchiveInventory {

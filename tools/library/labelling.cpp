@@ -63,6 +63,7 @@ std::vector<SessionInfo> Repository::label(Names names, const Relabelling& chang
         labelled.push_back(session.info);
       });
     }
+    store_vocabulary(*archive, change.model);
   });
   return labelled;
 }

@@ -1,5 +1,7 @@
 #include "tools/library/passages.h"
 
+#include "tools/library/served_sessions.h"
+
 #include <algorithm>
 
 #include "format/session/token_index.h"
@@ -14,7 +16,7 @@ constexpr uint32_t kLeastNewTokens = 64;
 
 bool has_own_rows(const SessionInfo& info) {
   return info.codec == Codec::kExact && info.origin < Origin::kContinued &&
-         is_llama_format(info.format);
+         is_llama_format(info.format) && !info.labels.contains(kProjectorLabel);
 }
 
 void add_passages(const std::shared_ptr<Archive>& archive, std::span<const SessionEntry> sessions,

@@ -17,7 +17,7 @@ struct Passage {
   uint32_t end = 0;
 };
 
-// Returns whether llama.cpp saved the session, and its rows are exact and trusted.
+// Returns whether llama.cpp saved the session, and its rows are exact, trusted and of text alone.
 bool has_own_rows(const SessionInfo& info);
 
 // Adds those of the sessions that have their own rows, and could be lossy, to `passages`, the

@@ -4,6 +4,7 @@
 
 #include "tools/formats/cache_format.h"
 #include "tools/library/long_rope.h"
+#include "tools/library/served_sessions.h"
 
 namespace kvtrie {
 namespace {
@@ -32,11 +33,12 @@ PrefixSupply::PrefixSupply(Archive& archive, Runtime& runtime, const Footprint& 
     if (info.is_tokens_only() || holder.cached_tokens == 0) continue;
     // Nothing shows that two states or windows of unrecorded models are of the same one.
     if (!info.identity.is_known() && holder.last_rows == holder.last_tokens) continue;
-    // An engine restores only rows of its own rotation and RoPE factors.
+    // An engine restores only rows of its own rotation and RoPE factors, and an isolated client
+    // only its own.
     const std::array variant{static_cast<uint8_t>(info.identity.rotation),
                              static_cast<uint8_t>(recorded_factors(info))};
-    Family& family =
-        families_[{checksum_of(variant, info.identity.key()), &format_of(info), holder.shape_key}];
+    Family& family = families_[{checksum_of(variant, info.identity.key() + key_tag_of(info)),
+                                &format_of(info), holder.shape_key}];
     // Unrecorded models may be different ones, and only equal rows show that they are not.
     Member& member =
         members_[s] = {.family = &family,
@@ -77,7 +79,7 @@ std::optional<uint32_t> PrefixSupply::ask(uint32_t session, uint32_t wanted) {
   try {
     const Session stored = archive_.read_session(archive_.require_session(info.name));
     // The model's window is not known here, so a window is not counted on to reach further back.
-    return answer->second = format_of(info).restorable_tokens(reader_, stored, wanted, 0);
+    return answer->second = format_of(info).servable_tokens(reader_, stored, wanted);
   } catch (const Error& error) {
     if (error.kind() == ErrorKind::kIo || error.kind() == ErrorKind::kInterrupted) throw;
     return std::nullopt;

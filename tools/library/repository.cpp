@@ -1,5 +1,7 @@
 #include "tools/library/repository.h"
 
+#include "tools/library/serving_record.h"
+
 namespace kvtrie {
 
 namespace {
@@ -128,16 +130,21 @@ StoredSession Repository::session(const std::string& name, const ModelSpec& mode
 }
 
 std::vector<std::string> Repository::remove(Names names) {
-  std::vector<std::string> removed;
   const std::shared_ptr<ArchiveWriter> archive = lock(false);
-  if (names.empty()) return removed;
-  archive->transact([&] {
+  return names.empty() ? std::vector<std::string>() : remove_from(*archive, names);
+}
+
+std::vector<std::string> Repository::remove_from(ArchiveWriter& archive, Names names) {
+  std::vector<std::string> removed;
+  archive.transact([&] {
     removed.clear();
-    SessionWriter writer(*archive, runtime_);
-    for (const SessionEntry& entry : select_sessions(*archive, names, true)) {
+    SessionWriter writer(archive, runtime_);
+    for (const SessionEntry& entry :
+         names.empty() ? std::vector<SessionEntry>() : select_sessions(archive, names, true)) {
       writer.remove(entry.name);
       removed.push_back(entry.name);
     }
+    record_removal(archive, removed);
   });
   return removed;
 }

@@ -13,6 +13,8 @@
 //   thinning       removes the states that a conversation's later turns have superseded;
 //   freeing        evicts and frees space in place, or leaves that to a background_copy;
 //   copying        copies sessions into another archive, and repairs a damaged one;
+//   conversations  groups sessions, and searches their text;
+//   forgetting     removes conversations, and erases their bytes;
 //   verification, inventory, labelling and file_export do what their names say.
 //
 // Nothing here knows of flags, HTTP or Python. Errors and Notices name a Remedy, which each front
@@ -21,6 +23,7 @@
 
 #include "tools/library/copying.h"
 #include "tools/library/file_export.h"
+#include "tools/library/forgetting.h"
 #include "tools/library/ingest.h"
 #include "tools/library/inventory.h"
 #include "tools/library/labelling.h"
@@ -69,6 +72,9 @@ class Repository {
   void commit_uses();
   // Removes the sessions and their sidecars, and returns the names of all of those.
   std::vector<std::string> remove(Names names);
+
+  Conversations conversations(const ConversationFilter& filter);
+  ForgetReport forget(const ConversationFilter& filter);
   std::vector<SessionInfo> label(Names names, const Relabelling& change);
 
   CompactionReport plan_compaction(const RetentionPolicy& policy);
@@ -124,6 +130,7 @@ class Repository {
   template <class Opened>
   std::shared_ptr<Opened> adopt(std::unique_ptr<Opened> archive);
   std::shared_ptr<ArchiveWriter> open_writer(const ArchiveWriter::Options& options);
+  std::vector<std::string> remove_from(ArchiveWriter& archive, Names names);
   void write_uses(ArchiveWriter& archive) const;
   CompactionReport plan_freeing(Archive& archive, const RetentionPolicy& policy);
   CopyReport copy_once_into(Names names, Repository& target, bool replace);

@@ -3,6 +3,7 @@
 #include "tools/library/background_copy.h"
 #include "tools/library/recoding_notices.h"
 #include "tools/library/repository.h"
+#include "tools/library/serving_record.h"
 #include "tools/library/verified_copy.h"
 
 namespace kvtrie {
@@ -224,6 +225,8 @@ class Compaction {
                       coding_.any_given() ? &recoding_ : nullptr);
       if (damaged.empty()) {
         pass_on_uses(*fresh);
+        if (!archive_.notes().empty())
+          fresh->transact([&] { copy_serving_record(archive_, *fresh); });
         return fresh;
       }
       if (!policy_.evicts_damaged || !evict_damaged(damaged)) refuse_damaged(damaged);

@@ -6,6 +6,7 @@
 #include "tools/formats/llama/checkpoints.h"
 #include "tools/formats/llama/llama_restore.h"
 #include "tools/library/kept_points.h"
+#include "tools/library/served_sessions.h"
 
 namespace kvtrie {
 namespace {
@@ -67,7 +68,7 @@ Thinning::Thinning(Archive* archive, Runtime& runtime, const NewTurnFacts& turn,
     if (!is_continued || origin > std::max(other.info.origin, turn.trusted)) {
       branches.insert(common);
     } else if (other.info.origin <= std::max(origin, turn.trusted)) {
-      superseded_.emplace_back(StoredState::read(reader, std::move(other)), common);
+      superseded_.emplace_back(StoredState::read_for_server(reader, std::move(other)), common);
       points.merge(points_within(superseded_.back().first, common));
     }
   };
@@ -134,6 +135,8 @@ bool Thinning::thin(StoredState stored, uint32_t common, ArchiveWriter& archive,
   SessionReader reader(archive, runtime_);
   Session cut = cut_session(archive, reader, stored, *own.rbegin());
   cut.info.name = name;
+  if (tokens_before_media(facts.tokens) == facts.tokens.size())
+    cut.info.labels.erase(kProjectorLabel);
   cut.info.labels[kMayBeThinnedLabel] = std::to_string(*own.rbegin());
   writer.put(cut);
   if (use.count != 0) archive.put_use(name, use);

@@ -12,6 +12,7 @@ std::vector<std::string> try_copying(Archive& from, std::span<const SessionEntry
   runtime.progress.begin("copying and verifying", source_bytes_of(from, sessions));
   try {
     rewrite(from, sessions, to, runtime, recoding);
+    if (!from.notes().empty()) to.transact([&] { copy_vocabularies(from, sessions, to); });
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::kCorrupt) throw;
     for (const DamagedSession& damaged :

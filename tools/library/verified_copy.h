@@ -7,8 +7,8 @@ namespace kvtrie {
 
 // Compacting, copying and repairing all write some sessions into an empty archive with these.
 
-// Commits the sessions to `to`, and verifies them there. If some are damaged, it returns their
-// names instead, and `to` is of no more use.
+// Commits the sessions and their vocabularies to `to`, and verifies them there. If some are
+// damaged, it returns their names instead, and `to` is of no more use.
 std::vector<std::string> try_copying(Archive& from, std::span<const SessionEntry> sessions,
                                      ArchiveWriter& to, Runtime& runtime,
                                      const Recoding* recoding = nullptr);

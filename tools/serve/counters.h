@@ -4,6 +4,8 @@
 #include <atomic>
 #include <cstdint>
 #include <functional>
+#include <mutex>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -51,6 +53,13 @@ class Counters {
     warn_(line);
   }
 
+  // Returns true the first time that it is given this text. A line that would only repeat itself is
+  // logged under that condition.
+  bool is_news(const std::string& text) {
+    const std::scoped_lock lock(mutex_);
+    return told_.insert(text).second;
+  }
+
   // Returns the cause with the remedy in the words of the command line.
   std::string explain(std::string_view cause, Remedy remedy) const {
     return kvtrie::explain(cause, remedy, wording_);
@@ -68,6 +77,8 @@ class Counters {
   Line note_;
   Line warn_;
   RemedyWording wording_;
+  std::mutex mutex_;
+  std::set<std::string> told_;
   std::array<std::atomic<double>, static_cast<size_t>(Counter::kTrainingSeconds) + 1> values_{};
 };
 

@@ -55,6 +55,14 @@ bool Executor::is_quiet() {
   return state_.jobs.empty();
 }
 
+void Executor::save_all(const Abandoned& is_abandoned) {
+  std::unique_lock lock(mutex_);
+  post_locked(SaveAll());
+  while (!decided_.wait_for(lock, kWatchInterval, [&] { return !state_.saving_all_since; })) {
+    if (is_abandoned()) fail(ErrorKind::kInterrupted, "the request was abandoned");
+  }
+}
+
 void Executor::post_locked(Event event) {
   const Clock::time_point wake_at = state_.wake_at;
   std::deque<Event> events;
@@ -107,6 +115,7 @@ std::optional<Event> Executor::perform(Action action) {
     dispatches_[dispatch->id] = *dispatch;
     decided_.notify_all();
   }
+  if (std::holds_alternative<SavedAll>(action)) decided_.notify_all();
   if (auto* const stopped = std::get_if<Stopped>(&action)) {
     stopped_ = *stopped;
     decided_.notify_all();

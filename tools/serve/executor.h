@@ -24,6 +24,9 @@ class Executor {
   void post(Event event);
   // Returns whether no request is waiting or running.
   bool is_quiet();
+  // Saves the idle slots, and goes on serving. Throws kInterrupted if it is abandoned.
+  void save_all(const Abandoned& is_abandoned);
+
   // Saves every slot, once no request is left. Returns false if one could not be saved.
   bool stop();
 
@@ -41,7 +44,7 @@ class Executor {
   RequestId last_id_ = 0;
   std::map<RequestId, Dispatch> dispatches_;
   std::optional<Stopped> stopped_;
-  std::condition_variable decided_;  // This is notified of each Dispatch, and of Stopped.
+  std::condition_variable decided_;  // This is notified of each Dispatch, SavedAll and Stopped.
   std::condition_variable_any rescheduled_;
   std::map<uint32_t, std::shared_ptr<std::atomic<bool>>> interrupts_;  // These are by slot.
   std::atomic<bool> gives_up_ = false;

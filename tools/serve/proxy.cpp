@@ -4,9 +4,9 @@
 
 #include "format/os/resources.h"
 #include "tools/http/read_ahead.h"
-#include "tools/serve/llama/reply_scanner.h"
 #include "tools/serve/llama/server_guards.h"
 #include "tools/serve/llama/slot_request.h"
+#include "tools/serve/slot_lease.h"
 
 namespace kvtrie {
 namespace {
@@ -36,16 +36,19 @@ constexpr auto kShortestSleep = 900ms;
 constexpr auto kMetricsTimeout = 3s;
 
 // Clients know the status 503 from a server that is loading, and try again.
-HttpReply error_reply(int status, std::string_view why) {
+HttpReply server_error(int status, const std::string& message) {
   const char* const type = status == kHttpUnavailable ? "unavailable_error"
                            : status == kHttpForbidden ? "permission_error"
                                                       : "invalid_request_error";
-  const nlohmann::json error{
-      {"code", status}, {"message", fmt::format("kvtrie: {}", why)}, {"type", type}};
+  const nlohmann::json error{{"code", status}, {"message", message}, {"type", type}};
   return {.status = status,
           .headers = {{"Content-Type", "application/json; charset=utf-8"}},
           .body = nlohmann::json{{"error", error}}.dump(-1, ' ', false,
                                                         nlohmann::json::error_handler_t::replace)};
+}
+
+HttpReply error_reply(int status, std::string_view why) {
+  return server_error(status, fmt::format("kvtrie: {}", why));
 }
 
 HttpReply refuse_body(int status) {
@@ -60,67 +63,38 @@ bool is_refused(const HttpReply& reply) {
   return reply.status == kHttpUnauthorized || reply.status == kHttpForbidden;
 }
 
+// Returns the properties of a router's model once it has loaded, or nothing if it is not running.
+std::optional<ServerProps> props_when_loaded(const LlamaClient& client) {
+  HttpReply reply = client.ask_for_props();
+  if (reply.status != kHttpOk && reply.status != kHttpBadRequest) reply = client.wait_for_model();
+  return reply.status == kHttpOk ? std::optional(client.read_props(reply)) : std::nullopt;
+}
+
 }  // namespace
 
-// A lease holds an admitted request's slot until the reply ends, in whichever way. It then logs the
-// request and gives the slot back.
-class Proxy::SlotLease {
- public:
-  SlotLease(Proxy& proxy, Dispatch dispatch, size_t tokens, std::string_view route)
-      : proxy_(proxy), dispatch_(std::move(dispatch)), tokens_(tokens), route_(route) {}
-  ~SlotLease() {
-    try {
-      end(scanner_.has_ended() ? kHttpOk : 0);
-    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
-      // Memory has run out, and there is nobody left to tell.
-    }
-  }
-  SlotLease(const SlotLease&) = delete;
-  SlotLease& operator=(const SlotLease&) = delete;
-
-  // The slot is given back before a client sees the last event, at which it may send its next turn.
-  void scan(std::string_view piece, int status) {
-    scanner_.scan(piece);
-    if (piece.empty() || (tokens_ != 0 && scanner_.has_ended())) end(status);
-  }
-
-  // `status` is 0 if the reply broke off.
-  void end(int status) {
-    if (std::exchange(has_ended_, true)) return;
-    const ReplyCounts& counts = scanner_.counts();
-    proxy_.executor_.post(Finished{.id = dispatch_.id, .status = status, .counts = counts});
-    std::string line =
-        fmt::format("{} {}: ", route_, status != 0 ? std::to_string(status) : "broken off");
-    if (dispatch_.slot) line += fmt::format("slot {}, ", *dispatch_.slot);
-    line += tokens_ != 0 ? fmt::format("{} tokens", tokens_) : "not cached";
-    const std::optional<Restored>& restored = dispatch_.restored;
-    line += restored ? fmt::format(", restored {} from '{}' in {:.2f} s", restored->tokens,
-                                   restored->session, restored->seconds)
-                     : ", restored 0";
-    if (counts.reused_tokens) line += fmt::format(", reused {}", *counts.reused_tokens);
-    Counters& counters = proxy_.counters_;
-    counters.add(Counter::kRequests, 1);
-    counters.add(Counter::kPromptTokens, tokens_);
-    counters.add(Counter::kReusedTokens, tokens_ != 0 ? counts.reused_tokens.value_or(0) : 0);
-    counters.note(line);
-  }
-
- private:
-  Proxy& proxy_;
-  Dispatch dispatch_;
-  size_t tokens_;
-  std::string route_;
-  ReplyScanner scanner_;
-  bool has_ended_ = false;
-};
-
-Proxy::Proxy(ProxyOptions options, Executor& executor, LlamaBackend& backend, Counters& counters)
+Proxy::Proxy(ProxyOptions options, Stations& stations, const SlotStore& store)
     : options_(std::move(options)),
-      executor_(executor),
-      backend_(backend),
-      counters_(counters),
+      stations_(stations),
+      store_(store),
+      counters_(store.counters),
       budget_(std::min(kMostClientBytes,
                        std::min(available_memory(), allocatable_memory()) / kClientPart)) {}
+
+void Proxy::attach(const Abandoned& is_stopping) {
+  const std::unique_ptr<Proxy, void (*)(Proxy*)> at_end(
+      this, [](Proxy* proxy) { proxy->is_attached_ = true; });
+  try {
+    check_server({}, LlamaClient(options_.upstream).until(is_stopping));
+    if (is_router_)
+      return counters_.note("the server is a router, so each model is cached once it is asked for");
+    const Stations::Visit station = stations_.visit_lone_server(is_stopping);
+    station->executor().post(station->backend().attach(is_stopping));
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::kIo) throw;
+    counters_.note(fmt::format(
+        "caching begins with the first request that the server accepts; for now {}", error.what()));
+  }
+}
 
 HttpServer::Limits Proxy::limits() {
   const uint64_t descriptors = std::max(raise_open_file_limit(), kOwnDescriptors) - kOwnDescriptors;
@@ -139,8 +113,13 @@ HttpReply Proxy::answer(HttpRequest& request, const HttpServer::ReadBody& read_b
   std::string_view route = request.path;
   if (route.starts_with(options_.upstream.prefix))
     route.remove_prefix(options_.upstream.prefix.size());
+  if (options_.dashboard != nullptr && Dashboard::has_route(route))
+    return options_.dashboard->answer(request);
+  // Launchers wait for the end of these very words.
+  if (!is_attached_) return server_error(kHttpUnavailable, "Loading model");
   present_as_direct(request, options_.upstream);
-  if (request.method == "GET" && route == "/metrics") return metrics(request);
+  if (route == "/metrics" && request.method == "GET" && !(is_router_ && request.parameter("model")))
+    return metrics(request);
   if (exposes_tools(request, route)) {
     return error_reply(
         kHttpForbidden,
@@ -149,18 +128,25 @@ HttpReply Proxy::answer(HttpRequest& request, const HttpServer::ReadBody& read_b
   }
   const LlamaClient client =
       LlamaClient(options_.upstream, request.headers).until(request.is_abandoned);
+  const Clock::time_point start = Clock::now();
   const bool takes_slot = request.method == "POST" && concerns_slots(route);
   const bool is_large = request.most_body_bytes > kSmallBodyBytes;
   ServerCheck check = takes_slot || is_large || must_check_server(request, route)
-                          ? check_server(client)
+                          ? check_server(request, client)
                           : ServerCheck();
   if (check.refusal && (takes_slot || is_large)) return std::move(*check.refusal);
   if (const int status = read_body(); status != kHttpOk) {
     counters_.add(Counter::kRefusals, 1);
     return refuse_body(status);
   }
-  return takes_slot ? answer_in_slot(request, route, client, check.props)
-                    : send_request(options_.upstream, request);
+  if (!is_router_ && !takes_slot) return send_request(options_.upstream, request);
+  if (!is_router_) {
+    Stations::Visit station = stations_.visit_lone_server(request.is_abandoned);
+    // The server may have been restarted while the request waited.
+    if (station->opened_at() > start) check = check_server(request, client);
+    if (!is_router_) return answer_in_slot(request, route, std::move(station), client, check.props);
+  }
+  return answer_for_router(request, route, client, check.props);
 } catch (const std::bad_alloc&) {
   counters_.add(Counter::kRefusals, 1);
   return refuse_body(kHttpUnavailable);
@@ -182,13 +168,16 @@ bool Proxy::must_check_server(const HttpRequest& request, std::string_view route
          Clock::now() > checked_at_.load() + kShortestSleep;
 }
 
-Proxy::ServerCheck Proxy::check_server(const LlamaClient& client) try {
+Proxy::ServerCheck Proxy::check_server(const HttpRequest& request, const LlamaClient& client) try {
   const Clock::time_point start = Clock::now();
   HttpReply reply = client.ask_for_props();
+  if (reply.status == kHttpOk || reply.status == kHttpUnauthorized)
+    keys_.record(request, reply.status == kHttpOk);
   if (is_refused(reply)) return {.refusal = std::move(reply)};
   const ServerProps props = client.read_props(reply);
+  is_router_ = props.is_router;
   if (props.is_sleeping) {
-    executor_.post(Slept{.seen_at = start});
+    stations_.report_sleep({.seen_at = start});
   } else {
     checked_at_ = start;
   }
@@ -200,36 +189,103 @@ Proxy::ServerCheck Proxy::check_server(const LlamaClient& client) try {
   return {};
 }
 
+HttpReply Proxy::pass_on(HttpRequest& request, std::string_view route) {
+  if (options_.isolates_keys && request.method == "POST" && concerns_slots(route))
+    return error_reply(kHttpUnavailable, "the server is not ready to keep this client apart");
+  return route == "/metrics" ? metrics(request) : send_request(options_.upstream, request);
+}
+
+HttpReply Proxy::answer_for_router(HttpRequest& request, std::string_view route,
+                                   const LlamaClient& router, std::optional<ServerProps> props) {
+  const bool manages = manages_models(request, route);
+  const std::string model = model_named_by(request);
+  if (!manages && model.empty()) return send_request(options_.upstream, request);
+  if (!props) {
+    ServerCheck check = check_server(request, router);
+    if (check.refusal) return std::move(*check.refusal);
+    props = check.props;
+  }
+  if (manages) {
+    if (props) stations_.save_all(request.is_abandoned);
+    HttpReply reply = send_request(options_.upstream, request);
+    stations_.doubt_models();
+    return reply;
+  }
+
+  const std::optional<std::string> autoload = request.parameter("autoload");
+  const Stations::Routing routing{.router = router,
+                                  .most_models = props ? props->most_models : 1,
+                                  .may_load = autoload ? autoload == "true" || autoload == "1"
+                                                       : !props || props->loads_on_demand};
+  // A model may have ended, or been unloaded by another client, since the router was last asked.
+  for (const bool is_last : {false, true}) {
+    Stations::Visit station = stations_.visit(model, routing, request.is_abandoned);
+    if (!station) return send_request(options_.upstream, request);
+    const LlamaClient client = router.for_model(station->model());
+    const Clock::time_point start = Clock::now();
+    std::optional<ServerProps> own = routing.may_load ? props_when_loaded(client) : std::nullopt;
+    if (!own) {
+      stations_.doubt_models();
+      if (routing.may_load && !is_last) continue;
+      const HttpReply reply = routing.may_load ? client.wait_for_model() : client.ask_for_props();
+      if (reply.status != kHttpOk) break;
+      own = client.read_props(reply);
+    }
+    if (own->is_sleeping) station->executor().post(Slept{.seen_at = start});
+    if (request.method != "POST" || !concerns_slots(route)) return pass_on(request, route);
+    return answer_in_slot(request, route, std::move(station), client, own);
+  }
+  return pass_on(request, route);
+}
+
 HttpReply Proxy::answer_in_slot(HttpRequest& request, std::string_view route,
-                                const LlamaClient& client,
+                                Stations::Visit station, const LlamaClient& client,
                                 const std::optional<ServerProps>& props) {
   const Clock::time_point start = Clock::now();
+  const int64_t arrived_ns = now_ns();
   Arrived arrival;
   try {
     // Nothing is parsed for a client until the server has accepted it on some route.
     if (!props) client.tokenize(R"("")");
-    std::optional<SlotRequest> read = read_slot_request(route, request, client, budget_);
+    std::optional<SlotRequest> read = read_slot_request(route, request,
+                                                        {.client = client,
+                                                         .props = props.value_or(ServerProps()),
+                                                         .media = station->media(),
+                                                         .budget = budget_});
     if (!read) return send_request(options_.upstream, request);
+    if (options_.isolates_keys) read->key_tag = key_tag_of(request);
     arrival.request = std::make_shared<const SlotRequest>(std::move(*read));
-    if (props) arrival.signature = backend_.signature_of(*props, client);
+    if (props) arrival.signature = station->backend().signature_of(*props, client);
   } catch (const Error& error) {
     if (error.kind() == ErrorKind::kInterrupted) throw;
     // The server is away or does not accept this client, and gives its own answer if it can.
     counters_.note(fmt::format("{}: passed on as it is, since {}", route, error.what()));
-    return send_request(options_.upstream, request);
+    return pass_on(request, route);
   }
-  backend_.use_credentials_of(client);
+  station->backend().use_credentials_of(client);
   arrival.queueing_time = std::min(2 * (Clock::now() - start) + kQueueingMargin, kLongestQueueing);
-  const size_t tokens = arrival.request->tokens.size();
-  const Dispatch dispatch = executor_.admit(std::move(arrival), request.is_abandoned);
+
+  Executor& executor = station->executor();
+  const std::shared_ptr<const SlotRequest> slot_request = arrival.request;
+  const Dispatch dispatch = executor.admit(std::move(arrival), request.is_abandoned);
   std::shared_ptr<SlotLease> lease;
   try {
-    lease = std::make_shared<SlotLease>(*this, dispatch, tokens, route);
-  } catch (const std::bad_alloc&) {
-    executor_.post(Finished{.id = dispatch.id, .was_sent = false});
+    if (dispatch.is_refused)
+      fail(ErrorKind::kUnsupported,
+           "this client cannot be kept apart from others; the log says why");
+    if (!slot_request->may_be_stored) station->backend().note_private_request();
+    lease = std::make_shared<SlotLease>(SlotLease::Terms{.station = station,
+                                                         .request = slot_request,
+                                                         .dispatch = dispatch,
+                                                         .route = std::string(route),
+                                                         .arrived_ns = arrived_ns},
+                                        store_);
+  } catch (const std::exception&) {
+    executor.post(Finished{.id = dispatch.id, .was_sent = false});
     throw;
   }
   if (dispatch.pins) pin_to_slot(request.body, *dispatch.slot);
+
   const auto is_dropped = std::make_shared<std::atomic<bool>>();
   request.is_abandoned = [is_dropped, has_left = request.is_abandoned] {
     return *is_dropped || has_left();
@@ -257,9 +313,14 @@ HttpReply Proxy::metrics(HttpRequest& request) {
     request.timeout = kMetricsTimeout;
     reply = send_request(options_.upstream, request);
   } catch (const Error&) {
-    reply = {};
+    reply = {.status = kHttpUnavailable};
   }
   if (is_refused(reply)) return reply;
+  // A server checks no key while it is away or loading.
+  if (reply.status != kHttpUnavailable) keys_.record(request, true);
+  if (reply.status == kHttpUnavailable && !keys_.would_accept(request))
+    return error_reply(kHttpUnauthorized,
+                       "the server is away, and has not accepted this key before");
   if (reply.status != kHttpOk || reply.next)
     reply = {.status = kHttpOk, .headers = {{"Content-Type", "text/plain; version=0.0.4"}}};
   reply.body += counters_.exposition();

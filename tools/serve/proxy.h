@@ -6,13 +6,17 @@
 //
 // The parts, from the outside in:
 //
+//   service.h   puts the parts together, and runs them until the end;
 //   Proxy       answers a client, and passes the server's reply through;
-//   Executor    feeds the scheduler its events, and has its actions carried out;
+//   Stations    has a Station for each running model, and saves one before a router unloads it;
+//   Executor    feeds a station's scheduler its events, and has its actions carried out;
 //   scheduler/  decides which slot a request gets, and when slots are saved and restored;
 //   Backend     is what carries those actions out, and llama/ has the one for llama-server;
 //   store/      is the archive as the proxy uses it: lookup, storing and the size limit;
 //   training/   trains the lossy codec while the server is idle;
 //   Supervisor  runs llama-server, unless the user does;
+//   ProxyFile   is how `forget`, and other proxies of the archive, reach this one;
+//   Dashboard   guards the page that shows the archive;
 //   Counters    holds the log and the metrics.
 //
 // tools/http has the HTTP client and server, with the limits on connections and memory.
@@ -38,8 +42,9 @@
 //     It does not check rows, so the proxy does that for any that it did not compute itself
 //     (llama/row_check.h).
 
-#include "tools/serve/executor.h"
-#include "tools/serve/llama/llama_backend.h"
+#include "tools/serve/client_keys.h"
+#include "tools/serve/dashboard.h"
+#include "tools/serve/stations.h"
 
 namespace kvtrie {
 
@@ -47,13 +52,20 @@ struct ProxyOptions {
   HttpAddress upstream;
   // Otherwise the network reaches the server's tools only if the server demands a key.
   bool allows_unauthenticated_tools = false;
+  bool isolates_keys = false;
+  Dashboard* dashboard = nullptr;
 };
 
 // Answers a client with the server's own reply, after preparing a slot for the request. Any thread
 // may call it.
 class Proxy {
  public:
-  Proxy(ProxyOptions options, Executor& executor, LlamaBackend& backend, Counters& counters);
+  Proxy(ProxyOptions options, Stations& stations, const SlotStore& store);
+
+  // Looks at the server before any client has, and throws if it is set up wrongly. One that is
+  // away, or wants a key, is met at the first request that it accepts. Until this has ended,
+  // clients hear that the model is loading.
+  void attach(const Abandoned& is_stopping);
 
   // Returns the limits that this process's memory and descriptors allow.
   HttpServer::Limits limits();
@@ -61,25 +73,29 @@ class Proxy {
   HttpReply answer(HttpRequest& request, const HttpServer::ReadBody& read_body);
 
  private:
-  class SlotLease;
-
   // This is what the server says before a request is sent.
   struct ServerCheck {
     std::optional<HttpReply> refusal;
     std::optional<ServerProps> props;
   };
 
-  ServerCheck check_server(const LlamaClient& client);
+  ServerCheck check_server(const HttpRequest& request, const LlamaClient& client);
   bool must_check_server(const HttpRequest& request, std::string_view route) const;
   bool exposes_tools(const HttpRequest& request, std::string_view route) const;
-  HttpReply answer_in_slot(HttpRequest& request, std::string_view route, const LlamaClient& client,
-                           const std::optional<ServerProps>& props);
+  HttpReply answer_for_router(HttpRequest& request, std::string_view route,
+                              const LlamaClient& router, std::optional<ServerProps> props);
+  HttpReply answer_in_slot(HttpRequest& request, std::string_view route, Stations::Visit station,
+                           const LlamaClient& client, const std::optional<ServerProps>& props);
+  HttpReply pass_on(HttpRequest& request, std::string_view route);
   HttpReply metrics(HttpRequest& request);
 
   ProxyOptions options_;
-  Executor& executor_;
-  LlamaBackend& backend_;
+  Stations& stations_;
+  SlotStore store_;
   Counters& counters_;
+  KnownKeys keys_;
+  std::atomic<bool> is_attached_ = false;
+  std::atomic<bool> is_router_ = false;
   MemoryBudget budget_;
   std::atomic<Clock::time_point> checked_at_;
 };

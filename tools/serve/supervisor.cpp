@@ -17,16 +17,28 @@ constexpr auto kSteadyRun = 10s;
 
 }  // namespace
 
-Supervisor::Supervisor(std::vector<std::string> command, Counters& counters)
-    : command_(std::move(command)), counters_(counters) {
+Supervisor::Supervisor(ServerCommand launch, Counters& counters)
+    : launch_(std::move(launch)), counters_(counters) {
   // This stands for --no-cache-idle-slots. Unlike a flag, a variable is ignored by a build that
   // lacks the option, and gives way to the user's own flag.
   set_environment_default("LLAMA_ARG_CACHE_IDLE_SLOTS", "0");
+  // The server's notes would drown the proxy's lines, so it logs only warnings and errors. Older
+  // builds read the second name.
+  for (const char* const name : {"LLAMA_ARG_LOG_VERBOSITY", "LLAMA_LOG_VERBOSITY"}) {
+    if (!launch_.stands_in) set_environment_default(name, "2");
+  }
+  start();
+}
+
+void Supervisor::restart() {
+  child_.reset();
+  counters_.add(Counter::kRestarts, 1);
   start();
 }
 
 void Supervisor::start() {
-  child_.emplace(command_, true);
+  child_.emplace(launch_.command,
+                 launch_.stands_in ? ServerProcess::Log::kPassedOn : ServerProcess::Log::kShown);
   started_ = Clock::now();
 }
 

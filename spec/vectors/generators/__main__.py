@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 from reference import Archive, Decoder, Kind, Rule, read_profile_file
+from reference.notes import read_serving_record, session_text
 from reference.profiles import FILE_MAGIC
 from reference.sessions import Codec
 from tiny_model import MODELS, model_bytes
@@ -20,7 +21,7 @@ from .waiver import waived
 from .written import WRITTEN, Workshop
 
 FOLDER = Path(__file__).resolve().parents[1]
-VERSION = "v1_5"
+VERSION = "v1_6"
 Entry = dict[str, Any]
 
 
@@ -36,6 +37,8 @@ def decoded_sessions(content: bytes, model: str | None) -> list[Entry]:
         data = decoder.decode(session)
         name, codec = session.name.decode(), session.codec.name.lower()
         sessions.append({"name": name, "codec": codec, "size": len(data), "sha256": sha256(data)})
+        if (text := session_text(decoder, session)) is not None:
+            sessions[-1]["text"] = text.decode()
     return sessions
 
 
@@ -52,11 +55,14 @@ def save_valid(name: str, content: bytes, model: str | None, flags: Sequence[str
         return entry | {"profile_id": f"{key:032x}", "predictors": len(predictors)}
     sessions = decoded_sessions(content, model)
     needing = (Codec.MODEL, Codec.CODED_TOKENS)
-    return save(f"valid/{name}.kvt", content, model) | {
+    entry = save(f"valid/{name}.kvt", content, model) | {
         "needs_model": any(Codec[session["codec"].upper()] in needing for session in sessions),
         "flags": list(flags),
         "sessions": sessions,
     }
+    if record := read_serving_record(Archive(content)):
+        entry["requests"] = sum(totals.requests for _, totals in record.models.values())
+    return entry
 
 
 def written(feature: str) -> Entry:

@@ -16,6 +16,7 @@ from .coded_tokens import coded_session, token_code
 from .container import index_key
 from .dice import MILD, WILD, Recipe
 from .draft import Draft, shape, track
+from .notes import lost_notes, sound_notes
 from .profiles import basis, predictor, profile_file, wide_basis
 from .states import state_blocks, steps
 from .wire import counted, sv, text, u, v, vs, zstd
@@ -300,6 +301,8 @@ CRAFTED: dict[str, Callable[[Draft], bytes | None]] = {
     "crafted_steps_profile_file": lambda d: profile_file(
         predictor([16]), basis([16]), steps((100, 4, 16), (8, 1, 16), (2**16, 128, 128))
     ),
+    "crafted_notes": sound_notes,
+    "crafted_lost_notes": lost_notes,
     "later_copy": later_copy,
     "older_slot": older_slot,
     "unknown_table": unknown_table,

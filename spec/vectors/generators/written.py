@@ -227,6 +227,13 @@ def session_of_tokens(w: Workshop, level: int) -> None:
     w.capture("a", prose("tokens", 40), "--codec", "tokens", "--level", level)
 
 
+def vocabulary(w: Workshop) -> None:
+    """At this level no block is quick, so the archive has no feature bit."""
+    w.use_model("narrow")
+    w.capture("a", "the tide ☂", "--level", 1)
+    w.model_name = None
+
+
 ROPE_FLAGS = ("--rope-freq-base", "500", "--rope-scaling", "linear", "--rope-scale", "3")
 # A function gives the vector's bytes, or leaves them in the archive.
 WRITTEN: dict[str, Callable[[Workshop], bytes | None]] = {
@@ -264,4 +271,5 @@ WRITTEN: dict[str, Callable[[Workshop], bytes | None]] = {
     "model_settings": partial(modelled, model="llama", flags=ROPE_FLAGS),
     "tokens": partial(session_of_tokens, level=6),
     "coded_tokens": partial(session_of_tokens, level=9),
+    "vocabulary": vocabulary,
 }

@@ -17,6 +17,8 @@ class Capture final : public Command {
 
   void declare(Options& options) override {
     options.text("name", "NAME", name_, "the session's name (default: the file's)");
+    options.flag("system", is_system_,
+                 "the text is a system prompt; store it as it will begin the chats of clients");
     flags_.declare(options);
   }
 
@@ -27,6 +29,10 @@ class Capture final : public Command {
       fail(ErrorKind::kInvalidArgument, "capture needs some text, from --prompt or --file");
     std::vector<CaptureText> texts =
         capture_texts(*prompt, flags_.text.file, name_, flags_.engine.uses_server());
+    if (is_system_ && texts.front().chat)
+      fail(ErrorKind::kInvalidArgument, "--system takes a plain text, and {} has chats",
+           texts.front().file.string());
+    texts.front().is_system_prompt = is_system_;
     ModelRunner& runner = flags_.load(context, true);
     const IngestPolicy policy = flags_.ingest_policy();
     Repository& repository = context.open(operands[0]);
@@ -49,11 +55,12 @@ class Capture final : public Command {
       total += prefill;
       IngestReport one = runner.store(repository, text.name, policy);
       all.bytes_added += one.bytes_added;
+      all.vocabulary_bytes += one.vocabulary_bytes;
       all.sessions.push_back(std::move(one.sessions.front()));
       if (!context.wants_json()) context.note(fmt::format("{}: {}", text.name, describe(prefill)));
       report_session(context, all.sessions.back());
     }
-    report_totals(context, all.sessions, all.bytes_added, json_of(total));
+    report_totals(context, all, json_of(total));
     note_codecs(context, policy.coding, all.sessions);
   }
 
@@ -102,6 +109,7 @@ class Capture final : public Command {
   }
 
   std::optional<std::string> name_;
+  bool is_system_ = false;
   PromptFlags flags_;
 };
 

@@ -1,4 +1,4 @@
-#include "tools/cli/flags/model_flags.h"
+#include "tools/cli/flags/selection_flags.h"
 #include "tools/cli/terminal/json.h"
 
 namespace kvtrie {
@@ -14,7 +14,8 @@ class Copy final : public Command {
             "another, or creates\n"
             "it: rows are shared with what is there, and nothing is quantised again. Either all "
             "sessions are\n"
-            "copied or none is. To cut a block of the model codec, it needs --model.",
+            "copied or none is. To cut a block of the model codec, it needs --model.\n"
+            "A conversation's id, --grep, --older-than and --of-model select whole conversations.",
             "kvtrie copy chats.kvt monday.bin --into laptop.kvt"};
   }
 
@@ -24,6 +25,7 @@ class Copy final : public Command {
     options.text("into", "OTHER", into_, "the archive to add the sessions to");
     options.flag("replace", replace_,
                  "replace its sessions that have the same name and other bytes");
+    selection_.declare(options);
     model_.declare(options);
   }
 
@@ -37,7 +39,7 @@ class Copy final : public Command {
       fail(ErrorKind::kInvalidArgument, "--force goes with -o, and --replace with --into");
     model_.load(context);
     Repository& source = context.open(operands[0]);
-    const Names names = operands.subspan(1);
+    const std::vector<std::string> names = select(source, operands.subspan(1), context);
     const CopyReport report =
         into_ ? copy_into(source, names, context) : source.copy_to(names, target, force_);
     Json sessions = Json::array();
@@ -58,6 +60,28 @@ class Copy final : public Command {
   }
 
  private:
+  std::vector<std::string> select(Repository& source, Names words, Context& context) const {
+    if (!selection_.is_given()) {
+      // A session's name stands for it alone, and a word that is no id either is refused later.
+      std::vector<std::string> names;
+      for (const std::string& word : words) {
+        std::vector<std::string> meant;
+        if (!source.read().find_session(word))
+          meant =
+              session_names(source.conversations({.ids = {word}, .skips_missing = true}).selected);
+        if (meant.empty()) meant = {word};
+        names.insert(names.end(), meant.begin(), meant.end());
+      }
+      return names;
+    }
+    std::vector<std::string> names =
+        session_names(select_conversations(source, selection_.filter(words, model_), context));
+    if (names.empty())
+      fail(ErrorKind::kInvalidArgument, "no conversation of {} is selected, so nothing was copied",
+           source.path().string());
+    return names;
+  }
+
   CopyReport copy_into(Repository& source, Names names, Context& context) const {
     Repository target(*into_, context.runtime(), context.repository_options(*into_));
     CopyReport report = source.copy_into(names, target, replace_);
@@ -69,6 +93,7 @@ class Copy final : public Command {
   std::optional<std::string> into_;
   bool force_ = false;
   bool replace_ = false;
+  SelectionFlags selection_;
   ModelFlags model_;
 };
 

@@ -11,7 +11,6 @@
 namespace kvtrie {
 namespace {
 
-constexpr size_t kUsualLines = 200;
 constexpr size_t kUsualCharts = 8;
 constexpr size_t kUsualNeighbours = 10;
 
@@ -30,8 +29,11 @@ class Inspect final : public Command {
 
   void declare(Options& options) override {
     options.flag("all", all_, "draw the whole trie, however large, or list all near sessions");
-    options.text("html", "OUT", html_,
-                 "write one page with the trie, the bytes, and the bits a value by layer");
+    options.text(
+        "html", "OUT", html_,
+        "write one page with the conversations, the time saved, the trie with its text, the bytes, "
+        "and the bits a value by layer");
+    options.flag("no-text", no_text_, "leave the conversations and all their text out of it");
     options.flag("force,f", force_, "overwrite it");
     options.text("nearest", "NAME", nearest_, "list the sessions that begin most like this one");
   }
@@ -58,16 +60,15 @@ class Inspect final : public Command {
     if (html_) check_output(context.files(), archive, *html_, force_);
     const ArchiveInventory totals = take_inventory(archive);
     const Footprint& footprint = totals.footprint;
-    const std::vector<TrieEdge> edges = trie_edges(archive, footprint);
-    PageContent page = page_of(operands[0], totals, edges);
-    page.edges = edges;
+    PageContent page = outline_of(archive, totals, operands[0], all_ ? SIZE_MAX : kUsualLines);
     if (html_) {
+      if (!no_text_) add_texts(page, archive, context.runtime(), footprint, {});
       page.costs = measure_layer_costs(archive, context.runtime(), footprint,
                                        all_ ? SIZE_MAX : kUsualCharts);
       write_page(*html_, page, context);
     }
     if (context.wants_json()) {
-      print_json(totals, edges, archive.features(), context);
+      print_json(totals, page.edges, archive.features(), context);
     } else if (!html_) {
       print_text(page, context);
       if (archive.features() != 0)
@@ -76,12 +77,6 @@ class Inspect final : public Command {
     }
     if (!footprint.unreadable.empty())
       fail(ErrorKind::kCorrupt, "the records of {} are damaged", list_names(footprint.unreadable));
-  }
-
-  static uint64_t stored_tokens(const std::vector<TrieEdge>& edges) {
-    uint64_t tokens = 0;
-    for (const TrieEdge& edge : edges) tokens += edge.tokens;
-    return tokens;
   }
 
   static Json sessions_of(const ArchiveInventory& inventory) {
@@ -128,34 +123,6 @@ class Inspect final : public Command {
          {"damaged", totals.footprint.unreadable}});
   }
 
-  PageContent page_of(const std::string& path, const ArchiveInventory& totals,
-                      const std::vector<TrieEdge>& edges) const {
-    constexpr std::array kLabels{"K and V rows",
-                                 "token lists",
-                                 "recurrent states",
-                                 "opaque bytes",
-                                 "profiles",
-                                 "header and records",
-                                 "lossy K and V rows",
-                                 "their recent rows' refinement",
-                                 "modelled K and V rows"};
-    PageContent page{.title = path};
-    for (size_t kind = 0; kind < kContentKinds; ++kind) {
-      if (totals.bytes_by_content[kind] != 0)
-        page.bytes.emplace_back(kLabels[kind], totals.bytes_by_content[kind]);
-    }
-    page.bytes.emplace_back("for compact to free", totals.reclaimable_bytes);
-    page.summary = fmt::format(
-        "format {}, {}, {} in {} ({:.2f}x); {} stored as {}", kFormatVersion,
-        counted(totals.sessions.size(), "session") +
-            (totals.lossy_sessions != 0 ? fmt::format(" ({} lossy)", totals.lossy_sessions) : ""),
-        human_size(totals.source_bytes), human_size(totals.archive_bytes),
-        static_cast<double>(totals.source_bytes) / static_cast<double>(totals.archive_bytes),
-        counted(totals.tokens, "token"), stored_tokens(edges));
-    page.most_lines = all_ ? SIZE_MAX : kUsualLines;
-    return page;
-  }
-
   static void print_text(const PageContent& page, Context& context) {
     std::vector<std::vector<std::string>> rows;
     rows.reserve(page.bytes.size());
@@ -173,6 +140,7 @@ class Inspect final : public Command {
 
   bool all_ = false;
   bool force_ = false;
+  bool no_text_ = false;
   std::optional<std::string> html_;
   std::optional<std::string> nearest_;
 };

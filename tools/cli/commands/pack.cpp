@@ -47,7 +47,7 @@ class Pack final : public Command {
     }
     if (remove_source_) remove_sources(inputs, *archive, context);
     for (const PackResult& result : report.sessions) report_session(context, result);
-    report_totals(context, report.sessions, report.bytes_added);
+    report_totals(context, report);
     note_codecs(context, policy.coding, report.sessions);
   }
 

@@ -30,7 +30,9 @@ std::string name_of(const Chat& chat, const std::filesystem::path& file,
 }  // namespace
 
 void CaptureText::tokenize(const Engine& engine) {
-  tokens = chat ? tokenize_chat(engine, *chat, file) : engine.tokenize(plain, true);
+  tokens = chat               ? tokenize_chat(engine, *chat, file)
+           : is_system_prompt ? tokenize_system_prompt(engine, plain, file)
+                              : engine.tokenize(plain, true);
 }
 
 std::vector<CaptureText> capture_texts(const std::string& prompt,
@@ -46,7 +48,8 @@ std::vector<CaptureText> capture_texts(const std::string& prompt,
   } else {
     if (!name_flag && file == "-")
       fail(ErrorKind::kInvalidArgument, "capture needs a --name for the session");
-    texts.push_back({.name = name_flag.value_or(file.filename().string()), .plain = prompt});
+    texts.push_back(
+        {.name = name_flag.value_or(file.filename().string()), .plain = prompt, .file = file});
   }
   std::set<std::string> names;
   for (const CaptureText& text : texts) {

@@ -13,6 +13,7 @@ struct CaptureText {
   std::string plain;
   std::optional<Chat> chat;    // A plain text has none.
   std::filesystem::path file;  // The chat was read from here.
+  bool is_system_prompt = false;
   std::vector<Token> tokens;
 
   void tokenize(const Engine& engine);

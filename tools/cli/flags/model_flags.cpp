@@ -61,6 +61,11 @@ void ModelFlags::declare(Options& options) {
                "accept a cache whose shape does not seem to fit the model");
 }
 
+void ModelFlags::declare_reader(Options& options) {
+  options.text("model,m", "PATH", settings_.path,
+               "read the text with this model's vocabulary, where the archive has none");
+}
+
 const ModelSpec& ModelFlags::load(Context& context) {
   if (!is_given() && !arguments().empty())
     fail(ErrorKind::kInvalidArgument, "--lora and the RoPE flags need --model");

@@ -10,6 +10,8 @@ void declare_rope(Options& options, RopeOptions& rope);
 class ModelFlags {
  public:
   void declare(Options& options);
+  // A command that only reads text takes just --model, for its vocabulary.
+  void declare_reader(Options& options);
   // Reads the model and its adapters, if they are given, and offers the model to the codecs.
   const ModelSpec& load(Context& context);
 

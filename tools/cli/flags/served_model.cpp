@@ -15,18 +15,39 @@ bool is_readable(const std::string& path) { return std::ifstream(path).is_open()
 
 void ServedModelFlags::load(Operands server_arguments, CodingFlags& coding, Context& context) {
   arguments_ = given_.arguments();
+  read_server_flags(server_arguments);
+  if (given_.is_given()) given_.load(context).require_gguf();
+  coding.load(context, given_.spec());
+}
+
+ServedModelFlags ServedModelFlags::of_routed(Operands server_arguments) {
+  ServedModelFlags model;
+  model.read_server_flags(server_arguments);
+  return model;
+}
+
+void ServedModelFlags::read_server_flags(Operands server_arguments) {
   std::vector<std::string> rope;
   for (size_t i = 0; i + 1 < server_arguments.size(); ++i) {
     const std::string flag = canonical_server_word(server_arguments[i]);
     if (flag.starts_with("--rope-") || flag.starts_with("--yarn-"))
       rope.insert(rope.end(), {flag, server_arguments[i + 1]});
   }
-  other_settings_ = ServerFlags(server_arguments).other_settings();
+  const ServerFlags flags(server_arguments);
+  other_settings_ = flags.other_settings();
+  projector_path_ = flags.value({"-mm", "--mmproj"}, "LLAMA_ARG_MMPROJ");
+  if (!flags.value({"-mmu", "--mmproj-url"}, "LLAMA_ARG_MMPROJ_URL"))
+    repository_ = flags.repository();
   Options options;
   declare_rope(options, given_.settings().rope);
   options.parse(rope);
-  if (given_.is_given()) given_.load(context).require_gguf();
-  coding.load(context, given_.spec());
+}
+
+// If this is empty, the projector is told from others by what it computes.
+std::string ServedModelFlags::projector(Context& context) const {
+  if (!projector_path_) return repository_ ? "hf:" + *repository_ : "";
+  if (!is_readable(*projector_path_)) return {};
+  return to_hex(fingerprint_model(*projector_path_, context.runtime()).fingerprint);
 }
 
 std::string ServedModelFlags::file_for(const std::string& path, Counters& counters,
@@ -76,6 +97,7 @@ ServedModel ServedModelFlags::identify(const std::string& path,
           .identity = spec->identity(),
           .window = spec->window(),
           .rope_factors = spec->long_rope().factors_for(context_tokens),
+          .projector = projector(context),
           .check_fit = [spec](const LlamaState& state) {
             spec->check_fit(state, "the server's slot");
           }};

@@ -130,9 +130,7 @@ std::shared_ptr<ServerAccess> ServerChoice::open(const ModelFlags& model,
                                                  const RunnerOptions& options,
                                                  Context& context) const {
   const ServerFlags flags(arguments_);
-  const Abandoned is_abandoned = [interrupted = context.environment().interrupted] {
-    return interrupted != nullptr && *interrupted;
-  };
+  const Abandoned is_abandoned = [&context] { return context.is_interrupted(); };
   if (upstream_) {
     return use_running_server(LlamaClient(HttpAddress::parse(*upstream_), credentials_of(flags)),
                               slot_folder_.value(), is_abandoned);

@@ -66,6 +66,36 @@ std::string ServerFlags::api_prefix() const {
   return value({"--api-prefix"}, "LLAMA_ARG_API_PREFIX").value_or("");
 }
 
+std::optional<std::string> ServerFlags::repository() const {
+  return value({"-hf", "-hfr", "--hf-repo"}, "LLAMA_ARG_HF_REPO");
+}
+
+bool ServerFlags::may_download() const {
+  // The presets, such as --fim-qwen-7b-default, name no model of their own.
+  return repository() || !value({"-m", "--model"}, "LLAMA_ARG_MODEL") ||
+         value({"-mu", "--model-url", "-mmu", "--mmproj-url", "-hfd", "-hfrd", "--hf-repo-draft"});
+}
+
+std::optional<std::string> ServerFlags::obstacle() const {
+  if (value({"--host"}, "LLAMA_ARG_HOST").value_or("").ends_with(".sock"))
+    return "kvtrie cannot listen on a Unix socket";
+  if (value({"--ssl-key-file"}, "LLAMA_ARG_SSL_KEY_FILE")) return "kvtrie speaks only plain HTTP";
+  return std::nullopt;
+}
+
+std::vector<std::string> ServerFlags::without(std::initializer_list<std::string_view> names) const {
+  std::vector<std::string> rest;
+  for (size_t i = 0; i < arguments_.size(); ++i) {
+    if (i + 1 < arguments_.size() &&
+        std::ranges::count(names, canonical_server_word(arguments_[i])) != 0) {
+      ++i;
+    } else {
+      rest.push_back(arguments_[i]);
+    }
+  }
+  return rest;
+}
+
 std::optional<double> ServerFlags::sleep_seconds() const {
   const double seconds = number_of(value({"--sleep-idle-seconds"}));
   return seconds > 0 ? std::optional(seconds) : std::nullopt;

@@ -19,6 +19,14 @@ class ServerFlags {
   // Returns the text of the flags that change a cache, beside its adapters and its RoPE.
   std::vector<std::string> other_settings() const;
   std::string api_prefix() const;
+  // Returns the Hugging Face repository that the model comes from, if any.
+  std::optional<std::string> repository() const;
+  bool may_download() const;
+  // Returns why no proxy can stand in front of this server, or else nothing.
+  std::optional<std::string> obstacle() const;
+  // Returns the arguments without those flags, each of which has one value.
+  std::vector<std::string> without(std::initializer_list<std::string_view> names) const;
+
   // Returns after how many idle seconds the server unloads its model, if it does.
   std::optional<double> sleep_seconds() const;
   // Returns how many cells that many slots share, if that is more than each may use, or else 0.

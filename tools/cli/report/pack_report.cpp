@@ -52,8 +52,9 @@ void report_session(Context& context, const PackResult& result) {
   context.report(line);
 }
 
-void report_totals(Context& context, std::span<const IngestedSession> results, uint64_t bytes_added,
-                   const Json& extra) {
+void report_totals(Context& context, const IngestReport& report, const Json& extra) {
+  const std::span results(report.sessions);
+  const uint64_t bytes_added = report.bytes_added;
   uint64_t source_bytes = 0;
   uint64_t profile_bytes = 0;
   Json sessions = Json::array();
@@ -62,18 +63,23 @@ void report_totals(Context& context, std::span<const IngestedSession> results, u
     profile_bytes += result.profile_bytes;
     if (context.wants_json()) sessions.push_back(json_of(result));
   }
-  Json object{
-      {"sessions", sessions}, {"bytes_added", bytes_added}, {"profile_bytes", profile_bytes}};
+  Json object{{"sessions", sessions},
+              {"bytes_added", bytes_added},
+              {"profile_bytes", profile_bytes},
+              {"vocabulary_bytes", report.vocabulary_bytes}};
   object.update(extra);
   if (context.wants_json()) return context.print_json(object);
   if (bytes_added == 0)
     return context.report(fmt::format("Nothing new for {}", context.archive_path()));
-  const uint64_t session_bytes = bytes_added - profile_bytes;
+  const uint64_t session_bytes = bytes_added - profile_bytes - report.vocabulary_bytes;
+  std::string once;
+  if (profile_bytes != 0) once += ", and the profile " + human_size(profile_bytes);
+  if (report.vocabulary_bytes != 0)
+    once += ", and the model's vocabulary " + human_size(report.vocabulary_bytes);
   context.report(
       fmt::format("{} of {} added {} to {} ({:.2f}x){}", counted(results.size(), "session"),
                   human_size(source_bytes), human_size(session_bytes), context.archive_path(),
-                  static_cast<double>(source_bytes) / static_cast<double>(session_bytes),
-                  profile_bytes == 0 ? "" : ", and the profile " + human_size(profile_bytes)));
+                  static_cast<double>(source_bytes) / static_cast<double>(session_bytes), once));
 }
 
 }  // namespace kvtrie

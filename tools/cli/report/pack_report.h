@@ -8,7 +8,7 @@ namespace kvtrie {
 // These print what `pack` and `capture` say of the sessions that they stored.
 void report_session(Context& context, const PackResult& result);
 // With --json, the keys of `extra` are printed too.
-void report_totals(Context& context, std::span<const IngestedSession> results, uint64_t bytes_added,
+void report_totals(Context& context, const IngestReport& report,
                    const Json& extra = Json::object());
 
 Json json_of(const PackResult& result);

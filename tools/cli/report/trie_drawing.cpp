@@ -16,14 +16,12 @@ void add_prefix_bits(Archive& archive, const Footprint& footprint, std::vector<T
   for (const Footprint::Holder& holder : footprint.sessions) {
     if (holder.has_surprisals) measured.insert(holder.info.name);
   }
-  std::vector<uint64_t> depths(edges.size());
   for (size_t e = 1; e < edges.size(); ++e) {
-    depths[e] = depths[edges[e].parent] + edges[e].tokens;
     for (const std::string& name : edges[e].sessions) {
-      if (!measured.contains(name) || edges[e].prefix_bits || depths[e] == 0) continue;
+      if (!measured.contains(name) || edges[e].prefix_bits || edges[e].end() == 0) continue;
       const Surprisals surprisals = archive.read_session(archive.require_session(name)).surprisals;
       for (size_t at = e; at != 0 && !edges[at].prefix_bits; at = edges[at].parent)
-        edges[at].prefix_bits = prefix_bits(surprisals, depths[at]);
+        edges[at].prefix_bits = prefix_bits(surprisals, edges[at].end());
     }
   }
 }
@@ -103,8 +101,26 @@ std::vector<TrieEdge> trie_edges(Archive& archive, const Footprint& footprint) {
     edge.sessions = nodes[n].sessions;
     edge.content = std::max(edge.content, nodes[n].content);
   }
+  for (TrieEdge& edge : edges) edge.start = edges[edge.parent].end();
   add_prefix_bits(archive, footprint, edges);
   return edges;
+}
+
+uint64_t stored_tokens(const std::vector<TrieEdge>& edges) {
+  uint64_t tokens = 0;
+  for (const TrieEdge& edge : edges) tokens += edge.tokens;
+  return tokens;
+}
+
+std::vector<size_t> edges_in_order(const std::vector<TrieEdge>& edges, size_t most) {
+  std::vector<size_t> order;
+  std::vector<size_t> stack(edges.front().children.rbegin(), edges.front().children.rend());
+  while (!stack.empty() && order.size() < most) {
+    const TrieEdge& edge = edges[order.emplace_back(stack.back())];
+    stack.pop_back();
+    stack.insert(stack.end(), edge.children.rbegin(), edge.children.rend());
+  }
+  return order;
 }
 
 std::string draw_trie(const std::vector<TrieEdge>& edges, size_t most_lines) {

@@ -5,6 +5,7 @@
 #include <cctype>
 #include <charconv>
 #include <cmath>
+#include <ctime>
 
 #include "codec/error.h"
 #include "tools/formats/text/text_file.h"
@@ -45,6 +46,15 @@ std::string printable(std::string_view text, bool keep_lines) {
   return result;
 }
 
+std::string escaped_html(std::string_view text, bool keep_lines) {
+  std::string safe;
+  for (const char c : printable(text, keep_lines)) {
+    const bool is_special = std::string_view("<>&\"'").find(c) != std::string_view::npos;
+    safe += is_special ? fmt::format("&#{};", int{c}) : std::string(1, c);
+  }
+  return safe;
+}
+
 uint64_t parse_size(const std::string& text, std::string_view flag) {
   double value = -1;
   const char* const end = text.data() + text.size();
@@ -63,6 +73,37 @@ uint64_t parse_size(const std::string& text, std::string_view flag) {
     fail(ErrorKind::kInvalidArgument, "{} takes a size such as 20G or 500MB, not '{}'", flag, text);
   }
   return static_cast<uint64_t>(value);
+}
+
+int64_t parse_age(const std::string& text, std::string_view flag) {
+  constexpr std::string_view kUnits = "smhdw";
+  constexpr std::array<double, kUnits.size()> kSeconds{1, 60, 3600, 86400, 604800};
+  double value = -1;
+  const char* const end = text.data() + text.size();
+  const char* const rest = std::from_chars(text.data(), end, value).ptr;
+  const size_t unit = rest + 1 == end ? kUnits.find(*rest) : std::string_view::npos;
+  if (unit == std::string_view::npos || !(value >= 0 && value < 1e12)) {
+    fail(ErrorKind::kInvalidArgument, "{} takes an age such as 30m, 12h, 7d or 2w, not '{}'", flag,
+         text);
+  }
+  return static_cast<int64_t>(value * kSeconds[unit]);
+}
+
+std::string human_time(int64_t unix_s) {
+  const std::time_t time = unix_s;
+  const std::tm* const local = std::localtime(&time);
+  std::array<char, sizeof "2000-01-01 00:00"> text{};
+  const bool fits =
+      local != nullptr && std::strftime(text.data(), text.size(), "%Y-%m-%d %H:%M", local) != 0;
+  return fits ? text.data() : "-";
+}
+
+std::string human_duration(double seconds) {
+  constexpr double kMinute = 60;
+  constexpr double kHour = 3600;
+  return seconds >= kHour     ? fmt::format("{:.1f} h", seconds / kHour)
+         : seconds >= kMinute ? fmt::format("{:.1f} min", seconds / kMinute)
+                              : fmt::format("{:.2f} s", seconds);
 }
 
 std::string format_table(const std::vector<std::vector<std::string>>& rows,

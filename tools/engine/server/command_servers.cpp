@@ -65,7 +65,9 @@ class StartedServer final : public CommandServer {
         .host = kLoopback, .port = free_server_port(), .prefix = launch_.route_prefix};
     // llama.cpp has no other switch for it.
     set_environment("LLAMA_ATTN_ROT_DISABLE", wanted.rotation ? "0" : "1");
-    process_.emplace(launch_.command(wanted, address.port, folder()), launch_.shows_log)
+    process_
+        .emplace(launch_.command(wanted, address.port, folder()),
+                 launch_.shows_log ? ServerProcess::Log::kShown : ServerProcess::Log::kKept)
         .wait_until_ready(address, is_abandoned_);
     client_ = LlamaClient(address, launch_.credentials).until(is_abandoned_);
   }

@@ -55,11 +55,30 @@ LlamaClient LlamaClient::until(Abandoned is_abandoned) const {
   return client;
 }
 
+LlamaClient LlamaClient::for_model(std::string model) const {
+  LlamaClient client = *this;
+  client.model_ = std::move(model);
+  return client;
+}
+
+HttpReply LlamaClient::wait_for_model() const {
+  return for_model({}).send("/props?autoload=true&model=" + encode_for_query(model_), {},
+                            kPrefillTimeout);
+}
+
 HttpReply LlamaClient::open(const std::string& route, std::string body,
                             std::chrono::seconds timeout) const {
   if (is_abandoned_ && is_abandoned_()) fail(ErrorKind::kInterrupted, "interrupted");
+  std::string target = address_.prefix + route;
+  if (!model_.empty()) {
+    // A router reads the model's name from the query of a GET, and from the body of a POST.
+    target += fmt::format("{}autoload=false&model={}", route.find('?') == route.npos ? '?' : '&',
+                          encode_for_query(model_));
+    if (const size_t start = body.find('{'); start != std::string::npos)
+      body.insert(start + 1, fmt::format(R"("model":{},)", Json(model_).dump()));
+  }
   return send_request(address_, {.method = body.empty() ? "GET" : "POST",
-                                 .target = address_.prefix + route,
+                                 .target = std::move(target),
                                  .headers = credentials_,
                                  .body = std::move(body),
                                  .is_abandoned = is_abandoned_,
@@ -118,7 +137,12 @@ ServerProps LlamaClient::read_props(const HttpReply& reply) const {
       .shows_slots = props.value("endpoint_slots", false),
       .is_sleeping = props.value("is_sleeping", false),
       .marker = props.value("media_marker", ""),
-      .build = props.value("build_info", "")};
+      .build = props.value("build_info", ""),
+      .sees = props.value(Json::json_pointer("/modalities/vision"), false),
+      .hears = props.value(Json::json_pointer("/modalities/audio"), false),
+      .is_router = props.value("role", "") == "router",
+      .most_models = props.value("max_instances", 0U),
+      .loads_on_demand = props.value("models_autoload", true)};
 }
 
 std::vector<Adapter> LlamaClient::adapters() const {
@@ -144,8 +168,12 @@ std::vector<Token> LlamaClient::tokenize(std::string_view prompt) const {
       .at("tokens");
 }
 
+std::string LlamaClient::format_chat(const std::string& chat) const {
+  return call("/apply-template", chat).at("prompt");
+}
+
 std::vector<Token> LlamaClient::tokenize_chat(const std::string& chat) const {
-  return tokenize(call("/apply-template", chat).at("prompt").dump());
+  return tokenize(Json(format_chat(chat)).dump());
 }
 
 Json LlamaClient::act(uint32_t slot, std::string_view action, const std::string& file_name) const {
@@ -166,9 +194,10 @@ uint32_t LlamaClient::erase(uint32_t slot) const { return act(slot, "erase", "")
 
 // The server samples one token all the same, and reports an error if that is half a character. So
 // the status says nothing, and a save tells what the slot holds.
-uint32_t LlamaClient::prefill(uint32_t slot, std::span<const Token> tokens, bool reuse) const {
+uint32_t LlamaClient::prefill(std::optional<uint32_t> slot, std::span<const Token> tokens,
+                              bool reuse) const {
   const Json body{{"prompt", std::vector(tokens.begin(), tokens.end())},
-                  {"id_slot", slot},
+                  {"id_slot", slot ? int64_t{*slot} : -1},
                   {"n_predict", 0},
                   {"cache_prompt", reuse},
                   {"n_cache_reuse", 0},

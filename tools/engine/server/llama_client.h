@@ -19,6 +19,13 @@ struct ServerProps {
   bool is_sleeping = false;
   std::string marker;  // It is random for each process, or empty on an older build.
   std::string build;
+  bool sees = false;  // It takes pictures.
+  bool hears = false;
+
+  // These are a router's. It holds at most this many models, or any number for 0.
+  bool is_router = false;
+  uint32_t most_models = 0;
+  bool loads_on_demand = false;
 };
 
 struct SlotSave {
@@ -35,6 +42,11 @@ class LlamaClient {
   // Returns a client whose calls throw kInterrupted once `is_abandoned` is true.
   LlamaClient until(Abandoned is_abandoned) const;
 
+  // Returns a client whose calls a router passes on to this model. They never make it load that.
+  LlamaClient for_model(std::string model) const;
+  // Has the router load the model unless it has, and returns the answer for its properties.
+  HttpReply wait_for_model() const;
+
   // Returns the server's answer to a request for its properties, whatever the status. That shows
   // whether it accepts the credentials, and does not wake it.
   HttpReply ask_for_props() const;
@@ -46,14 +58,15 @@ class LlamaClient {
 
   // `prompt` is the JSON of a text, or of a list of texts and tokens.
   std::vector<Token> tokenize(std::string_view prompt) const;
-  // Returns the tokens of the prompt that the server builds from the body of a chat completion.
+  // These return the prompt that the server builds from the body of a chat completion.
+  std::string format_chat(const std::string& chat) const;
   std::vector<Token> tokenize_chat(const std::string& chat) const;
 
   SlotSave save(uint32_t slot, const std::string& file_name) const;
   // These return how many tokens were restored, erased and reused, respectively.
   uint32_t restore(uint32_t slot, const std::string& file_name) const;
   uint32_t erase(uint32_t slot) const;
-  uint32_t prefill(uint32_t slot, std::span<const Token> tokens, bool reuse) const;
+  uint32_t prefill(std::optional<uint32_t> slot, std::span<const Token> tokens, bool reuse) const;
   // Asks /v1/messages for one token in that slot.
   void send_message(uint32_t slot) const;
 
@@ -74,6 +87,7 @@ class LlamaClient {
   HttpAddress address_;
   HttpHeaders credentials_;
   Abandoned is_abandoned_;
+  std::string model_;
 };
 
 }  // namespace kvtrie

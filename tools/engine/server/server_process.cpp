@@ -25,10 +25,15 @@ constexpr uint64_t kSearchedLogBytes = 64 << 10;
 
 std::string find_server(const std::optional<std::string>& given) {
   const std::string name = given.value_or("llama-server");
-  std::string program = find_program(name);
+  std::string program = find_other_program(name);
   if (program.empty() && !given) program = find_program(KVTRIE_LLAMA_SERVER);
   if (program.empty()) fail(ErrorKind::kIo, Remedy::kGiveServer, "there is no program {}", name);
   return program;
+}
+
+bool is_bundled_server(const std::string& program) {
+  std::error_code ignored;
+  return std::filesystem::equivalent(program, KVTRIE_LLAMA_SERVER, ignored);
 }
 
 int free_server_port() {
@@ -37,10 +42,10 @@ int free_server_port() {
   return *port;
 }
 
-ServerProcess::ServerProcess(const std::vector<std::string>& command, bool shows_log)
+ServerProcess::ServerProcess(const std::vector<std::string>& command, Log log)
     : program_(command.front()),
-      log_(shows_log ? nullptr : local_file_system().create(scratch_path())),
-      child_(command, log_.get()) {}
+      log_(log != Log::kKept ? nullptr : local_file_system().create(scratch_path())),
+      child_(command, log_.get(), log == Log::kPassedOn) {}
 
 ServerProcess::~ServerProcess() {
   child_.request_stop();
@@ -53,6 +58,13 @@ std::optional<std::string> ServerProcess::end() {
   if (!end) return std::nullopt;
   return end->by_signal ? fmt::format("{} was ended by signal {}", program_, end->code)
                         : fmt::format("{} ended with status {}", program_, end->code);
+}
+
+std::optional<int> ServerProcess::exit_status() {
+  constexpr int kSignalBase = 128;
+  const std::optional<ProcessEnd> end = child_.poll();
+  if (!end) return std::nullopt;
+  return end->code + (end->by_signal ? kSignalBase : 0);
 }
 
 // The first error is the cause, and the later ones follow from it.
@@ -69,7 +81,8 @@ std::string ServerProcess::cause_in_log() const {
   return fmt::format("its log says: {:.300}", last);
 }
 
-void ServerProcess::wait_until_ready(const HttpAddress& address, const Abandoned& is_stopping) {
+void ServerProcess::wait_until_ready(const HttpAddress& address, const Abandoned& is_stopping,
+                                     bool may_download) {
   const HttpRequest request{.method = "GET",
                             .target = address.prefix + "/health",
                             .is_abandoned = is_stopping,
@@ -82,7 +95,7 @@ void ServerProcess::wait_until_ready(const HttpAddress& address, const Abandoned
     try {
       status = send_request(address, request).status;
     } catch (const Error& error) {
-      if (Clock::now() < heard + kSilenceTimeout) continue;
+      if (may_download || Clock::now() < heard + kSilenceTimeout) continue;
       fail(ErrorKind::kIo, "{}; llama-server must serve plain HTTP there", error.what());
     }
     // Under a prefix even this route wants the key, which is checked only once the model is loaded.

@@ -45,6 +45,11 @@ void remove_stale(const fs::path& folder) {
 
 }  // namespace
 
+void remove_stale_slot_files(const fs::path& folder) {
+  if (const std::optional<fs::path> memory = memory_folder()) remove_stale(*memory);
+  remove_stale(folder);
+}
+
 SlotFile::SlotFile(const fs::path& path, fs::path link, uint64_t claimed_bytes,
                    std::function<void(uint64_t)> release)
     : link_(std::move(link)), claimed_bytes_(claimed_bytes), release_(std::move(release)) {
@@ -108,8 +113,7 @@ SlotFolder::SlotFolder(fs::path folder, bool prefers_memory, const fs::path& arc
   };
   const uint64_t device = device_of(fs::weakly_canonical(fs::absolute(archive)).parent_path());
   shares_disk_ = device_of(folder_) == device;
-  if (memory_) remove_stale(*memory_);
-  remove_stale(folder_);
+  remove_stale_slot_files(folder_);
   const bool is_needed = prefers_memory_ || (shares_disk_ && budget_.is_bounded());
   if (memory_ && (!is_needed || device_of(*memory_) == device)) memory_.reset();
 }

@@ -33,6 +33,9 @@ class SlotFile {
   bool is_published_ = false;
 };
 
+// Removes the slot files that dead processes have left in the folder, and in memory.
+void remove_stale_slot_files(const std::filesystem::path& folder);
+
 // This is the slot folder of a server that kvtrie starts, if the user names none. It is removed
 // with this object, if it is empty by then.
 class PrivateFolder {
@@ -43,6 +46,8 @@ class PrivateFolder {
   PrivateFolder& operator=(const PrivateFolder&) = delete;
 
   const std::filesystem::path& path() const { return path_; }
+  // Leaves the folder to others that use it.
+  void keep() { path_.clear(); }
 
  private:
   std::filesystem::path path_;

@@ -3,6 +3,7 @@
 #include <chrono>
 #include <cstdlib>
 
+#include "format/records/limits.h"
 #include "tools/formats/gguf/model_folder.h"
 
 namespace kvtrie {
@@ -92,6 +93,22 @@ Fingerprinted fingerprint_file(const fs::path& path, Runtime& runtime) {
   return result;
 }
 
+// These are llama.cpp's names for the values of `general.file_type`.
+constexpr auto kFileTypes = std::to_array<std::string_view>(
+    {"F32",   "F16",     "Q4_0",   "Q4_1",   "",       "",        "",       "Q8_0",   "Q5_0",
+     "Q5_1",  "Q2_K",    "Q3_K_S", "Q3_K_M", "Q3_K_L", "Q4_K_S",  "Q4_K_M", "Q5_K_S", "Q5_K_M",
+     "Q6_K",  "IQ2_XXS", "IQ2_XS", "Q2_K_S", "IQ3_XS", "IQ3_XXS", "IQ1_S",  "IQ4_NL", "IQ3_S",
+     "IQ3_M", "IQ2_S",   "IQ2_M",  "IQ4_XS", "IQ1_M",  "BF16",    "",       "",       "",
+     "TQ1_0", "TQ2_0",   "MXFP4",  "NVFP4",  "Q1_0",   "Q2_0",    "F8_E4M3"});
+
+// All quantisations of a model have the same name in their files, so the type is added.
+std::string name_with_type(const GgufModel& model) {
+  const uint64_t type = model.number("file_type", kFileTypes.size());
+  const std::string_view word = type < kFileTypes.size() ? kFileTypes[type] : "";
+  if (word.empty() || model.name.ends_with(word)) return model.name;
+  return fmt::format("{} {}", model.name.substr(0, kMaxLabelBytes - word.size() - 1), word);
+}
+
 }  // namespace
 
 ModelIdentity Fingerprinted::identity(const fs::path& path) const {
@@ -103,7 +120,7 @@ ModelIdentity Fingerprinted::identity(const fs::path& path) const {
                             ? path.stem()
                             : (is_snapshot ? own.parent_path().parent_path() : own).filename();
   return {.weights = fingerprint,
-          .name = model.name.empty() ? name.string() : model.name,
+          .name = model.name.empty() ? name.string() : name_with_type(model),
           .kv_heads = static_cast<uint32_t>(
               model.number("attention.head_count_kv", model.number("attention.head_count")))};
 }

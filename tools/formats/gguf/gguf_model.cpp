@@ -73,9 +73,12 @@ void read_setting(SourceCursor& in, GgufModel& model, uint64_t& numbers_left) {
   if (affects_cache(key)) model.header_digest += digest_since(in, start, 0);
   in.seek(value.offset);
   if (key == "tokenizer.ggml.tokens") model.vocabulary = value.count;
+  if (key == "tokenizer.ggml.tokens" && value.type == kString) model.tokens_offset = value.offset;
+  if (key == "tokenizer.ggml.token_type") model.token_types_offset = value.offset;
   if (value.type == kString && value.count == 1) {
     if (key == "general.architecture") model.architecture = read_text(in);
     if (key.ends_with(".rope.scaling.type")) model.rope_scaling = read_text(in);
+    if (key == "tokenizer.ggml.model") model.tokenizer = read_text(in);
     if (key == "general.name") model.name = read_text(in).substr(0, kMaxLabelBytes);
   } else if (value.type != kString && !key.starts_with("tokenizer.") &&
              value.count <= std::min<uint64_t>(kMaxSectionPlanes, numbers_left)) {

@@ -6,6 +6,7 @@
 //   gguf_model.h    reads the settings and the list of tensors from a GGUF file's header;
 //   model_folder.h  puts a Hugging Face or mlx folder's config.json into the same form;
 //   fingerprint.h   hashes a model's settings and weights into its **fingerprint**;
+//   model_vocabulary.h  reads the text of its tokens;
 //   cache_bounds.h  derives the shapes that the model's cache can have;
 //   model_fit.h     compares a cache with those, and words any **misfit**;
 //   gguf_weights.h  reads the weights for codec/model, in the types of weight_types.h.
@@ -37,6 +38,11 @@ struct GgufModel {
   bool is_folder = false;  // of Hugging Face files, which no engine here runs
   std::string name;        // may be empty
   uint64_t vocabulary = 0;
+  // These are the kind of its tokenizer, and where the lists of its tokens and of their types
+  // begin. An offset is 0 if there is no such list.
+  std::string tokenizer;
+  uint64_t tokens_offset = 0;
+  uint64_t token_types_offset = 0;
   std::string rope_scaling;  // may be empty
   // Each is a way in which the model may divide its RoPE's angles, by pair.
   std::vector<std::vector<float>> rope_factors;

@@ -49,6 +49,11 @@ class LlamaFormat final : public CacheFormat {
     return StoredState::read(reader, session).restorable(wanted, window);
   }
 
+  uint32_t servable_tokens(SessionReader& reader, const Session& session,
+                           uint32_t wanted) const override {
+    return StoredState::read_for_server(reader, session).restorable(wanted, 0);
+  }
+
   std::string misfit(const GgufModel& model, const Import& import) const override {
     return kvtrie::misfit(model, *import.llama);
   }

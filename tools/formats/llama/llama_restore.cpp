@@ -89,8 +89,8 @@ class StateWriter {
   // The checkpoint holds this many of the last sections.
   void add_checkpoint(uint32_t tokens, uint32_t first_position, size_t sections) {
     out_.u64(tokens);
-    out_.u32(first_position);
-    out_.u32(tokens - 1);
+    out_.u32(stored_.place_of(first_position)[0]);
+    out_.u32(stored_.place_of(tokens - 1)[0]);
     add_blob([&] { add_sections(tokens, engine_.body.size() - sections); });
     out_.u64(0);
     out_.u64(0);
@@ -144,6 +144,8 @@ class StateWriter {
     const std::optional<LlamaState> state = read_llama_state(file).state;
     SessionPart part{.file = file,
                      .layout = state ? layout_of(*state, file.size()) : CacheLayout()};
+    if (state && state->media != 0 && stored_.session.layout.has_detached_tokens())
+      part.layout.sections.front() = token_section(file.size(), state->tokens);
     const auto offset_of = [](const std::pair<size_t, uint64_t>& array) { return array.second; };
     const auto planes_of = [](const Rows& rows) { return rows.target.planes; };
     if (!state || !std::ranges::equal(part.layout.arrays, arrays_, {}, &Array::offset, offset_of) ||
@@ -206,7 +208,8 @@ class StateWriter {
   }
 
   void add_recurrent(uint32_t tokens, const CellGroup& from, const CellGroup& model) {
-    for (const uint32_t field : {1U, tokens - 1, 0U, 0U, model.layers}) out_.u32(field);
+    for (const uint32_t field : {1U, stored_.place_of(tokens - 1)[0], 0U, 0U, model.layers})
+      out_.u32(field);
     for (const TensorRecord& source : from.keys) {
       TensorRecord record = source;
       add_tensor(record, 1, false);
@@ -227,9 +230,8 @@ class StateWriter {
     for (const PositionRun& run : runs) {
       for (uint32_t position = run.first_position; position < run.first_position + run.count;
            ++position) {
-        // For text, x and y both equal the position.
-        const std::array<uint32_t, 5> words{position, 1, position, position,
-                                            static_cast<uint32_t>(stored_.tokens[position])};
+        const SlotMedia::Place place = stored_.place_of(position);
+        const std::array<uint32_t, 5> words{place[0], 1, place[1], place[2], place[3]};
         out_.bytes(bytes_of(std::span(words).first(2 + extra_words)));
         out_.u32(0);
       }
@@ -261,8 +263,13 @@ class StateWriter {
 void lay_out_slot(const StoredState& stored, uint32_t tokens, const SlotDialect& dialect,
                   StateWriter& writer) {
   ByteWriter& out = writer.fields();
-  write_slot_header(out, dialect.version, dialect.packed_tokens,
-                    std::span(stored.tokens).first(tokens));
+  if (stored.media && dialect.packed_tokens) {
+    out.bytes(bytes_of(std::array{kLlamaSequenceMagic, dialect.version}));
+    stored.media->write_list(tokens, out);
+  } else {
+    write_slot_header(out, dialect.version, dialect.packed_tokens,
+                      std::span(stored.tokens).first(tokens));
+  }
   writer.add_sections(tokens);
   std::vector<Checkpoint> checkpoints = stored.state.readable_checkpoints;
   std::erase_if(checkpoints, [&](const Checkpoint& other) { return other.tokens >= tokens; });

@@ -10,6 +10,7 @@
 //   llama_body.h       parses a body by trying the variants, since the bytes do not name theirs;
 //   llama_state.h      parses a whole file, and describes it as a CacheLayout;
 //   stored_state.h     parses a stored session again, and tells which prefixes can be restored;
+//   media.h            reads and writes the pictures and sounds among its tokens;
 //   llama_restore.h    writes such a prefix in the dialect of an engine or a server;
 //   checkpoints.h      leaves checkpoints out of a file;
 //   slot_conversion.h  chooses that dialect from a sample file or from the user's wishes.

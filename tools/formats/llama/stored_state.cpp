@@ -7,6 +7,8 @@
 namespace kvtrie {
 namespace {
 
+constexpr std::string_view kHoldsMedia = "it holds images or sound; unpack it for llama-server";
+
 [[noreturn]] void refuse(ErrorKind kind, const Session& session, std::string_view why,
                          Remedy remedy = Remedy::kNone) {
   fail(kind, remedy, "'{}' cannot be restored: {}", session.info.name, why);
@@ -63,6 +65,16 @@ uint32_t last_checkpoint(const LlamaState& state, uint32_t most_tokens) {
   return best;
 }
 
+SlotMedia read_media(SessionReader& reader, const Session& session, LlamaState& state) {
+  const SkeletonFile file(reader, session);
+  try {
+    return SlotMedia::read(file, state);
+  } catch (const Error& error) {
+    file.rethrow_damage();
+    refuse(ErrorKind::kUnsupported, session, error.what());
+  }
+}
+
 }  // namespace
 
 std::pair<uint32_t, uint32_t> unbroken_start(const CellGroup& group) {
@@ -85,6 +97,12 @@ std::optional<LlamaState> read_stored_layout(SessionReader& reader, const Sessio
 }
 
 StoredState StoredState::read(SessionReader& reader, Session session) {
+  StoredState stored = read_for_server(reader, std::move(session));
+  if (stored.media) stored.refuse(ErrorKind::kUnsupported, kHoldsMedia);
+  return stored;
+}
+
+StoredState StoredState::read_for_server(SessionReader& reader, Session session) {
   if (session.info.cut_short)
     kvtrie::refuse(ErrorKind::kCorrupt, session,
                    "the file was truncated when it was packed; save it again");
@@ -98,10 +116,13 @@ StoredState StoredState::read(SessionReader& reader, Session session) {
   if (!state)
     kvtrie::refuse(ErrorKind::kUnsupported, session,
                    "it is not a llama.cpp cache that kvtrie knows");
-  if (state->media != 0 || std::ranges::any_of(tokens, [](Token token) { return token < 0; })) {
-    kvtrie::refuse(ErrorKind::kUnsupported, session,
-                   "it holds images or sound; unpack it for llama-server");
+  std::optional<SlotMedia> media;
+  if (state->media != 0 && tokens.size() == state->tokens) {
+    media = read_media(reader, session, *state);
+  } else if (state->media != 0 || tokens_before_media(tokens) != tokens.size()) {
+    kvtrie::refuse(ErrorKind::kUnsupported, session, kHoldsMedia);
   }
+
   const uint32_t cached = end_position(session, state->body.front());
   for (const LlamaSection& section : state->body) {
     if (end_position(session, section) != cached || cached > tokens.size()) {
@@ -114,7 +135,14 @@ StoredState StoredState::read(SessionReader& reader, Session session) {
   return {.session = std::move(session),
           .state = std::move(*state),
           .tokens = std::move(tokens),
-          .cached_tokens = cached};
+          .cached_tokens = cached,
+          .media = std::move(media)};
+}
+
+SlotMedia::Place StoredState::place_of(uint32_t token) const {
+  // For text, x and y both equal the position.
+  return media ? media->places[token]
+               : SlotMedia::Place{token, token, token, static_cast<uint32_t>(tokens[token])};
 }
 
 Recipe StoredState::recipe() const {
@@ -127,7 +155,8 @@ Recipe StoredState::recipe() const {
 }
 
 uint32_t StoredState::restorable(uint32_t wanted, uint32_t window) const {
-  const uint32_t count = std::min(wanted, cached_tokens);
+  wanted = std::min(wanted, cached_tokens);
+  const uint32_t count = media ? media->whole_chunks(wanted) : wanted;
   if (count == 0) return 0;
   // The token at position `count` attends to the window - 1 positions before it.
   const uint32_t first_needed = window != 0 && count >= window ? count - window + 1 : 0;

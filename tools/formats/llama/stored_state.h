@@ -1,7 +1,7 @@
 #pragma once
 
 #include "format/session/session_reader.h"
-#include "tools/formats/llama/llama_state.h"
+#include "tools/formats/llama/media.h"
 
 namespace kvtrie {
 
@@ -15,11 +15,18 @@ struct StoredState {
   LlamaState state;  // with only those checkpoints that agree with it
   std::vector<Token> tokens;
   uint32_t cached_tokens = 0;  // This many first tokens have cells. A save may list one more.
+  // If this is set, `tokens` may have keys, and the state's runs count tokens.
+  std::optional<SlotMedia> media;
 
   // Parses the session, and decodes no rows. Throws, saying why, if no engine could continue it.
   static StoredState read(SessionReader& reader, Session session);
+  // This also takes a session with pictures or sound, which only a server can continue.
+  static StoredState read_for_server(SessionReader& reader, Session session);
 
   Recipe recipe() const;
+
+  // Returns the position, x, y and token that the file has for the cell of this token.
+  SlotMedia::Place place_of(uint32_t token) const;
   // Returns the most of the first `wanted` tokens that can be restored. A recurrent state cannot be
   // rewound, and a sliding window only as far as its cells reach, so that may be the tokens of a
   // checkpoint, or none. `window` is the model's, or 0.

@@ -9,6 +9,15 @@ using Json = nlohmann::ordered_json;
 
 Json text_part(const Json& text) { return {{"type", "text"}, {"text", text}}; }
 
+Json picture_part(const Json& url) {
+  return {{"type", "image_url"}, {"image_url", {{"url", url}}}};
+}
+
+Json picture_of_block(const Json& block) {
+  const Json& source = block.at("source");
+  return picture_part(source.at(source.contains("data") ? "data" : "url"));
+}
+
 Json tool_call(const Json& id, const Json& name, const Json& arguments) {
   return {
       {"id", id}, {"type", "function"}, {"function", {{"name", name}, {"arguments", arguments}}}};
@@ -51,7 +60,9 @@ Json joined(const Json& blocks) {
       parts.push_back(text_part(block.value("text", "")));
     } else if (type == "tool_reference" || type == "image") {
       is_text = false;
-      parts.push_back({{"type", type}, {"name", block.value("tool_name", "")}});
+      parts.push_back(type == "image"
+                          ? picture_of_block(block)
+                          : Json{{"type", type}, {"name", block.value("tool_name", "")}});
     }
   }
   return is_text ? Json(text) : parts;
@@ -64,7 +75,7 @@ void add_message(const Json& from, Json& messages) {
   for (const Json& block : from["content"]) {
     const std::string type = block.value("type", "");
     if (type == "text" || type == "image") {
-      message["content"].push_back(block);
+      message["content"].push_back(type == "image" ? picture_of_block(block) : block);
     } else if (type == "thinking") {
       message["reasoning_content"] =
           message.value("reasoning_content", "") + block.value("thinking", "");
@@ -86,8 +97,11 @@ void add_message(const Json& from, Json& messages) {
 Json parts_of(const Json& content) {
   if (content.is_string()) return Json::array({text_part(content)});
   Json parts = Json::array();
-  for (const Json& part : content)
-    parts.push_back(part.contains("text") ? text_part(part["text"]) : part);
+  for (const Json& part : content) {
+    parts.push_back(part.contains("text")        ? text_part(part["text"])
+                    : part.contains("image_url") ? picture_part(part["image_url"])
+                                                 : part);
+  }
   return parts;
 }
 

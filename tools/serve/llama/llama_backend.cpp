@@ -2,8 +2,8 @@
 
 namespace kvtrie {
 
-LlamaBackend::LlamaBackend(LlamaBackendOptions options, const SlotStore& store)
-    : options_(std::move(options)), store_(store), client_(options_.upstream) {}
+LlamaBackend::LlamaBackend(LlamaClient client, LlamaBackendOptions options, const SlotStore& store)
+    : options_(std::move(options)), store_(store), client_(std::move(client)) {}
 
 void LlamaBackend::use_credentials_of(const LlamaClient& client) {
   const std::scoped_lock lock(mutex_);
@@ -35,30 +35,38 @@ std::string LlamaBackend::signature_of(const ServerProps& props, const LlamaClie
 
 void LlamaBackend::probe(const LlamaClient& client, const std::string& known_signature, Met& met) {
   const ServerProps props = client.props();
+  met_model_ = std::filesystem::path(props.model_path).filename();
   met.signature = signature_of(props, client);
   met.is_known = met.signature == known_signature;
   if (met.is_known) return;
   store_.finder.accept_all();
-  if (props.slots == 0) {
-    fail(ErrorKind::kUnsupported, "{} routes to several models; give the address of one",
-         options_.upstream.url());
-  }
+  if (props.slots == 0) fail(ErrorKind::kUnsupported, "the server has no slots");
   const std::vector<Adapter> adapters = client.adapters();
   has_adapters_ = !adapters.empty();
   met.signature = signature_of(props, client);
-  ServedModel model = options_.identify(props.model_path, adapters, props.context_tokens);
-  // A slot may hold the rows of other adapters, and its file's size is not known in advance.
-  for (uint32_t slot = 0; slot < props.slots && !has_adapters_ && !store_.archivist.is_bounded();
-       ++slot)
+  ServedModel model = options_.server.identify(props.model_path, adapters, props.context_tokens);
+  // A slot may hold the rows of other adapters, or an unknown client's, and its file's size is not
+  // known in advance.
+  const bool saves_existing = options_.is_upstream && !has_adapters_ && !options_.isolates_keys &&
+                              !store_.archivist.is_bounded() &&
+                              !store_.finder.is_tainted(checksum_of(bytes_of(met.signature)));
+  for (uint32_t slot = 0; saves_existing && slot < props.slots; ++slot)
     SlotMover::save_existing(client, slot, model, store_);
   met.has_emptied_slots = true;
   ServerTraits traits = ServerTraits::probe(client, store_.folder, props, std::move(model));
+  if (options_.isolates_keys && traits.has_own_cache(client)) {
+    fail(ErrorKind::kInvalidArgument,
+         "the server keeps every client's prompts in its own memory; --isolate keys needs it to "
+         "have --cache-ram 0");
+  }
   traits.signature = met.signature;
+  record_upstream(met.signature, false);
   ServerBehaviour& behaviour = traits.behaviour;
   behaviour.has_adapters = has_adapters_;
-  behaviour.min_chunk = options_.min_chunk;
+  behaviour.min_chunk = options_.server.min_chunk;
   if (behaviour.shared_cells != 0)
-    behaviour.shared_cells = std::max(behaviour.shared_cells, options_.shared_cells(props.slots));
+    behaviour.shared_cells =
+        std::max(behaviour.shared_cells, options_.server.shared_cells(props.slots));
   // The scheduler has no copies of those slots, so their sessions must be there to be found.
   store_.archivist.wait_until_stored();
   store_.counters.note(fmt::format(
@@ -72,9 +80,42 @@ void LlamaBackend::probe(const LlamaClient& client, const std::string& known_sig
   server_ = std::make_shared<const ServerTraits>(std::move(traits));
 }
 
+void LlamaBackend::record_upstream(const std::string& signature, bool is_tainted) {
+  if (options_.is_upstream)
+    store_.archivist.record({.upstreams = {{checksum_of(bytes_of(signature)), is_tainted}}});
+}
+
+void LlamaBackend::note_private_request() {
+  if (const std::shared_ptr<const ServerTraits> traits = server())
+    record_upstream(traits->signature, true);
+}
+
+void LlamaBackend::erase_slots() {
+  const LlamaClient calls = client({});
+  for (uint32_t slot = calls.props().slots; slot > 0; --slot) calls.erase(slot - 1);
+}
+
+// A router starts the same model at another port each time, so the line is told once for a model.
+void LlamaBackend::tell_of_uncached(const std::exception& error) {
+  Counters& counters = store_.counters;
+  if (!counters.is_news("uncached " + met_model_)) return;
+  counters.warn(fmt::format("nothing is cached{}, and its requests are {}: {}",
+                            met_model_.empty() ? "" : " of " + met_model_,
+                            options_.isolates_keys ? "refused" : "passed on",
+                            counters.explain(error.what(), remedy_of(error))));
+}
+
 Met LlamaBackend::attach(const Abandoned& is_abandoned) {
   Met met;
-  probe(client(is_abandoned), {}, met);
+  try {
+    probe(client(is_abandoned), {}, met);
+  } catch (const Error& error) {
+    // A server that has no slot folder says so by the flag's name, and its user can mend that.
+    if (error.kind() != ErrorKind::kUnsupported || met.signature.empty() ||
+        std::string_view(error.what()).find("--slot-save-path") != std::string_view::npos)
+      throw;
+    tell_of_uncached(error);
+  }
   return met;
 }
 
@@ -85,9 +126,10 @@ Met LlamaBackend::meet(const Meet& meet, const Abandoned& is_abandoned) {
       probe(client(is_abandoned), meet.known_signature, met);
     } catch (const Error& error) {
       // These errors may pass, so the probe is repeated. Any other would recur with this server.
-      if (error.kind() == ErrorKind::kIo || error.kind() == ErrorKind::kInterrupted ||
-          error.kind() == ErrorKind::kCorrupt)
-        met.signature.clear();
+      if (error.kind() != ErrorKind::kIo && error.kind() != ErrorKind::kInterrupted &&
+          error.kind() != ErrorKind::kCorrupt)
+        return tell_of_uncached(error);
+      met.signature.clear();
       throw;
     }
   });
@@ -105,7 +147,8 @@ Found LlamaBackend::find(const Find& find) {
   const std::span<const Token> prompt = find.request->tokens;
   // No cache holds logits, so the last token is always run.
   store_.counters.attempt("the archive was not searched", [&] {
-    found.offer = store_.finder.find(*server(), prompt.first(prompt.size() - 1), find.least_tokens);
+    found.offer = store_.finder.find(*server(), prompt.first(prompt.size() - 1), find.least_tokens,
+                                     find.request->key_tag);
   });
   return found;
 }

@@ -9,6 +9,8 @@
 //   server_guards  keeps the guards that the server has only when clients reach it directly;
 //   slot_request   reads a client's request: which tokens it will run, and in how many slots;
 //   chat_forms     rewrites the bodies of the other chat routes as chat completions;
+//   media_prompts  tokenizes a prompt that has pictures or sound;
+//   router         asks a router of several models what it holds, and has it load one;
 //   reply_scanner  picks the token counts out of a reply as it streams by;
 //   row_check      tells whether stored rows are those that this server would compute.
 //
@@ -23,8 +25,8 @@
 
 namespace kvtrie {
 
-struct LlamaBackendOptions {
-  HttpAddress upstream;
+// This is what the flags of a server say, as far as they are known.
+struct ServerSettings {
   // Identifies the server's model from the files that it names. Throws if that cannot be done.
   std::function<ServedModel(const std::string& path, const std::vector<Adapter>&,
                             uint32_t context_tokens)>
@@ -32,14 +34,21 @@ struct LlamaBackendOptions {
   // Returns how many cells that many slots share, if the server's flags tell, or else 0.
   std::function<uint32_t(uint32_t slots)> shared_cells;
   std::optional<uint32_t> min_chunk;  // This is its --cache-reuse, if its flags are known.
+  Clock::duration save_idle{};        // This lies well below the time after which it sleeps.
+};
+
+struct LlamaBackendOptions {
+  ServerSettings server;
+  bool is_upstream = false;  // The server was not started by this process, and may outlive it.
+  bool isolates_keys = false;
 };
 
 // This is the backend for a stock llama-server and an archive.
 class LlamaBackend final : public Backend {
  public:
-  LlamaBackend(LlamaBackendOptions options, const SlotStore& store);
+  LlamaBackend(LlamaClient client, LlamaBackendOptions options, const SlotStore& store);
 
-  // Does what `meet` does, but throws if the server's slots cannot be cached.
+  // Does what `meet` does, but throws if the server is set up wrongly, or cannot be reached.
   Met attach(const Abandoned& is_abandoned);
   // The proxy's own calls use the credentials that the server accepted last.
   void use_credentials_of(const LlamaClient& client);
@@ -49,6 +58,12 @@ class LlamaBackend final : public Backend {
   // Returns the server that was met last, or null.
   std::shared_ptr<const ServerTraits> server();
   SlotLender& lender() { return lender_; }
+
+  // The server holds a request that is not to be stored, so no later proxy may save its slots.
+  void note_private_request();
+
+  // Erases every slot of a server that is idle. Throws if that fails.
+  void erase_slots();
 
   Met meet(const Meet& meet, const Abandoned& is_abandoned) override;
   Surveyed survey(const Abandoned& is_abandoned) override;
@@ -60,6 +75,8 @@ class LlamaBackend final : public Backend {
 
  private:
   void probe(const LlamaClient& client, const std::string& known_signature, Met& met);
+  void record_upstream(const std::string& signature, bool is_tainted);
+  void tell_of_uncached(const std::exception& error);
   LlamaClient client(const Abandoned& is_abandoned);
   Moved lend(const Move& move, const LlamaClient& calls, const std::string& signature,
              const Abandoned& should_end);
@@ -68,6 +85,7 @@ class LlamaBackend final : public Backend {
   SlotStore store_;
   SlotLender lender_;
   std::atomic<bool> has_adapters_ = false;
+  std::string met_model_;  // This is the file of the server that is being met, once that is known.
   std::mutex mutex_;
   LlamaClient client_;
   std::shared_ptr<const ServerTraits> server_;

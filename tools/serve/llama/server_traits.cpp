@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "tools/engine/server/slot_transfer.h"
+#include "tools/serve/llama/media_prompts.h"
 
 namespace kvtrie {
 namespace {
@@ -72,8 +73,29 @@ ServerTraits ServerTraits::probe(const LlamaClient& client, SlotFolder& folder, 
     behaviour.empties_idle_slots = client.erase(0) == 0;
   }
   if (is_recurrent) behaviour.makes_checkpoints = finds_checkpoint(client);
+  if (!traits.sample.packed_tokens || !(traits.props.sees || traits.props.hears)) {
+    traits.model.projector.clear();
+  } else if (traits.model.projector.empty()) {
+    traits.model.projector = observe_projector(client, traits.props);
+  }
   erase_all();
   return traits;
+}
+
+// A prompt is pushed out of the slots by others, and is then sent again with one more token.
+bool ServerTraits::has_own_cache(const LlamaClient& client) const {
+  const auto run = [&](uint32_t number, size_t tokens) {
+    return client.prefill(std::nullopt,
+                          std::vector(tokens, kSampleTokens[0] + static_cast<Token>(number)), true);
+  };
+  const auto erase_all = [&] {
+    for (uint32_t slot = 0; slot < props.slots; ++slot) client.erase(slot);
+  };
+  for (uint32_t number = 0; number <= props.slots; ++number) run(number, kCheckpointedTokens);
+  erase_all();
+  const bool has_kept = run(0, kCheckpointedTokens + 1) != 0;
+  erase_all();
+  return has_kept;
 }
 
 }  // namespace kvtrie

@@ -15,6 +15,9 @@ struct ServedModel {
   ModelIdentity identity;
   uint32_t window = 0;  // This is its sliding window in tokens, or 0.
   RopeFactors rope_factors = RopeFactors::kUnknown;
+  // This tells apart the projectors that turn pictures and sounds into rows. It is empty if there
+  // is none, or if nothing is known of it.
+  std::string projector;
   // Throws if the model cannot have written that state.
   std::function<void(const LlamaState&)> check_fit;
 };
@@ -32,6 +35,10 @@ struct ServerTraits {
   // Finds the traits by a few tiny requests, which leave every slot empty.
   static ServerTraits probe(const LlamaClient& client, SlotFolder& folder, ServerProps props,
                             ServedModel model);
+
+  // Returns whether the server keeps prompts in its own memory, beside its slots (--cache-ram).
+  // This leaves every slot empty too.
+  bool has_own_cache(const LlamaClient& client) const;
 
   // Returns the cells that a window must have to be reused. Some servers want two more than they
   // need.

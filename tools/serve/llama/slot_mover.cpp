@@ -51,6 +51,7 @@ SlotMover::SlotMover(const ServerTraits& server, const LlamaClient& client, cons
       should_end_([abandoned = questions_.is_abandoned, interrupted = questions_.is_interrupted] {
         return abandoned() || interrupted();
       }),
+      key_tag_(move.request ? move.request->key_tag : move.content.key_tag),
       moved_{.slot = move.slot, .content = move.content} {}
 
 Moved SlotMover::run() {
@@ -91,10 +92,10 @@ void SlotMover::save_existing(const LlamaClient& client, uint32_t slot, const Se
   // Errors other than damage come from the server's set-up. They show here first, and pass through.
   if (!survives_damage([&] { import = save_slot(client, slot, *file); })) return;
   if (!import || !import->llama || import->llama->tokens < kMinGainTokens ||
-      import->llama->media != 0 || is_disguised(import->tokens))
+      is_disguised(import->tokens))
     return;
   model.check_fit(*import->llama);
-  std::string name = session_name(*import, model);
+  std::string name = session_name(*import, model, 0);
   store.archivist.store({.slot = slot,
                          .name = std::move(name),
                          .file = file,
@@ -116,15 +117,20 @@ Moved::Outcome SlotMover::save() {
   const uint64_t file_bytes = file->file().size();
   store_.counters.add(Counter::kSlotFileBytes, file_bytes);
   if (!questions_.is_same_server()) return Outcome::kOtherServer;
-  if (!import || !import->llama || import->llama->media != 0 || is_disguised(import->tokens)) {
+  if (!import || !import->llama || is_disguised(import->tokens)) {
     if (!content_.may_be_empty)
       store_.counters.warn(fmt::format("slot {} was emptied before it could be saved", id));
     return Outcome::kEmpty;
   }
   store_.folder.expect_more_like(file_bytes);
   const LlamaState& state = *import->llama;
-  if (common_length(import->tokens, content_.tokens) <
-      std::min(import->tokens.size(), content_.tokens.size()))
+  // Where the prompt's keys do not fit, only the text before the media can be restored. A server
+  // never shifts a slot that has any.
+  if (state.media != 0) {
+    if (auto keyed = with_media_keys(import->tokens, content_.tokens))
+      import->list_as(std::move(*keyed));
+  } else if (common_length(import->tokens, content_.tokens) <
+             std::min(import->tokens.size(), content_.tokens.size()))
     content_.may_be_shifted = true;
   // Cells that are out of order suggest a shift. But slots that share their cells usually have them
   // out of order, so that counts only if a shift was suspected already.
@@ -134,7 +140,7 @@ Moved::Outcome SlotMover::save() {
   content_.max_tokens = state.tokens;
   content_.is_counted = true;
   content_.is_unsaved = content_.may_be_empty = false;
-  content_.session = session_name(*import, server_.model);
+  content_.session = session_name(*import, server_.model, content_.key_tag);
   content_.file_bytes = file_bytes;
   if (behaviour_.saves_checkpoints) {
     content_.max_checkpoints = state.checkpoints;
@@ -172,7 +178,8 @@ Moved::Outcome SlotMover::save() {
        .decoded_tokens = content_.decoded_tokens,
        .prompt_tokens =
            content_.request ? static_cast<uint32_t>(content_.request->tokens.size()) : 0,
-       .edit_tokens = edit_tokens});
+       .edit_tokens = edit_tokens,
+       .key_tag = content_.key_tag});
   store_.counters.add(Counter::kSaveSeconds,
                       std::chrono::duration<double>(Clock::now() - start).count());
   return Outcome::kDone;
@@ -181,6 +188,7 @@ Moved::Outcome SlotMover::save() {
 Moved::Outcome SlotMover::save_boundaries() {
   const std::shared_ptr<const SlotRequest> request = content_.request;
   if (!request || content_.origin == Origin::kShifted ||
+      tokens_before_media(request->tokens) < request->tokens.size() ||
       common_length(request->tokens, content_.tokens) < request->tokens.size())
     return Outcome::kDone;
   // A window that has not moved on serves any prefix, though it may not be in the archive yet.
@@ -190,13 +198,16 @@ Moved::Outcome SlotMover::save_boundaries() {
   for (const uint32_t boundary : turn_boundaries(*request, client_)) {
     if (boundary <= kMinGainTokens || should_end_()) continue;
     const std::span<const Token> prefix = std::span(request->tokens).first(boundary);
-    const std::optional<Offer> offer = store_.finder.find(server_, prefix, kMinGainTokens);
+    const std::optional<Offer> offer =
+        store_.finder.find(server_, prefix, kMinGainTokens, key_tag_);
     if (offer && offer->tokens + kMinGainTokens >= boundary) continue;
     if (offer && offer->tokens >= content_.likely_reuse(prefix, behaviour_) + kMinGainTokens)
       try_to_restore(offer->session, prefix);
     if (content_.must_be_erased_for(prefix, behaviour_)) erase();
-    const auto rewind = std::make_shared<const SlotRequest>(
-        SlotRequest{.kind = SlotRequest::Kind::kText, .tokens = {prefix.begin(), prefix.end()}});
+    const auto rewind =
+        std::make_shared<const SlotRequest>(SlotRequest{.kind = SlotRequest::Kind::kText,
+                                                        .tokens = {prefix.begin(), prefix.end()},
+                                                        .key_tag = key_tag_});
     const bool was_continued = content_.was_continued;
     try {
       const uint32_t reused = client_.until(should_end_).prefill(move_.slot, prefix, true);
@@ -214,9 +225,9 @@ Moved::Outcome SlotMover::save_boundaries() {
 
 Moved::Outcome SlotMover::erase() {
   content_ = {};
-  store_.counters.attempt(fmt::format("slot {} was not erased", move_.slot),
-                          [&] { client_.erase(move_.slot); });
-  return Outcome::kDone;
+  const bool is_erased = store_.counters.attempt(fmt::format("slot {} was not erased", move_.slot),
+                                                 [&] { client_.erase(move_.slot); });
+  return is_erased ? Outcome::kDone : Outcome::kFailed;
 }
 
 Moved::Outcome SlotMover::try_to_restore(const std::string& name, std::span<const Token> prompt) {
@@ -246,7 +257,7 @@ std::string SlotMover::best_in_place_of(const std::string& name, std::span<const
       move_.copy->origin == Origin::kShifted || store_.archivist.waiting_file(name))
     return name;
   const std::optional<Offer> offer =
-      store_.finder.find(server_, prompt.first(prompt.size() - 1), kMinGainTokens);
+      store_.finder.find(server_, prompt.first(prompt.size() - 1), kMinGainTokens, key_tag_);
   return offer && offer->tokens < move_.copy->sure_reuse(prompt, behaviour_) ? offer->session
                                                                              : name;
 }
@@ -275,7 +286,8 @@ Moved::Outcome SlotMover::restore(const std::string& name, std::span<const Token
   // This server's own rows need no check. But running tokens also drops the checkpoints that older
   // servers keep through a restore, resets the adapters that the server has on record for the slot,
   // and lets it put a slot that may be lost into its own cache.
-  const bool may_be_lost = content_.is_unsaved || (content_.request && content_.tokens.empty()) ||
+  const bool may_be_lost = content_.is_unsaved || content_.is_private ||
+                           (content_.request && content_.tokens.empty()) ||
                            (content_.file_bytes != 0 &&
                             store_.archivist.may_lose(content_.session, content_.file_bytes));
   if (!are_rows_own || !behaviour_.saves_checkpoints || behaviour_.has_adapters || may_be_lost)
@@ -296,10 +308,12 @@ Moved::Outcome SlotMover::restore(const std::string& name, std::span<const Token
     moved_.byte_seconds = seconds / static_cast<double>(size);
   }
   content_ = std::move(restored);
+  content_.key_tag = key_tag_;
   // The prompt goes on from here, so the scheduler takes it for the slot's next turn.
   content_.request = std::make_shared<const SlotRequest>(
       SlotRequest{.kind = SlotRequest::Kind::kText,
-                  .tokens = {prompt.begin(), prompt.begin() + content_.common_tokens(prompt)}});
+                  .tokens = {prompt.begin(), prompt.begin() + content_.common_tokens(prompt)},
+                  .key_tag = key_tag_});
   return Outcome::kDone;
 }
 
@@ -344,9 +358,11 @@ SlotContent SlotMover::write_file(SessionReader& reader, const StoredState& stor
 void SlotMover::check_rows(const SlotContent& restored, SlotFile& file) {
   const std::shared_ptr<SlotFile> fresh =
       create_file(server_.most_file_bytes(kCheckedTokens, kCheckpointsOfCheck));
-  const std::span<const Token> first =
-      std::span(restored.tokens).first(std::min(kCheckedTokens, restored.max_tokens));
+  const std::span<const Token> first = std::span(restored.tokens)
+                                           .first(std::min({kCheckedTokens, restored.max_tokens,
+                                                            tokens_before_media(restored.tokens)}));
   content_ = {};
+  if (first.empty()) return;
   client_.prefill(move_.slot, first, false);
   const std::optional<Import> import = save_slot(client_, move_.slot, *fresh);
   // An older server keeps its draft model's cells through a restore, and then aborts.

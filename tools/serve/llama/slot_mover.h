@@ -56,6 +56,7 @@ class SlotMover {
   const Move& move_;
   Questions questions_;
   Abandoned should_end_;  // This is true if the move is abandoned or interrupted.
+  KeyTag key_tag_;
   Moved moved_;
   SlotContent& content_ = moved_.content;
 };

@@ -76,14 +76,38 @@ std::vector<Token> outline_of(const Json& form) {
   return outline;
 }
 
+// Returns no tokens if the budget has no room to tokenize the prompt.
+std::vector<Token> tokenize_with_media(const Json* prompt, const std::string& chat,
+                                       const RequestReader& reader) {
+  std::vector<MediaPrompts::Part> media;
+  std::string text;
+  if (prompt != nullptr) {
+    text = prompt->at("prompt_string");
+    for (const Json& data : prompt->value("multimodal_data", Json::array()))
+      media.push_back(MediaPrompts::part_of(data, reader.props));
+  } else {
+    OrderedJson body = OrderedJson::parse(chat);
+    media = MediaPrompts::extract(body);
+    text = reader.client.format_chat(body.dump());
+  }
+  const MemoryBudget::Claim claim = reader.budget.try_claim(kTokenizingBytesPerByte * text.size());
+  return claim ? reader.media.tokenize(text, media, reader.props.marker, reader.client)
+               : std::vector<Token>();
+}
+
 // Fills in `request`. If this returns early or throws, the kind so far is the cautious one.
 void read_prompt(std::string_view route, const std::string& text, const JsonShape& shape,
-                 const LlamaClient& client, MemoryBudget& budget, SlotRequest& request) {
+                 const RequestReader& reader, SlotRequest& request) {
+  const LlamaClient& client = reader.client;
   const bool is_completion = route == "/completion" || route == "/completions";
   const bool is_translated = request.is_messages || route == "/responses";
   const bool can_keep_order = shape.key_comparisons <= kMostKeyComparisons;
   const Json body = Json::parse(text);
-  if (!body.is_object() || body.empty() || (is_translated && !can_keep_order)) return;
+  if (!body.is_object() || body.empty()) return;
+  // Agents send `store: false` by habit, so that is no wish of their users.
+  const auto is_off = [&](const char* key) { return body.contains(key) && body[key] == false; };
+  if (is_off("kvtrie_store") || is_off("cache_prompt")) request.may_be_stored = false;
+  if (is_translated && !can_keep_order) return;
   const std::string translated = !is_translated ? ""
                                  : request.is_messages
                                      ? chat_of_messages(OrderedJson::parse(text)).dump()
@@ -104,12 +128,15 @@ void read_prompt(std::string_view route, const std::string& text, const JsonShap
   if (const double chunk = number_in(form, "n_cache_reuse", -1); chunk >= 0 && chunk <= INT32_MAX)
     request.min_chunk = static_cast<uint32_t>(chunk);
   request.reuses_cache = form.value("cache_prompt", Json()) != false;
-  const bool is_text = form.value("lora", Json()).empty() && route != "/infill" &&
-                       (prompt != nullptr ? !prompt->is_object() : is_text_only(form));
+  request.may_be_stored = request.may_be_stored && request.reuses_cache;
+  const bool is_plain = form.value("lora", Json()).empty() && route != "/infill";
+  const bool is_text = is_plain && (prompt != nullptr ? !prompt->is_object() : is_text_only(form));
   const MemoryBudget::Claim claim =
-      budget.try_claim(is_text ? kTokenizingBytesPerByte * text.size() : 0);
+      reader.budget.try_claim(is_text ? kTokenizingBytesPerByte * text.size() : 0);
   if (!is_text || !claim) {
-    request.outline = outline_of(form);
+    if (is_plain && !is_text && can_keep_order && !reader.props.marker.empty())
+      request.tokens = tokenize_with_media(prompt, is_translated ? translated : text, reader);
+    if (request.tokens.empty()) request.outline = outline_of(form);
   } else if (prompt != nullptr) {
     request.tokens = client.tokenize(prompt->dump());
   } else {
@@ -138,20 +165,23 @@ bool concerns_slots(std::string_view route) {
 }
 
 std::optional<SlotRequest> read_slot_request(std::string_view route, const HttpRequest& http,
-                                             const LlamaClient& client, MemoryBudget& budget) {
+                                             const RequestReader& reader) {
   route = without_version(route);
-  SlotRequest request{.is_messages = route == "/messages",
+  const std::string caching = http.header("Cache-Control").value_or("");
+  SlotRequest request{.may_be_stored = caching.find("no-store") == std::string::npos,
+                      .has_prompt = std::ranges::count(kPromptRoutes, route) != 0,
+                      .is_messages = route == "/messages",
                       .is_resumable = http.header("X-Conversation-Id").has_value(),
                       .edits_slots = route.starts_with(kSlotRoute) &&
                                      http.target.find("action=save") == std::string::npos};
-  if (std::ranges::count(kPromptRoutes, route) == 0) return request;
+  if (!request.has_prompt) return request;
   const JsonShape shape = shape_of(http.body);
-  const MemoryBudget::Claim claim = budget.try_claim(kParsingBytesPerByte * http.body.size() +
-                                                     kParsingBytesPerValue * shape.values);
+  const MemoryBudget::Claim claim = reader.budget.try_claim(
+      kParsingBytesPerByte * http.body.size() + kParsingBytesPerValue * shape.values);
   if (!shape.is_shallow || !claim) return request;
   // What is wrong with a request is for the server to say.
   try {
-    read_prompt(route, http.body, shape, client, budget, request);
+    read_prompt(route, http.body, shape, reader, request);
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::kUnsupported) throw;
   } catch (const Json::parse_error&) {

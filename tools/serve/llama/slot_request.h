@@ -2,6 +2,7 @@
 
 #include "tools/engine/server/llama_client.h"
 #include "tools/http/memory_budget.h"
+#include "tools/serve/llama/media_prompts.h"
 #include "tools/serve/scheduler/slot_content.h"
 
 namespace kvtrie {
@@ -9,11 +10,19 @@ namespace kvtrie {
 // Returns whether a POST to this route may change a slot.
 bool concerns_slots(std::string_view route);
 
+// This is what reading a request takes.
+struct RequestReader {
+  const LlamaClient& client;
+  const ServerProps& props;  // They are empty if the server has not told them.
+  MediaPrompts& media;
+  MemoryBudget& budget;
+};
+
 // Reads a request, and has the server tokenize its prompt. Returns nothing if the body is no JSON,
 // so that the server will refuse it. One that the budget has no room to parse is not cached. Throws
 // kIo if the server is away or refuses this client.
 std::optional<SlotRequest> read_slot_request(std::string_view route, const HttpRequest& request,
-                                             const LlamaClient& client, MemoryBudget& budget);
+                                             const RequestReader& reader);
 
 // Adds `id_slot` to the body of a request that takes one slot, and changes no other byte.
 void pin_to_slot(std::string& body, uint32_t slot);

@@ -42,8 +42,9 @@ uint32_t slot_for_opaque(const SchedulerState& state, const Job& job,
                          std::span<const uint32_t> ids) {
   const auto likeness = [&](uint32_t id) {
     const SlotRequest* const last = state.slots[id].content.request.get();
-    const uint32_t common =
-        last != nullptr ? common_length(last->outline, job.request().outline) : 0;
+    const uint32_t common = last != nullptr && last->key_tag == job.request().key_tag
+                                ? common_length(last->outline, job.request().outline)
+                                : 0;
     return common != 0 && 2 * size_t{common} >= last->outline.size() ? common : 0;
   };
   const uint32_t best = *std::ranges::max_element(ids, {}, likeness);
@@ -55,10 +56,11 @@ uint32_t longest_prefix(const SchedulerState& state, const Job& job,
   const std::span<const Token> prompt = job.request().tokens;
   uint32_t longest = 0;
   for (const uint32_t id : ids)
-    longest = std::max(longest, state.slots[id].content.sure_reuse(prompt, *state.server));
+    longest = std::max(longest,
+                       as_seen_by(state.slots[id].content, job).sure_reuse(prompt, *state.server));
   for (const SlotContent& copy : state.copies) {
     if (is_untried(job, copy.session))
-      longest = std::max(longest, copy.sure_reuse(prompt, *state.server));
+      longest = std::max(longest, as_seen_by(copy, job).sure_reuse(prompt, *state.server));
   }
   return longest;
 }
@@ -85,6 +87,7 @@ uint32_t choose_source(const SchedulerState& state, const Job& job, Choice& choi
   const SlotContent* lost_copy = nullptr;
   uint32_t lost_tokens = 0;
   for (const SlotContent& copy : state.copies) {
+    if (copy.key_tag != job.request().key_tag) continue;
     const uint32_t moved = chunk_tokens(state, copy, job, choice);
     const uint32_t tokens = copy.sure_reuse(prompt, *state.server) + moved;
     if (!is_untried(job, copy.session)) {
@@ -113,6 +116,11 @@ uint32_t choose_source(const SchedulerState& state, const Job& job, Choice& choi
 
 }  // namespace
 
+const SlotContent& as_seen_by(const SlotContent& content, const Job& job) {
+  static const SlotContent kEmpty;
+  return content.key_tag == job.request().key_tag ? content : kEmpty;
+}
+
 bool is_free_for(const SlotState& slot, const Job& job) {
   return !slot.is_taken && slot.owner.value_or(job.arrival.id) == job.arrival.id;
 }
@@ -133,15 +141,15 @@ std::optional<Choice> choose(const SchedulerState& state, const Job& job) {
   const std::span<const Token> prompt = request.tokens;
   Choice choice{.longest_prefix = longest_prefix(state, job, ids)};
   const auto likely = [&](uint32_t id) {
-    const SlotContent& content = state.slots[id].content;
+    const SlotContent& content = as_seen_by(state.slots[id].content, job);
     return content.likely_reuse(prompt, *state.server) + chunk_tokens(state, content, job, choice);
   };
   const auto is_continued = [&](uint32_t id) {
-    return state.slots[id].content.is_continued_by(prompt);
+    return as_seen_by(state.slots[id].content, job).is_continued_by(prompt);
   };
   const uint32_t best = choice.slot = *std::ranges::max_element(
       ids, {}, [&](uint32_t id) { return std::pair(likely(id), is_continued(id)); });
-  const SlotContent& content = state.slots[best].content;
+  const SlotContent& content = as_seen_by(state.slots[best].content, job);
   choice.live_tokens =
       content.sure_reuse(prompt, *state.server) + chunk_tokens(state, content, job, choice);
   const bool may_reuse = request.reuses_cache && prompt.size() < state.server->context_tokens;

@@ -19,6 +19,9 @@ struct Choice {
   const SlotContent* lost_copy = nullptr;
 };
 
+// Returns the content, or an empty one if it is another key's.
+const SlotContent& as_seen_by(const SlotContent& content, const Job& job);
+
 // Returns whether the slot could be given to the job now.
 bool is_free_for(const SlotState& slot, const Job& job);
 

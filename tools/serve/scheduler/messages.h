@@ -35,6 +35,8 @@ struct Dispatch {
   std::optional<uint32_t> slot;  // This is where it will run, if that is known.
   bool pins = false;             // Otherwise the server chooses the slot.
   std::optional<Restored> restored;
+  // Its client is to be isolated, and the slots are not under the proxy's control.
+  bool is_refused = false;
 };
 
 // A reply has ended in whichever way, or a client has left before its request was sent.
@@ -141,6 +143,10 @@ struct Borrow {
   uint32_t tokens = 0;
 };
 
+// The server may be about to go, so every idle slot is to be saved now.
+struct SaveAll {};
+struct SavedAll {};
+
 // No more requests will come, and every slot is to be saved.
 struct Stopping {};
 struct Stopped {
@@ -158,8 +164,9 @@ struct Log {
   bool is_warning = false;
 };
 
-using Event =
-    std::variant<Arrived, Finished, Met, Surveyed, Found, Moved, Slept, Borrow, Stopping, Tick>;
-using Action = std::variant<Dispatch, Meet, Survey, Find, Move, Interrupt, NoteUse, Log, Stopped>;
+using Event = std::variant<Arrived, Finished, Met, Surveyed, Found, Moved, Slept, Borrow, SaveAll,
+                           Stopping, Tick>;
+using Action =
+    std::variant<Dispatch, Meet, Survey, Find, Move, Interrupt, NoteUse, Log, SavedAll, Stopped>;
 
 }  // namespace kvtrie

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "tools/http/http.h"
 #include "tools/serve/scheduler/scheduler.h"
 
 namespace kvtrie {
@@ -8,8 +9,6 @@ namespace {
 using Kind = SlotRequest::Kind;
 using Outcome = Moved::Outcome;
 
-// A shorter prefill is mostly overhead, so no rate is taken from it.
-constexpr double kMinTimedTokens = 128;
 // People set --cache-reuse to a few hundred tokens. A server that passes up a longer run has it
 // off.
 constexpr uint32_t kLongestUsualChunk = 1024;
@@ -29,6 +28,7 @@ class Observer {
   void operator()(Tick /*tick*/) const {}
   void operator()(Stopping /*stopping*/) const { state_.stopping_since = state_.now; }
 
+  void operator()(SaveAll /*save_all*/) const { state_.saving_all_since = state_.now; }
   void operator()(Borrow borrow) const { state_.borrow = borrow; }
 
   void operator()(Arrived arrival) const {
@@ -136,6 +136,10 @@ class Observer {
     slot.changed_at = state_.now;
     if (kind != Move::Kind::kSave) slot.task.reset();
     if (kind == Move::Kind::kLend && moved.outcome != Outcome::kDone) state_.is_loan_put_off = true;
+    // A slot that may still hold another key's rows is erased when the server is met again.
+    if (kind == Move::Kind::kErase && std::exchange(slot.key_tag, 0) != 0 &&
+        moved.outcome != Outcome::kDone)
+      state_.is_stale = true;
     if (moved.outcome == Outcome::kOtherServer) {
       state_.is_stale = true;
       return;
@@ -172,7 +176,8 @@ class Observer {
   // A text that ended in an unknown slot may be in any whose content is not known, and a save of
   // each will tell.
   void drop_unplaced(Job& job) const {
-    if (job.request().kind == Kind::kText && !state_.server->has_adapters) {
+    if (job.request().kind == Kind::kText && !state_.server->has_adapters &&
+        !state_.has_run_private) {
       SlotContent guess;
       guess.record(job.arrival.request, job.end.status, job.end.counts, *state_.server);
       guess.origin = state_.worst_origin;
@@ -225,7 +230,10 @@ class Observer {
         slot.content.decoded_tokens =
             static_cast<uint32_t>(job.end.counts.reused_tokens.value_or(UINT32_MAX));
     }
-    if (job.arrived_at < state_.adapters_ran_at ||
+    const bool may_not_have_run = job.end.status != kHttpOk &&
+                                  (job.end.status != 0 || job.end.counts.bytes == 0) &&
+                                  !is_refusal(job.end.status);
+    if (job.arrived_at < state_.adapters_ran_at || (state_.has_run_private && may_not_have_run) ||
         (may_hold_other_rows && slot.content.may_be_empty))
       state_.lose_content(slot);
     slot.used_at = slot.changed_at = state_.now;

@@ -42,6 +42,7 @@ class Planner {
     if (state_.is_meeting || state_.has_stopped) return;
     if (!ensure_no_loan()) return;
     if (state_.stopping_since) return plan_stop();
+    plan_saving_all();
     if (!ensure_server_is_known()) return;
     // A request that is sent or restored may free the way for an earlier one.
     for (size_t count = SIZE_MAX; std::exchange(count, actions_.size()) != actions_.size();) {
@@ -90,7 +91,8 @@ class Planner {
         actions_.emplace_back(Log{
             .line = "the server has changed, so nothing is cached until a request finds it idle"});
       for (Job& job : state_.jobs) {
-        if (job.phase == Job::Phase::kWaiting) send(job, std::nullopt, false);
+        if (job.phase == Job::Phase::kWaiting && !must_be_isolated(job))
+          send(job, std::nullopt, false);
       }
     } else if (!is_acting()) {
       std::erase_if(state_.jobs, [](const Job& job) { return job.phase == Job::Phase::kEnded; });
@@ -100,8 +102,26 @@ class Planner {
     return false;
   }
 
+  static bool must_be_isolated(const Job& job) {
+    return job.request().key_tag != 0 && job.request().has_prompt;
+  }
+
+  bool awaits_other_key(const Job& job) const {
+    return any_job([&](const Job& other) {
+      const bool goes_first = other.phase == Job::Phase::kWaiting && other.awaits_whole_server &&
+                              other.arrived_at < job.arrived_at;
+      return other.request().key_tag != job.request().key_tag &&
+             (other.is_unplaced() || goes_first);
+    });
+  }
+
   void advance(Job& job) {
-    if (!state_.server) return send(job, std::nullopt, false);
+    if (!state_.server) {
+      send(job, std::nullopt, false);
+      std::get<Dispatch>(actions_.back()).is_refused = must_be_isolated(job);
+      return;
+    }
+    if (awaits_other_key(job)) return;
     if (job.slot && !slots_[*job.slot].restoring.empty() &&
         slots_[*job.slot].restoring_for == job.arrival.id)
       return;
@@ -168,7 +188,7 @@ class Planner {
     const uint32_t known = choice.restore ? choice.restore->tokens : choice.live_tokens;
     bool are_known = true;
     for (uint32_t id = 0; id < slots_.size(); ++id) {
-      const SlotContent& content = slots_[id].content;
+      const SlotContent& content = as_seen_by(slots_[id].content, job);
       const uint32_t likely = content.likely_reuse(request.tokens, server());
       const bool may_give_more = likely >= known + kMinGainTokens &&
                                  (server().saves_checkpoints || !is_free_for(slots_[id], job));
@@ -199,14 +219,16 @@ class Planner {
       hurry(id);
     if (slot.move) return;
     const bool must_erase = slot.content.must_be_erased_for(prompt, server());
-    const bool loses_content =
-        choice.restore || must_erase || !slot.content.is_continued_by(prompt);
+    const bool loses_content = choice.restore || must_erase || slot.is_foreign_to(job) ||
+                               !slot.content.is_continued_by(prompt) ||
+                               !job.request().may_be_stored;
     if (loses_content &&
         (!ensure_saved(id, job.arrived_at) || !ensure_boundaries(id, job.arrived_at)))
       return;
     if (!ensure_cells(job, !choice.restore && wants_whole_ring(job, id)) ||
         !ensure_others_may_be_emptied(id, job.arrived_at, !job.restored))
       return;
+    if (slot.is_foreign_to(job)) return start(Move::Kind::kErase, id, true);
     if (choice.restore) return restore(job, choice);
     if (must_erase) return start(Move::Kind::kErase, id, true);
     if (slots_.size() > 1 && ignores_pin(job)) return advance_loose(job);
@@ -215,7 +237,8 @@ class Planner {
     job.relies_on_slot = job.expected_prefix >= kMinGainTokens;
     if (!loses_content && !slot.content.session.empty())
       actions_.emplace_back(NoteUse{.session = slot.content.session});
-    if (loses_content) state_.keep_if_unsaved(slot.content);
+    if (loses_content && !(slot.content.is_private && slot.content.is_continued_by(prompt)))
+      state_.keep_if_unsaved(slot.content);
     state_.streak_tokens = streak_after(job, id);
     state_.streak_slot = id;
     // A server with one slot needs no pin, and without one it also searches its own cache.
@@ -229,6 +252,7 @@ class Planner {
     Move& move = std::get<Move>(actions_.back());
     move.session = slots_[id].restoring = choice.restore->session;
     slots_[id].restoring_for = job.arrival.id;
+    slots_[id].key_tag = job.request().key_tag;
     move.request = job.arrival.request;
     if (choice.copy != nullptr) move.copy = *choice.copy;
     move.keeps_all_tokens = choice.copy != nullptr && choice.keeps_all_tokens;
@@ -239,13 +263,18 @@ class Planner {
   // The server may give a loose request any idle slot, so all are saved first.
   void advance_loose(Job& job) {
     if (!job.restored) reserve(job, std::nullopt);
+    job.awaits_whole_server = job.request().key_tag != 0;
     if (job.request().kind != Kind::kOther && !ensure_survey_for(job)) return;
     bool is_ready = true;
     for (uint32_t id = 0; id < slots_.size(); ++id) {
       SlotState& slot = slots_[id];
-      if (slot.is_running || slot.is_taken) continue;
+      if (slot.is_running || slot.is_taken) {
+        is_ready = is_ready && !slot.is_foreign_to(job);
+        continue;
+      }
       const Job* const owner = slot.owner ? state_.find_job(*slot.owner) : nullptr;
-      const bool must_erase = slot.content.must_be_erased_for(job.request().tokens, server());
+      const bool must_erase = slot.is_foreign_to(job) ||
+                              slot.content.must_be_erased_for(job.request().tokens, server());
       // On a busy server the slots are never all saved at once, so later work is not waited for.
       const bool is_later =
           slot.used_at > job.arrived_at || (owner != nullptr && owner->arrived_at > job.arrived_at);
@@ -281,6 +310,10 @@ class Planner {
       slots_[*id].task.reset();
       slots_[*id].content.may_be_empty = false;
     }
+    for (uint32_t any = 0; any < slots_.size(); ++any) {
+      if (id.value_or(any) == any) slots_[any].key_tag = job.request().key_tag;
+    }
+    state_.has_run_private = state_.has_run_private || !job.request().may_be_stored;
     // A loose request is likely to take the slot that it continues, which then is not emptied.
     std::optional<uint32_t> likely = id;
     for (uint32_t other = 0; !likely && other < slots_.size(); ++other) {
@@ -483,10 +516,28 @@ class Planner {
     }
   }
 
+  void plan_saving_all() {
+    if (!state_.saving_all_since) return;
+    const Clock::time_point since = *state_.saving_all_since;
+    const bool is_known = state_.server && !state_.is_stale;
+    if (is_known && has_doubts() && state_.surveyed_at < since) return start_survey();
+    bool is_done = true;
+    for (uint32_t id = 0; is_known && id < slots_.size(); ++id) {
+      const SlotState& slot = slots_[id];
+      if (slot.is_running || slot.is_taken || slot.owner || slot.used_at > since) continue;
+      is_done = ensure_saved(id, since) &&
+                (!state_.jobs.empty() || ensure_boundaries(id, since, false)) && is_done;
+    }
+    if (!is_done) return;
+    state_.saving_all_since.reset();
+    state_.is_loan_put_off = true;
+    actions_.emplace_back(SavedAll());
+  }
+
   bool ensure_no_loan() {
     const auto lent = std::ranges::find(slots_, Move::Kind::kLend, &SlotState::move);
     if (lent == slots_.end()) return true;
-    if (!state_.jobs.empty() || state_.stopping_since)
+    if (!state_.jobs.empty() || state_.saving_all_since || state_.stopping_since)
       hurry(static_cast<uint32_t>(lent - slots_.begin()));
     return false;
   }
@@ -543,7 +594,9 @@ class Planner {
     if (for_each_slot([&](uint32_t id) { ensure_boundaries(id, since, false); })) return;
     // The server may live on with no proxy.
     const auto erase_if_partial = [&](uint32_t id) {
-      if (slots_[id].content.must_be_erased_for({}, server())) start(Move::Kind::kErase, id, false);
+      const SlotContent& content = slots_[id].content;
+      if (content.is_private || content.must_be_erased_for({}, server()))
+        start(Move::Kind::kErase, id, false);
     };
     if (for_each_slot(erase_if_partial)) return;
     const bool has_unsaved = std::ranges::any_of(

@@ -20,7 +20,8 @@ void SchedulerState::add_copy(SlotContent copy) {
   std::erase_if(copies, [&](const SlotContent& old) {
     const bool is_covered = old.tokens.size() <= copy.tokens.size() &&
                             std::equal(old.tokens.begin(), old.tokens.end(), copy.tokens.begin());
-    return is_covered && (old.session.empty() || !copy.session.empty()) &&
+    return is_covered && old.key_tag == copy.key_tag &&
+           (old.session.empty() || !copy.session.empty()) &&
            ((server && server->rewinds) || old.tokens.size() == copy.tokens.size());
   });
   if (copies.size() == kMostCopies) copies.pop_front();
@@ -33,7 +34,7 @@ void SchedulerState::lose_content(SlotState& slot) {
 }
 
 void SchedulerState::keep_if_unsaved(SlotContent content) {
-  if (!content.is_unsaved || content.tokens.size() < kMinGainTokens) return;
+  if (!(content.is_unsaved || content.is_private) || content.tokens.size() < kMinGainTokens) return;
   content.session.clear();
   content.request.reset();
   add_copy(std::move(content));

@@ -20,9 +20,13 @@
 //     the slots then tells where it went.
 //   - A slot that is running a request is never saved, restored or erased.
 //   - A slot is lent to the trainer only while all are idle and saved. Any request ends the loan,
-//   and is
-//     sent once that slot has been erased, as the server might otherwise copy it into its own
-//     cache.
+//     and is sent once that slot is erased, as the server might otherwise copy it into its cache.
+//
+// Two promises to clients come before that rule:
+//
+//   - No slot is saved that may hold a request which was not to be stored.
+//   - Where keys are isolated, a slot is erased before another key gets it. A request that must go
+//     loose waits until no slot holds another key's rows.
 
 #include <deque>
 #include <list>
@@ -49,6 +53,7 @@ struct Job {
   std::vector<std::string> passed_over;  // These sessions are not tried again.
   std::optional<Restored> restored;
   bool lacks_cells = false;
+  bool awaits_whole_server = false;  // It is isolated, and must go loose.
 
   // These are set when it is sent.
   Clock::time_point queued_by;  // The server has queued it by then, or it ended then.
@@ -81,8 +86,13 @@ struct SlotState {
   Clock::time_point changed_at;  // An earlier survey says nothing about it.
   Clock::time_point save_failed_at;
   int failed_saves = 0;
+  KeyTag key_tag =
+      0;  // The slot may hold rows of this key, whatever its content is believed to be.
 
   bool is_idle() const { return !is_running && !is_taken && !move; }
+  bool is_foreign_to(const Job& job) const {
+    return key_tag != 0 && key_tag != job.request().key_tag;
+  }
 };
 
 struct SchedulerState {
@@ -91,6 +101,7 @@ struct SchedulerState {
   Clock::time_point now;
   // `step` asks for a Tick at this time.
   Clock::time_point wake_at = Clock::time_point::max();
+  std::optional<Clock::time_point> saving_all_since;
   std::optional<Clock::time_point> stopping_since;
   bool has_stopped = false;
 
@@ -110,6 +121,8 @@ struct SchedulerState {
   // A partial window has been restored, which the server could take from its own cache for a prompt
   // that it does not cover.
   bool has_restored_window = false;
+  // A request has run that was not to be stored, so a slot whose content is in doubt may hold it.
+  bool has_run_private = false;
   // Rows that the server takes from its own cache may be as doubtful as any that it has held.
   Origin worst_origin = Origin::kImported;
 

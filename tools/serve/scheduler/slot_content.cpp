@@ -107,7 +107,9 @@ void SlotContent::record(std::shared_ptr<const SlotRequest> done, int status,
   if (is_counted) generated = std::max(*counts.generated_tokens, 1.0) - 1;
   if (counts.bytes != 0 && status == 0 && !done->is_resumable)
     generated = static_cast<double>(counts.bytes) / kMinEventBytes + kTokensAfterLeaving;
-  max_tokens = static_cast<uint32_t>(std::min<double>(size + generated, server.context_tokens));
+  // The number of a medium's tokens may have been only a guess.
+  const double prompt = std::max<double>(size, reused + counts.prefilled_tokens.value_or(0));
+  max_tokens = static_cast<uint32_t>(std::min<double>(prompt + generated, server.context_tokens));
   std::erase_if(checkpoints, [&](uint32_t checkpoint) { return checkpoint > reused; });
   if (server.makes_checkpoints && size > kTailTokens)
     checkpoints.push_back(std::max(size - kTailTokens, reused));
@@ -115,13 +117,15 @@ void SlotContent::record(std::shared_ptr<const SlotRequest> done, int status,
       std::min(done->messages, 2 + (size - std::min(reused, size)) / kMinCheckpointStep);
   max_checkpoints = std::min(max_checkpoints + kCheckpointsAtEnd + at_messages, kMaxCheckpoints);
   tokens = done->tokens;
+  key_tag = done->key_tag;
+  is_private = !done->may_be_stored;
+  is_unsaved = !is_private;
   request = std::move(done);
-  is_unsaved = true;
   is_copy = false;
   was_continued = continues;
   may_be_empty =
       was_maybe_empty || (!is_whole && counts.bytes == 0) || status >= kFirstServerErrorStatus;
-  lacks_boundaries = !server.rewinds;
+  lacks_boundaries = !server.rewinds && !is_private;
 }
 
 ChunkReuse chunk_reuse(std::span<const Token> held, std::span<const Token> prompt,

@@ -8,12 +8,15 @@
 #include <string>
 #include <vector>
 
-#include "format/records/session.h"
+#include "tools/library/served_sessions.h"
 
 namespace kvtrie {
 
 // No save or restore is worth making for fewer tokens, since checking a restore prefills this many.
 constexpr uint32_t kMinGainTokens = 32;
+
+// A shorter prefill is mostly overhead, so no rate is taken from it.
+constexpr double kMinTimedTokens = 128;
 
 // Describes how one running server treats its slots.
 struct ServerBehaviour {
@@ -39,8 +42,8 @@ struct ServerBehaviour {
 // Describes what a client's request will do to the server's slots.
 struct SlotRequest {
   enum class Kind : uint8_t {
-    kText,    // It runs `tokens` in one slot.
-    kOpaque,  // It takes one slot and cannot be cached: it has images, infill or adapters.
+    kText,    // It runs `tokens` in one slot. Those may have keys for media.
+    kOpaque,  // It takes one slot and cannot be cached: it has infill or adapters.
     kOther,   // It takes any number of slots, of the server's choice.
   };
 
@@ -53,6 +56,9 @@ struct SlotRequest {
   std::optional<uint32_t> slot;       // This is the client's own `id_slot`.
   std::optional<uint32_t> min_chunk;  // This is its own `n_cache_reuse`.
   bool reuses_cache = true;
+  bool may_be_stored = true;
+  KeyTag key_tag = 0;
+  bool has_prompt = false;    // Its route generates text, and tells how many tokens were reused.
   bool is_messages = false;   // The route is /v1/messages.
   bool is_resumable = false;  // The server goes on generating when the client has left.
   bool edits_slots = false;   // It restores or erases a slot, which no report of the server shows.
@@ -82,6 +88,8 @@ struct SlotContent {
   uint64_t file_bytes = 0;  // This is the size of that save.
 
   bool is_unsaved = false;
+  bool is_private = false;  // Its request was not to be stored.
+  KeyTag key_tag = 0;
   bool is_copy = false;  // A copy of a sliding window has only the cells that `min_reuse` tells of.
   bool was_continued = false;  // The conversation has had more than one turn.
   bool may_be_empty = false;   // The server may have emptied the slot, or never have filled it.

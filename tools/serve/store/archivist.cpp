@@ -15,6 +15,12 @@ constexpr size_t kMostWaiting = 32;
 // allows a service 90 seconds to stop.
 constexpr auto kWriterInterval = 100ms;
 constexpr auto kWriterTimeoutAtExit = 25s;
+// Another proxy holds the lock only briefly, so the user hears of a writer after this many waits.
+constexpr int kQuietWaits = 10;
+
+// Each writing of the serving record is a commit, so it waits this long for more.
+constexpr auto kRecordDelay = 5s;
+
 // A slot that fails for an I/O error is tried this often, this long apart.
 constexpr int kMostAttempts = 3;
 constexpr auto kRetryDelay = 1s;
@@ -139,10 +145,68 @@ std::shared_ptr<SlotFile> Archivist::create_file(SlotFolder& folder, uint64_t by
   }
 }
 
-void Archivist::collect_exact_rows(bool collects) {
-  if (!is_collecting_.exchange(collects) || collects) return;
-  // What has been collected in vain is converted now.
+void Archivist::record(const ServingRecord& more) {
   const std::scoped_lock lock(mutex_);
+  record_.add(more);
+  if (record_due_) return;
+  record_due_ = Clock::now() + kRecordDelay;
+  woken_.notify_all();
+}
+
+ServingRecord Archivist::unwritten_record() {
+  std::unique_lock lock(mutex_);
+  woken_.wait(lock, [&] { return !is_writing_record_; });
+  return record_;
+}
+
+void Archivist::flush(const Abandoned& is_abandoned) {
+  std::unique_lock lock(mutex_);
+  if (record_due_) record_due_ = Clock::now();
+  woken_.notify_all();
+  while ((!waiting_.empty() || record_due_ || is_writing_record_) && !is_abandoned())
+    woken_.wait_for(lock, kWriterInterval);
+}
+
+// What cannot be written is kept for the next time. Any lasting trouble is reported by the saves.
+void Archivist::write_record(std::unique_lock<std::mutex>& lock) {
+  ServingRecord unwritten = std::exchange(record_, {});
+  record_due_.reset();
+  is_writing_record_ = true;
+  lock.unlock();
+  bool is_busy = false;
+  try {
+    if (repository_.exists()) {
+      const std::shared_ptr<ArchiveWriter> archive = lock_now(repository_);
+      ServingRecord all = ServingRecord::read(*archive);
+      all.add(unwritten);
+      all.price_restores();
+      space_.append(*archive, [&] { archive->transact([&] { all.write(*archive); }); });
+      unwritten = {};
+    }
+  } catch (const ArchiveBusy&) {
+    is_busy = true;
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+  }
+  lock.lock();
+  unwritten.add(record_);
+  record_ = std::move(unwritten);
+  if (is_busy) record_due_ = Clock::now() + kWriterInterval;
+  is_writing_record_ = false;
+  woken_.notify_all();
+}
+
+bool Archivist::is_collecting(const ModelIdentity& model) {
+  const std::scoped_lock lock(mutex_);
+  return collected_models_.contains(model.key());
+}
+
+void Archivist::collect_exact_rows(const ModelIdentity& model, bool collects) {
+  const std::scoped_lock lock(mutex_);
+  const bool was_collecting = collected_models_.erase(model.key()) != 0;
+  if (collects) collected_models_.insert(model.key());
+  is_collecting_ = !collected_models_.empty();
+  if (collects || !was_collecting) return;
+  // What has been collected in vain is converted now.
   has_backlog_ = !options_.is_lossy_when_full;
   wants_tidying_ = true;
   woken_.notify_all();
@@ -152,7 +216,7 @@ std::future<void> Archivist::approve(Approval approval) {
   const std::scoped_lock lock(mutex_);
   wants_tidying_ = true;
   woken_.notify_all();
-  return approval_.emplace(std::move(approval), std::promise<void>()).second.get_future();
+  return approvals_.emplace_back(std::move(approval), std::promise<void>()).second.get_future();
 }
 
 void Archivist::begin_to_finish() {
@@ -187,7 +251,9 @@ void Archivist::run() {
   has_looked_ = true;
   woken_.notify_all();
   while (true) {
-    woken_.wait(lock, [&] { return !waiting_.empty() || wants_tidying_ || finishing_since_; });
+    const auto is_record_due = [&] { return record_due_ && Clock::now() >= *record_due_; };
+    while (waiting_.empty() && !wants_tidying_ && !finishing_since_ && !is_record_due())
+      woken_.wait_until(lock, record_due_.value_or(Clock::now() + 1h));
     for (const auto& [name, count] : std::exchange(uses_, {})) {
       for (int use = 0; use < count; ++use) repository_.note_use(name);
     }
@@ -201,6 +267,7 @@ void Archivist::run() {
       // Removing a large file takes time, which is not spent under the lock.
       std::shared_ptr<SlotFile> file = std::move(waiting_.front().file);
       waiting_.pop_front();
+      if (!record_.is_empty()) record_due_ = Clock::now();
       wants_tidying_ = true;
       woken_.notify_all();
       lock.unlock();
@@ -209,6 +276,8 @@ void Archivist::run() {
       lock.lock();
     } else if (finishing_since_) {
       break;
+    } else if (is_record_due()) {
+      write_record(lock);
     } else {
       wants_tidying_ = false;
       lock.unlock();
@@ -218,6 +287,10 @@ void Archivist::run() {
       wants_tidying_ = true;
       woken_.wait_for(lock, kWriterInterval, [&] { return !waiting_.empty() || finishing_since_; });
     }
+  }
+  for (int waits = 0; record_due_ && waits < kQuietWaits; ++waits) {
+    if (waits != 0) woken_.wait_for(lock, kWriterInterval);
+    write_record(lock);
   }
   lock.unlock();
   repository_.commit_uses();
@@ -229,23 +302,22 @@ bool Archivist::is_out_of_time() {
   return finishing_since_ && Clock::now() > *finishing_since_ + kWriterTimeoutAtExit;
 }
 
-// Only this thread empties `approval_`, and the trainer waits for that before it fills it again.
-void Archivist::take_approval() {
-  std::unique_lock lock(mutex_);
-  if (!approval_) return;
-  const Approval approval = approval_->first;
-  lock.unlock();
-  std::exception_ptr failure;
-  try {
-    converter_.approve(approval);
-    has_backlog_ = !options_.is_lossy_when_full;
-    if (approval.new_profile) is_collecting_ = false;
-  } catch (const Error&) {
-    failure = std::current_exception();
+// An approval stays in the queue while another command has the writer's lock.
+void Archivist::take_approvals() {
+  for (std::unique_lock lock(mutex_); !approvals_.empty(); approvals_.pop_front()) {
+    auto& [approval, done] = approvals_.front();
+    lock.unlock();
+    std::exception_ptr failure;
+    try {
+      converter_.approve(approval);
+      has_backlog_ = !options_.is_lossy_when_full;
+      if (approval.new_profile) collect_exact_rows(approval.model.identity, false);
+    } catch (const Error&) {
+      failure = std::current_exception();
+    }
+    lock.lock();
+    failure ? done.set_exception(failure) : done.set_value();
   }
-  lock.lock();
-  std::promise<void> done = std::move(std::exchange(approval_, std::nullopt).value().second);
-  failure ? done.set_exception(failure) : done.set_value();
 }
 
 SpaceKeeper::Shrunk Archivist::shrink(uint64_t wanted_bytes,
@@ -262,7 +334,7 @@ bool Archivist::try_to_tidy() try {
     const std::scoped_lock lock(mutex_);
     return !waiting_.empty() || finishing_since_;
   };
-  take_approval();
+  take_approvals();
   if (has_backlog_ && !is_collecting_) {
     // A pass that has converted something is followed by another, which then has more room.
     has_backlog_ = false;
@@ -274,7 +346,7 @@ bool Archivist::try_to_tidy() try {
       has_backlog_ = true;
     }
   }
-  if (!defers_freeing_ && !should_pause()) space_.free_if_worth_it();
+  if (deferral_.use_count() == 1 && !should_pause()) space_.free_if_worth_it();
   return space_.tidy(should_pause) || (has_backlog_ && !is_collecting_);
 } catch (const ArchiveBusy&) {
   return true;
@@ -288,7 +360,7 @@ bool Archivist::try_to_store(const SavedSlot& saved) {
   try {
     const bool is_stored = store_now(saved);
     failures_ = 0;
-    has_told_of_writer_ = false;
+    waits_for_writer_ = 0;
     const std::scoped_lock lock(mutex_);
     if (stored_.size() == kMostRemembered) stored_.pop_front();
     if (is_stored) stored_.push_back(saved.name);
@@ -297,7 +369,7 @@ bool Archivist::try_to_store(const SavedSlot& saved) {
   } catch (const ArchiveBusy&) {
     cause = fmt::format("another command is writing to {}", options_.path.string());
     is_storing_ = false;
-    if (!std::exchange(has_told_of_writer_, true))
+    if (++waits_for_writer_ == kQuietWaits)
       counters_.warn(cause + ", so saved slots wait to be stored");
     std::this_thread::sleep_for(kWriterInterval);
     if (!is_out_of_time()) return false;
@@ -351,7 +423,9 @@ void Archivist::thin_earlier_turns(SlotThinner& thinner, ArchiveWriter& archive,
 
 // A conversation that has gone on from lossy rows has no exact ones to keep.
 bool Archivist::may_be_lossy_now(const SavedSlot& saved) {
-  if ((options_.is_lossy_when_full || is_collecting_) &&
+  // The lossy codec is trained and calibrated on text alone.
+  if (saved.has_media()) return false;
+  if ((options_.is_lossy_when_full || is_collecting(saved.model.identity)) &&
       saved.import.info.origin < Origin::kContinued)
     return false;
   const bool has_bases = options_.coding.has_bases(
@@ -400,6 +474,10 @@ bool Archivist::store_as(const SavedSlot& saved, const CodingSpec& coding) {
                      .decoded_tokens = saved.decoded_tokens};
   if (options_.coding.is_lossy() && !coding.is_lossy())
     session.labels[kMayBecomeLossyLabel] = "yes";
+  if (saved.has_media())
+    session.labels[kProjectorLabel] =
+        saved.model.projector.empty() ? "unknown" : saved.model.projector;
+  if (saved.key_tag != 0) session.labels[kKeyTagLabel] = fmt::format("{:016x}", saved.key_tag);
   const uint64_t file_bytes = thinner.file().size();
   const uint64_t new_bytes =
       budget_.is_bounded() ? unshared_bytes(thinner.import(), saved.model) : file_bytes;
@@ -437,7 +515,8 @@ bool Archivist::store_as(const SavedSlot& saved, const CodingSpec& coding) {
       continue;
     }
     space_.settle(*archive);
-    const uint64_t row_bytes = report.bytes_added - report.sessions.front().profile_bytes;
+    const uint64_t row_bytes =
+        report.bytes_added - report.sessions.front().profile_bytes - report.vocabulary_bytes;
     thin_earlier_turns(thinner, *archive, row_bytes);
     stored_share = std::clamp(static_cast<double>(row_bytes) / static_cast<double>(new_bytes),
                               kShareDecay * stored_share, 1.0);

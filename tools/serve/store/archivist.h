@@ -5,6 +5,7 @@
 #include <future>
 #include <thread>
 
+#include "tools/library/serving_record.h"
 #include "tools/serve/store/converter.h"
 #include "tools/serve/store/saved_slot.h"
 
@@ -35,6 +36,13 @@ class Archivist {
   // A use is recorded with the next write.
   void note_use(const std::string& name);
 
+  // Adds to the serving record, which is written after the next save, or within a few seconds.
+  void record(const ServingRecord& more);
+  ServingRecord unwritten_record();
+
+  // Returns once all that has been handed in is in the archive, or has failed.
+  void flush(const Abandoned& is_abandoned);
+
   // Returns a slot file of that size. If there is no room, this waits while saves are being stored,
   // but with `is_urgent` hardly at all for anything else. It evicts for the file only if its size
   // `is_sure`. Throws if there is still no room.
@@ -45,12 +53,12 @@ class Archivist {
   // These are for the trainer. The first returns how many new tokens have been stored since the
   // start.
   uint64_t stored_tokens() const { return stored_tokens_; }
-  // While this is set, new sessions are stored exactly although there is a profile, so that a
-  // better one can be trained. The approval of that ends it.
-  void collect_exact_rows(bool collects);
-  // While this is set, the space of thinned sessions is freed only if room is needed, because the
-  // trainer may be reading them.
-  void defer_freeing(bool defers) { defers_freeing_ = defers; }
+  // While this is set, the model's new sessions are stored exactly although there is a profile, so
+  // that a better one can be trained. The approval of that ends it.
+  void collect_exact_rows(const ModelIdentity& model, bool collects);
+  // While any of these lives, the space of thinned sessions is freed only if room is needed,
+  // because a trainer may be reading them.
+  std::shared_ptr<void> defer_freeing() const { return deferral_; }
   // The result is ready once any new profile has been stored, and has the error if it could not be.
   std::future<void> approve(Approval approval);
 
@@ -67,7 +75,9 @@ class Archivist {
   bool store_now(const SavedSlot& saved);
   bool store_as(const SavedSlot& saved, const CodingSpec& coding);
   bool may_be_lossy_now(const SavedSlot& saved);
-  void take_approval();
+  void take_approvals();
+  bool is_collecting(const ModelIdentity& model);
+  void write_record(std::unique_lock<std::mutex>& lock);
   SpaceKeeper::Shrunk shrink(uint64_t wanted_bytes, const std::function<bool()>& should_pause);
   uint64_t unshared_bytes(const Import& import, const ServedModel& model);
   void thin_earlier_turns(SlotThinner& thinner, ArchiveWriter& archive, uint64_t added_bytes);
@@ -76,7 +86,7 @@ class Archivist {
   bool is_out_of_time();
 
   StoreOptions options_;
-  std::atomic<bool> defers_freeing_ = false;
+  std::shared_ptr<void> deferral_ = std::make_shared<bool>();
   DiskBudget& budget_;
   Counters& counters_;
 
@@ -89,7 +99,7 @@ class Archivist {
   std::map<Codec, double> stored_shares_;
   bool stores_exactly_ = true;  // The last session was stored so.
   int failures_ = 0;            // The first waiting slot has failed this often.
-  bool has_told_of_writer_ = false;
+  int waits_for_writer_ = 0;
   bool has_archive_ = false;  // It was there at the start, or at the last save.
 
   std::mutex mutex_;
@@ -98,15 +108,19 @@ class Archivist {
   std::deque<std::string> stored_;
   bool has_failed_lately_ = false;
   std::map<std::string, int> uses_;
-  std::optional<std::pair<Approval, std::promise<void>>> approval_;
+  std::deque<std::pair<Approval, std::promise<void>>> approvals_;
+  std::set<uint64_t> collected_models_;
+  ServingRecord record_;
+  std::optional<Clock::time_point> record_due_;
+  bool is_writing_record_ = false;
   bool wants_tidying_ = true;
   bool has_looked_ = false;  // The budget knows the archive's size.
   bool counts_losses_ = false;
   bool has_lost_ = false;
   std::optional<Clock::time_point> finishing_since_;
   std::atomic<bool> is_storing_ = false;
-  std::atomic<bool> has_backlog_ = false;  // Some exact sessions may be waiting to become lossy.
-  std::atomic<bool> is_collecting_ = false;
+  std::atomic<bool> has_backlog_ = false;    // Some exact sessions may be waiting to become lossy.
+  std::atomic<bool> is_collecting_ = false;  // This is so for any model.
   std::atomic<uint64_t> stored_tokens_ = 0;
   std::jthread thread_;
 };

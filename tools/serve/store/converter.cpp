@@ -14,25 +14,28 @@ void Converter::approve(Approval approval) {
     });
     counters_.add(Counter::kProfilesTrained, 1);
   }
-  approval_ = std::move(approval);
+  std::erase_if(approvals_, [&](const Approval& old) {
+    return old.model.identity.is_same_model(approval.model.identity);
+  });
+  approvals_.push_back(std::move(approval));
 }
 
-bool Converter::converts_states(Archive& archive) const {
-  const std::optional<Profile> profile =
-      coding_.find_bases(&archive, approval_.value().model.identity);
+bool Converter::converts_states(Archive& archive, const Approval& approval) const {
+  const std::optional<Profile> profile = coding_.find_bases(&archive, approval.model.identity);
   return profile && profile->state_steps();
 }
 
-std::optional<uint64_t> Converter::convert_one(const std::string& name, uint64_t freed_bytes) {
-  const ServedModel& model = approval_.value().model;
+std::optional<uint64_t> Converter::convert_one(const Approval& approval, const std::string& name,
+                                               uint64_t freed_bytes) {
+  const ServedModel& model = approval.model;
   const std::shared_ptr<ArchiveWriter> archive = lock_now(repository_);
   // Another command may have removed or replaced it since the plan was made.
   const std::optional<SessionEntry> entry = archive->find_session(name);
   if (!entry) return std::nullopt;
   const Session session = archive->read_session(*entry);
   if (!may_become_lossy(session.info) || !can_be_lossy(session.layout) ||
-      conversion_cost(repository_, session, *model.spec, approval_.value().size_share,
-                      converts_states(*archive)) > freed_bytes)
+      conversion_cost(repository_, session, *model.spec, approval.size_share,
+                      converts_states(*archive, approval)) > freed_bytes)
     return std::nullopt;
   const std::shared_ptr<SlotFile> scratch = folder_.create(session.info.source_bytes);
   const auto lacks_room = [&] {
@@ -58,12 +61,27 @@ std::optional<uint64_t> Converter::convert_one(const std::string& name, uint64_t
 
 SpaceKeeper::Shrunk Converter::convert(uint64_t wanted_bytes, uint64_t spared_bytes,
                                        const std::function<bool()>& should_pause) {
-  if (!approval_ || !repository_.exists()) return {};
+  SpaceKeeper::Shrunk all;
+  for (const Approval& approval : approvals_) {
+    if (all.was_paused || !repository_.exists()) break;
+    SpaceKeeper::Shrunk one =
+        convert_model(approval, wanted_bytes, spared_bytes / approvals_.size(), should_pause);
+    all.has_changed = all.has_changed || one.has_changed;
+    all.was_paused = one.was_paused;
+    all.spared.merge(one.spared);
+  }
+  return all;
+}
+
+// This takes what it frees off `wanted_bytes`.
+SpaceKeeper::Shrunk Converter::convert_model(const Approval& approval, uint64_t& wanted_bytes,
+                                             uint64_t spared_bytes,
+                                             const std::function<bool()>& should_pause) {
   ConversionPlan plan;
   {
     const std::shared_ptr<ArchiveWriter> archive = lock_now(repository_);
-    plan = plan_conversion(*archive, repository_.runtime(), approval_->model.identity, wanted_bytes,
-                           spared_bytes, converts_states(*archive));
+    plan = plan_conversion(*archive, repository_.runtime(), approval.model.identity, wanted_bytes,
+                           spared_bytes, converts_states(*archive, approval));
     space_.append(*archive,
                   [&] { remove_superseded(*archive, repository_.runtime(), plan.superseded); });
   }
@@ -80,7 +98,7 @@ SpaceKeeper::Shrunk Converter::convert(uint64_t wanted_bytes, uint64_t spared_by
     if (result.was_paused) break;
     std::optional<uint64_t> added_bytes;
     try {
-      if (!failed_.contains(next.name)) added_bytes = convert_one(next.name, left_bytes);
+      if (!failed_.contains(next.name)) added_bytes = convert_one(approval, next.name, left_bytes);
     } catch (const Error& error) {
       failed_.insert(next.name);
       counters_.warn(fmt::format("'{}' stays exact: {}", next.name,
@@ -88,6 +106,7 @@ SpaceKeeper::Shrunk Converter::convert(uint64_t wanted_bytes, uint64_t spared_by
     }
     left_bytes -= std::min(left_bytes, added_bytes.value_or(next.freed_bytes));
     if (!added_bytes) continue;
+    wanted_bytes -= std::min(wanted_bytes, next.freed_bytes);
     lossy_bytes += *added_bytes;
     ++count;
   }

@@ -25,7 +25,7 @@ class Converter {
         coding_(coding),
         counters_(counters) {}
 
-  // Stores any new profile. Until this is called, nothing is converted.
+  // Stores any new profile. Until this is called, none of that model's sessions is converted.
   void approve(Approval approval);
 
   // Converts sessions whose exact rows have `wanted_bytes`, but spares the latest, up to
@@ -34,16 +34,20 @@ class Converter {
                               const std::function<bool()>& should_pause);
 
  private:
-  bool converts_states(Archive& archive) const;
+  bool converts_states(Archive& archive, const Approval& approval) const;
+  SpaceKeeper::Shrunk convert_model(const Approval& approval, uint64_t& wanted_bytes,
+                                    uint64_t spared_bytes,
+                                    const std::function<bool()>& should_pause);
   // Returns the bytes that it added, or nothing if there is no room, or converting would not repay.
-  std::optional<uint64_t> convert_one(const std::string& name, uint64_t freed_bytes);
+  std::optional<uint64_t> convert_one(const Approval& approval, const std::string& name,
+                                      uint64_t freed_bytes);
 
   Repository& repository_;
   SpaceKeeper& space_;
   SlotFolder& folder_;
   const CodingSpec& coding_;
   Counters& counters_;
-  std::optional<Approval> approval_;
+  std::vector<Approval> approvals_;  // The model that was used last comes last.
   bool has_told_of_room_ = false;
   std::set<std::string> failed_;  // These are not tried again.
 };

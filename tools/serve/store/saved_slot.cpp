@@ -4,9 +4,9 @@
 
 namespace kvtrie {
 
-// Sessions of the same model, tokens and cache types take each other's place.
-std::string session_name(const Import& import, const ServedModel& model) {
-  uint64_t hash = checksum_of(bytes_of(import.tokens), model.identity.key());
+// Sessions of the same model, client, tokens and cache types take each other's place.
+std::string session_name(const Import& import, const ServedModel& model, KeyTag key_tag) {
+  uint64_t hash = checksum_of(bytes_of(import.tokens), model.identity.key() + key_tag);
   for (const Section& section : import.layout.sections) {
     if (section.sliding) continue;
     for (const Plane& plane : section.planes)

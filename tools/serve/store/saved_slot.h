@@ -16,9 +16,12 @@ struct SavedSlot {
   uint32_t decoded_tokens = 0;  // This many first rows may have been decoded from lossy ones.
   uint32_t prompt_tokens = 0;   // This is 0 if its last request is not known.
   uint32_t edit_tokens = 0;     // See NewTurnFacts.
+  KeyTag key_tag = 0;
+
+  bool has_media() const { return import.llama && import.llama->media != 0; }
 };
 
 // Returns the name under which the proxy stores such a slot.
-std::string session_name(const Import& import, const ServedModel& model);
+std::string session_name(const Import& import, const ServedModel& model, KeyTag key_tag);
 
 }  // namespace kvtrie

@@ -1,5 +1,7 @@
 #include "tools/serve/store/session_finder.h"
 
+#include "tools/library/serving_record.h"
+
 namespace kvtrie {
 
 SessionFinder::SessionFinder(const StoreOptions& options, Counters& counters)
@@ -13,19 +15,29 @@ SessionFinder::SessionFinder(const StoreOptions& options, Counters& counters)
 uint32_t SessionFinder::restorable(const StoredState& stored, uint32_t wanted,
                                    const ServerTraits& server) {
   check_convertible(stored, server.sample.body);
+  // The server would take the same picture's rows from any projector.
+  const Labels& labels = stored.session.info.labels;
+  if (const auto label = labels.find(kProjectorLabel); label == labels.end() ||
+                                                       server.model.projector.empty() ||
+                                                       label->second != server.model.projector)
+    wanted = std::min(wanted, tokens_before_media(stored.tokens));
   return stored.usable(wanted, server.needed_window());
 }
 
 std::optional<Offer> SessionFinder::find(const ServerTraits& server, std::span<const Token> tokens,
-                                         uint32_t least) {
+                                         uint32_t least, KeyTag client) {
   const std::scoped_lock lock(searcher_.mutex);
   Repository& repository = searcher_.repository;
   const auto supplied = [&](SessionReader& reader, const Session& session, uint32_t wanted) {
-    if (!is_llama_format(session.info.format) || is_rejected(session.info.name)) return 0U;
-    return restorable(StoredState::read(reader, session), wanted, server);
+    if (!is_llama_format(session.info.format) || !is_open_to(session.info, client) ||
+        is_rejected(session.info.name))
+      return 0U;
+    return restorable(StoredState::read_for_server(reader, session), wanted, server);
   };
   const auto on_unusable = [&](const SessionInfo& info, const Error& error) {
-    if (reject(info.name)) repository.notices().warn(error.what(), remedy_of(error));
+    // Other cache types are no fault of a session, and the miss explainer tells of them once.
+    if (reject(info.name) && remedy_of(error) != Remedy::kGiveItsCacheTypes)
+      repository.notices().warn(error.what(), remedy_of(error));
   };
   const std::optional<FoundPrefix> found =
       repository.find_prefix({.tokens = tokens,
@@ -60,9 +72,20 @@ bool SessionFinder::read(const ServerTraits& server, const std::string& name,
     SessionReader reader(*archive, decoder_.runtime);
     Session session = archive->read_session(*entry);
     server.model.spec->check_same(session.info);
-    work(reader, StoredState::read(reader, std::move(session)));
+    work(reader, StoredState::read_for_server(reader, std::move(session)));
     return true;
   });
+}
+
+bool SessionFinder::is_tainted(uint64_t signature) try {
+  const std::scoped_lock lock(searcher_.mutex);
+  Repository& repository = searcher_.repository;
+  const ServingRecord record =
+      retry_if_freed([&] { return ServingRecord::read(repository.read()); });
+  repository.release();
+  return std::ranges::count(record.upstreams, std::pair(signature, true)) != 0;
+} catch (const Error&) {
+  return false;  // There is no archive yet, or none that can be read.
 }
 
 bool SessionFinder::is_rejected(const std::string& name) {

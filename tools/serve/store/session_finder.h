@@ -16,13 +16,18 @@ class SessionFinder {
   // Returns the session that supplies the most of the tokens to this server, if that is at least
   // `least`. This never waits for a session that is being read.
   std::optional<Offer> find(const ServerTraits& server, std::span<const Token> tokens,
-                            uint32_t least);
+                            uint32_t least, KeyTag client);
   // Gives `work` the session, or returns false if the archive does not have it any more.
   bool read(const ServerTraits& server, const std::string& name, const Abandoned& is_abandoned,
             const std::function<void(SessionReader&, const StoredState&)>& work);
   // Returns how many of a session's first `wanted` tokens that server can be given.
   static uint32_t restorable(const StoredState& stored, uint32_t wanted,
                              const ServerTraits& server);
+  // Returns whether an earlier proxy's server of that signature may hold what is not to be stored.
+  bool is_tainted(uint64_t signature);
+
+  const TrustPolicy& trust() const { return trust_; }
+
   // Returns whether the sessions that the proxy saves may be restored.
   bool trusts_own_sessions() const { return trust_.most_doubtful >= Origin::kImported; }
 

@@ -29,13 +29,14 @@ SlotThinner::SlotThinner(const SavedSlot& saved, const StoreOptions& options,
   if (file_.size() == whole.size()) return;
   import_ = import_file(file_);
   import_.info = saved.import.info;
+  if (saved.import.layout.has_detached_tokens()) import_.list_as(saved.import.tokens);
 }
 
 // A session that is to stay exact must not give way to one that is, or may become, lossy.
 bool SlotThinner::is_pinned(const SessionInfo& info) const {
   const bool stays_exact = !info.has_lossy_past() && !info.labels.contains(kMayBecomeLossyLabel);
   return !info.name.starts_with(kServeNamePrefix) || !info.labels.contains(kMayBeThinnedLabel) ||
-         (is_lossy_ && stays_exact);
+         (is_lossy_ && stays_exact) || key_tag_of(info) != saved_.key_tag;
 }
 
 bool SlotThinner::has_pinned_namesake(Archive& archive) const {
@@ -75,7 +76,7 @@ void SlotThinner::plan(Archive& archive) {
 
 bool SlotThinner::apply(ArchiveWriter& archive) {
   return thinning_ && thinning_->apply(archive, [&](const Import& cut) {
-    return session_name(cut, saved_.model);
+    return session_name(cut, saved_.model, saved_.key_tag);
   });
 }
 

@@ -6,7 +6,8 @@
 //   archivist       stores saved slots, on a thread of its own, and makes every other change too;
 //   slot_thinner    leaves out and removes the states that no request will use, on that thread;
 //   space_keeper    keeps the archive within the size limit, on the archivist's thread;
-//   converter       makes exact sessions lossy, on that thread too.
+//   converter       makes exact sessions lossy, on that thread too;
+//   miss_explainer  finds out afterwards why a request could not use what the archive has.
 //
 // A DiskBudget divides the size limit between the archive and the files of the SlotFolder, through
 // which slots are saved and restored.
@@ -16,12 +17,10 @@
 // writer only if its slot file has no room until earlier ones are stored.
 
 #include "tools/library/repository.h"
+#include "tools/library/served_sessions.h"
 #include "tools/serve/counters.h"
 
 namespace kvtrie {
-
-// The proxy evicts only the sessions whose names begin with this.
-constexpr std::string_view kServeNamePrefix = "serve/";
 
 struct StoreOptions {
   std::filesystem::path path;

@@ -76,11 +76,10 @@ std::filesystem::path trial_path() {
 
 }  // namespace
 
-Trainer::Trainer(StoreOptions options, std::optional<size_t> asked_tokens, const Parts& parts)
+Trainer::Trainer(StoreOptions options, const TrainingOptions& training, const Parts& parts)
     : options_(std::move(options)),
-      asked_tokens_(asked_tokens),
+      training_(training),
       parts_(parts),
-      progress_(options_.path, parts.budget),
       thread_([this] { run(); }) {}
 
 void Trainer::check_stopping() const {
@@ -99,10 +98,14 @@ void Trainer::run() {
   lower_thread_priority();
   for (; !is_stopping_; std::this_thread::sleep_for(kLookInterval)) {
     const std::shared_ptr<const ServerTraits> server = parts_.backend.server();
-    if (!server) continue;
+    if (!server || parts_.is_held) continue;
     if (!state_.model.is_known() || !state_.model.is_same_model(server->model.identity)) {
+      parts_.store.archivist.collect_exact_rows(state_.model, false);
       state_ = {.model = server->model.identity};
-      parts_.store.archivist.collect_exact_rows(false);
+      progress_.reset();
+      progress_ = std::make_unique<TrainingProgress>(
+          options_.path, parts_.budget,
+          training_.has_other_models ? std::optional(state_.model.key()) : std::nullopt);
     }
     const uint64_t stored_tokens = parts_.store.archivist.stored_tokens();
     if (stored_tokens < state_.due_tokens || Clock::now() < state_.due_at) continue;
@@ -114,8 +117,9 @@ void Trainer::run() {
     } catch (const std::exception& error) {
       if (!is_stopping_) put_off(error);
     }
-    parts_.store.archivist.defer_freeing(false);
   }
+  // A model that has been unloaded must not keep the others' sessions from becoming lossy.
+  if (training_.has_other_models) parts_.store.archivist.collect_exact_rows(state_.model, false);
 }
 
 // A fault of the server or the disk may pass. Any other would recur until there are other rows to
@@ -129,7 +133,7 @@ void Trainer::put_off(const std::exception& error) {
   state_.due_tokens = may_pass ? 0
                                : 2 * parts_.store.archivist.stored_tokens() +
                                      std::max<uint64_t>(state_.tokens, kLookTokens);
-  if (!may_pass) parts_.store.archivist.collect_exact_rows(false);
+  if (!may_pass) parts_.store.archivist.collect_exact_rows(state_.model, false);
   if (dynamic_cast<const FreedError*>(&error) != nullptr) return;
   Counters& counters = parts_.store.counters;
   counters.warn(fmt::format("the exact sessions stay so for now: {}",
@@ -147,7 +151,7 @@ TrainingFacts Trainer::facts_of(Archive& archive, const Section& rows,
                       .limit_bytes = options_.max_bytes,
                       .has_evicted = parts_.store.counters.value(Counter::kEvictions) != 0,
                       .is_lossy_when_full = options_.is_lossy_when_full,
-                      .asked_tokens = asked_tokens_};
+                      .asked_tokens = training_.asked_tokens};
   uint64_t file_bytes = 0;
   uint64_t file_tokens = 1;
   for (const Passage& passage : passages) {
@@ -172,7 +176,7 @@ bool Trainer::announce(const TrainingNeed& need, const TrainingFacts& facts) {
   using Kind = TrainingNeed::Kind;
   Counters& counters = parts_.store.counters;
   const bool has_profile = facts.profile_tokens != 0;
-  parts_.store.archivist.collect_exact_rows(has_profile && need.kind != Kind::kNone);
+  parts_.store.archivist.collect_exact_rows(state_.model, has_profile && need.kind != Kind::kNone);
   if (need.kind == Kind::kNoRoom) {
     state_.due_tokens = UINT64_MAX;
     counters.warn(
@@ -187,7 +191,7 @@ bool Trainer::announce(const TrainingNeed& need, const TrainingFacts& facts) {
           need.tokens, has_profile ? "a better profile" : "the lossy codec", facts.tokens));
     }
   } else if (need.kind == Kind::kNone) {
-    progress_.clear();
+    progress_->clear();
     state_.due_tokens += state_.due_tokens / kLookPart;
   }
   return need.kind != Kind::kNoRoom;
@@ -205,7 +209,7 @@ void Trainer::attend(const ServerTraits& server) {
   Runtime runtime(options_.threads);
   Repository repository(options_.path, runtime, {.profiles = options_.profiles});
   if (!repository.exists()) return;
-  parts_.store.archivist.defer_freeing(true);
+  const std::shared_ptr<void> deferral = parts_.store.archivist.defer_freeing();
   const std::shared_ptr<Archive> archive = repository.snapshot();
   read_file_ = archive->file().status();
   const std::vector<SessionEntry> sessions = sessions_of(*archive, model.identity);
@@ -232,7 +236,7 @@ void Trainer::attend(const ServerTraits& server) {
     counters.note(fmt::format("training the lossy codec on {} tokens, whenever the server is idle",
                               facts.tokens));
   LlamaModel llama(runner.conversation(), runner.context_tokens(), runtime);
-  Journal journal = progress_.journal(model.identity, SectionKind::of(rows));
+  Journal journal = progress_->journal(model.identity, SectionKind::of(rows));
   ProbeTraining training(llama, passages, journal, trial_path(), runtime);
   if (trains) return train(model, passages, training, runtime, known.has_value());
   const SampleCheck check = training.check(
@@ -261,7 +265,7 @@ void Trainer::train(const ServedModel& model, std::span<const Passage> passages,
                     ProbeTraining& training, Runtime& runtime, bool has_profile) {
   const CodingSpec& coding = options_.coding;
   if (coding.has_bound()) require_above_floor(coding.options().max_kl, training.floor());
-  std::optional<ProfileFile> draft = progress_.read_draft(model.identity);
+  std::optional<ProfileFile> draft = progress_->read_draft(model.identity);
   if (draft)
     parts_.store.counters.note("the profile was fitted before, and is only calibrated now");
   if (!draft) {
@@ -276,7 +280,7 @@ void Trainer::train(const ServedModel& model, std::span<const Passage> passages,
     if (const std::optional<ProfileFile> chosen =
             load_chosen_profile(*passages.front().archive, model.identity, kind))
       draft->add_all(*chosen, PredictorRole::kExact);
-    progress_.keep_draft(*draft);
+    progress_->keep_draft(*draft);
   }
   const auto profile = std::make_shared<ProfileFile>(std::move(*draft));
   training.calibrate(*profile, model.spec->state_shape());
@@ -286,10 +290,10 @@ void Trainer::train(const ServedModel& model, std::span<const Passage> passages,
     lower_aims(*profile, finer_aim(check.divergence, bound()));
     check = training.check(coding.with_profile(profile).options());
   }
-  if (check.divergence.mean_kl > bound()) progress_.clear();
+  if (check.divergence.mean_kl > bound()) progress_->clear();
   require_fit(check);
   approve({.model = model, .new_profile = profile, .size_share = check.size_share});
-  progress_.clear();
+  progress_->clear();
   state_.has_told_of_waiting = false;
   parts_.store.counters.note(fmt::format(
       "trained {} profile of {} on {} tokens: {}", has_profile ? "a better" : "a",

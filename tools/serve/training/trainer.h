@@ -5,9 +5,8 @@
 //
 //   1. training_need.h says that there are enough rows to train on, and to repay a profile.
 //   2. The trainer runs tools/engine/training/probe_training.h on them. Its engine works in a slot
-//   that the scheduler
-//      lends while the server is idle, and its own work pauses while any request runs.
-//      training_progress.h keeps what is done.
+//      that the scheduler lends while the server is idle, and its own work pauses while any request
+//      runs. training_progress.h keeps what is done.
 //   3. It measures a sample of the sessions at the user's setting.
 //   4. The archivist stores the profile, and its converter makes the sessions lossy.
 //
@@ -21,6 +20,11 @@
 
 namespace kvtrie {
 
+struct TrainingOptions {
+  std::optional<size_t> asked_tokens;
+  bool has_other_models = false;  // Their trainers may be using the same archive.
+};
+
 class Trainer {
  public:
   struct Parts {
@@ -28,10 +32,12 @@ class Trainer {
     LlamaBackend& backend;
     SlotStore store;
     DiskBudget& budget;
+    // No training begins while this is set, since sessions are about to be forgotten.
+    const std::atomic<bool>& is_held;
   };
 
   // The codec of the options must be lossy. This starts a thread, which ends with the object.
-  Trainer(StoreOptions options, std::optional<size_t> asked_tokens, const Parts& parts);
+  Trainer(StoreOptions options, const TrainingOptions& training, const Parts& parts);
   ~Trainer() { begin_to_stop(); }
   Trainer(const Trainer&) = delete;
   Trainer& operator=(const Trainer&) = delete;
@@ -59,10 +65,10 @@ class Trainer {
   void put_off(const std::exception& error);
 
   StoreOptions options_;
-  std::optional<size_t> asked_tokens_;
+  TrainingOptions training_;
   Parts parts_;
   std::atomic<bool> is_stopping_ = false;
-  TrainingProgress progress_;
+  std::unique_ptr<TrainingProgress> progress_;  // This is set once the model is known.
   std::optional<FileStatus> read_file_;
 
   // These belong to the thread, and concern the current model.

@@ -4,9 +4,20 @@ namespace kvtrie {
 
 namespace fs = std::filesystem;
 
-TrainingProgress::TrainingProgress(const fs::path& archive, DiskBudget& budget)
-    : draft_path_(archive.string() + ".training.kvp"),
-      journal_path_(archive.string() + ".training.json"),
+namespace {
+
+constexpr std::string_view kInfix = ".training.";
+
+std::string stem_of(const fs::path& archive, std::optional<uint64_t> key) {
+  return fmt::format("{}{}{}", archive.string(), kInfix, key ? fmt::format("{:016x}.", *key) : "");
+}
+
+}  // namespace
+
+TrainingProgress::TrainingProgress(const fs::path& archive, DiskBudget& budget,
+                                   std::optional<uint64_t> key)
+    : draft_path_(stem_of(archive, key) + "kvp"),
+      journal_path_(stem_of(archive, key) + "json"),
       budget_(budget) {
   std::error_code missing;
   const uint64_t size_bytes = fs::file_size(draft_path_, missing);
@@ -42,6 +53,18 @@ void TrainingProgress::remove_draft() {
   std::error_code ignored;
   fs::remove(draft_path_, ignored);
   budget_.release_from_file(std::exchange(claimed_bytes_, 0));
+}
+
+void TrainingProgress::clear_all(const fs::path& archive) {
+  const std::string start = stem_of(archive.filename(), std::nullopt);
+  std::error_code ignored;
+  for (const fs::directory_entry& entry :
+       fs::directory_iterator(fs::absolute(archive).parent_path(), ignored)) {
+    const fs::path& file = entry.path();
+    if (file.filename().native().starts_with(start) &&
+        (file.extension() == ".kvp" || file.extension() == ".json"))
+      fs::remove(file, ignored);
+  }
 }
 
 void TrainingProgress::clear() {

@@ -12,7 +12,9 @@ namespace kvtrie {
 // room for it.
 class TrainingProgress {
  public:
-  TrainingProgress(const std::filesystem::path& archive, DiskBudget& budget);
+  // Where several models may be trained, each has files of its own, whose names have its `key`.
+  TrainingProgress(const std::filesystem::path& archive, DiskBudget& budget,
+                   std::optional<uint64_t> key = std::nullopt);
   ~TrainingProgress() { budget_.release_from_file(claimed_bytes_); }
   TrainingProgress(const TrainingProgress&) = delete;
   TrainingProgress& operator=(const TrainingProgress&) = delete;
@@ -23,6 +25,9 @@ class TrainingProgress {
   void keep_draft(const ProfileFile& draft);
   // Removes both files.
   void clear();
+
+  // Removes the files of all models.
+  static void clear_all(const std::filesystem::path& archive);
 
  private:
   void remove_draft();

@@ -1,0 +1,53 @@
+#include "tools/cli/flags/selection_flags.h"
+
+#include "tools/cli/terminal/text.h"
+
+namespace kvtrie {
+namespace {
+
+// A variable that a script has left unset must not select everything.
+Options::Setter filled_text(std::string_view flag, std::optional<std::string>& target) {
+  return [flag, &target](const std::string& word) {
+    if (word.empty()) fail(ErrorKind::kInvalidArgument, "{} needs some text", flag);
+    target = word;
+  };
+}
+
+}  // namespace
+
+void SelectionFlags::declare(Options& options) {
+  options.value("grep", "TEXT", filled_text("--grep", filter_.text),
+                "only conversations that have this very text, in capital or small letters");
+  options.value(
+      "older-than", "AGE",
+      [this](const std::string& word) {
+        filter_.unused_since_s = now_s() - parse_age(word, "--older-than");
+      },
+      "only those that have not been used for so long, such as 12h or 7d");
+  options.value("of-model", "NAME", filled_text("--of-model", filter_.model),
+                "only those of the model with this name, or in the file of this name");
+}
+
+ConversationFilter SelectionFlags::filter(Operands ids, const ModelFlags& model) const {
+  ConversationFilter filter = filter_;
+  filter.ids.assign(ids.begin(), ids.end());
+  if (model.is_given()) filter.reader = &model.spec();
+  return filter;
+}
+
+std::vector<StoredConversation> select_conversations(Repository& repository,
+                                                     const ConversationFilter& filter,
+                                                     Context& context) {
+  Conversations found = repository.conversations(filter);
+  warn_of_unsearched(found, context);
+  return std::move(found.selected);
+}
+
+void warn_of_unsearched(const Conversations& found, Context& context) {
+  if (found.unsearched == 0) return;
+  context.warn(fmt::format(
+      "{} could not be searched, for want of tokens or of a vocabulary; --model gives the latter",
+      counted(found.unsearched, "session")));
+}
+
+}  // namespace kvtrie

@@ -1,0 +1,41 @@
+#include "tools/serve/station.h"
+
+namespace kvtrie {
+
+Station::Station(const StationOptions& options, const SharedParts& parts, std::string model,
+                 const ServerSettings& settings)
+    : model_(std::move(model)),
+      backend_(LlamaClient(options.upstream).for_model(model_),
+               {.server = settings,
+                .is_upstream = options.is_upstream,
+                .isolates_keys = options.isolates_keys},
+               parts.store),
+      executor_(backend_,
+                {.save_idle = settings.save_idle,
+                 .own_codec = options.store.is_lossy_when_full ? Codec::kExact
+                                                               : options.store.coding.codec().id},
+                parts.store.counters),
+      explainer_(options.store, parts.store.finder.trust(), parts.store.archivist,
+                 parts.store.counters) {
+  if (!options.store.coding.is_lossy()) return;
+  TrainingOptions training = options.training;
+  training.has_other_models = training.has_other_models || !model_.empty();
+  trainer_.emplace(options.store, training,
+                   Trainer::Parts{.executor = executor_,
+                                  .backend = backend_,
+                                  .store = parts.store,
+                                  .budget = parts.budget,
+                                  .is_held = parts.is_forgetting});
+}
+
+void Station::end_training() {
+  if (trainer_) trainer_->begin_to_stop();
+}
+
+bool Station::stop() {
+  end_training();
+  explainer_.finish();
+  return executor_.stop();
+}
+
+}  // namespace kvtrie
