@@ -11,6 +11,7 @@ from pathlib import Path
 import agent
 import beside_release
 import curve
+import daily
 import documents
 import exact_speed
 import growth
@@ -48,6 +49,7 @@ PARTS: dict[str, Callable[[Setting], None]] = {
     "serve": serving.run,
     "serve-reuse": lambda setting: serve_reuse.run(setting.report, setting.workloads.corpus),
     "serve-space": lambda setting: serve_space.run(setting.report),
+    "daily": daily.run,
     "lossy-sizes": serve_lossy.run_sizes,
     "serve-lossy": lambda setting: serve_lossy.run(setting, setting.models[0]),
     "serve-lossy-360m": lambda setting: serve_lossy.run(setting, setting.smollm2("360M")),
@@ -99,6 +101,8 @@ def setting_of(args: argparse.Namespace, report: Report, scratch: Path) -> Setti
             training_tokens=8192,
             appends=300,
             rounds=1,
+            swapped_turns=2,
+            listed_sessions=[100, 1000],
         )
     return Setting(
         workloads,
@@ -114,6 +118,8 @@ def setting_of(args: argparse.Namespace, report: Report, scratch: Path) -> Setti
         training_tokens=49152,
         appends=args.appends,
         rounds=3,
+        swapped_turns=3,
+        listed_sessions=[1000, 3000, 10_000],
         beside=args.beside,
     )
 

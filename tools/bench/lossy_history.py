@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from fidelity import Score
 from llama_tools import quantised
 from passages import NEXT_TOKENS, Passage, passage_of, passages, spread
-from setting import QUALITIES, Setting
+from setting import QUALITIES, Setting, bytes_beside_notes
 from timing import Word, ask
 from trained_codec import TrainedCodec, take_floor_off, trained_codec
 from workloads import MEASURING_FILES, Model
@@ -74,7 +74,7 @@ def converse(codec: TrainedCodec, start: Passage, text: str, rounds: dict[int, R
         if number not in MEASURED_ROUNDS:
             continue
         ask("compact", archive, "--quiet")
-        size = ask("inspect", archive)["archive_bytes"] - codec.trained.archive.stat().st_size
+        size = bytes_beside_notes(archive) - bytes_beside_notes(codec.trained.archive)
         ask("unpack", archive, "chat", "-o", saved, "--force")
         ask("pack", tokens, saved, "--codec", "tokens", "--replace", *model)
         ask("unpack", tokens, saved.name, "-o", fresh, "--force", *model)

@@ -6,7 +6,7 @@ import subprocess
 from pathlib import Path
 
 from llama_tools import quantised, served_slot
-from setting import Setting
+from setting import Setting, bytes_beside_notes
 from slot_files import read_planes
 from timing import KVTRIE, Job, Word, ask, removing, require_equal, seconds
 from workloads import Model
@@ -65,7 +65,7 @@ def tabulate_model(setting: Setting, models: dict[str, Model]) -> None:
         times = [seconds(Job([*pack, *flags], removing(archive)))]
         times.append(seconds(Job([*unpack, *flags], removing(output))))
         require_equal(cache, output)
-        ratio = cache.stat().st_size / archive.stat().st_size
+        ratio = cache.stat().st_size / bytes_beside_notes(archive)
         rows.append([name, f"{ask('inspect', cache)['tokens']:,}", f"{bits / ratio:.2f}"])
         rows[-1] += [f"{ratio:.1f}", *(f"{time:.1f}" for time in times)]
     setting.report.table("`model` at level 9. Weights and caches are f16 unless named.", rows)

@@ -57,7 +57,10 @@ class TinyRig:
     @contextlib.contextmanager
     def running(self, words: Sequence[Word], port: int) -> Iterator[Running]:
         path = self.folder / "server.log"
-        with path.open("w") as log, subprocess.Popen([*map(str, words)], stderr=log) as process:
+        with (
+            path.open("w") as log,
+            subprocess.Popen([*map(str, words)], stdout=log, stderr=log) as process,
+        ):
             try:
                 deadline = time.monotonic() + START_SECONDS
                 while True:

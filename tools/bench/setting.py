@@ -28,6 +28,8 @@ class Setting:
     training_tokens: int
     appends: int
     rounds: int
+    swapped_turns: int  # of each conversation whose model is swapped
+    listed_sessions: list[int]
     beside: Path | None = None  # the program of release 1.0
 
     def smollm2(self, size: str) -> Model:
@@ -61,6 +63,16 @@ class Setting:
         return self.profile_path(model, codec)
 
 
+def note_bytes(archive: Path) -> int:
+    """Returns the size of the vocabularies and the serving record, which no ratio counts."""
+    return int(ask("inspect", archive)["bytes"]["notes"])
+
+
+def bytes_beside_notes(archive: Path) -> int:
+    return archive.stat().st_size - note_bytes(archive)
+
+
 def bytes_beside_profile(archive: Path) -> int:
+    """The notes are left out too."""
     totals = ask("inspect", archive)
-    return int(totals["archive_bytes"] - totals["profile_bytes"])
+    return int(totals["archive_bytes"] - totals["profile_bytes"] - totals["bytes"]["notes"])

@@ -7,6 +7,7 @@ from typing import Any
 
 from llama_tools import call
 from serve_rig import Running, TinyRig
+from setting import note_bytes
 from state_rig import copy_archive, saved_after, serving
 from timing import KVTRIE, Word, ask
 from workloads import Model, Workloads
@@ -34,7 +35,7 @@ def reply_to(server: Running, chat: Chat) -> Any:
 
 
 def disk_bytes(path: Path) -> int:
-    return 512 * path.stat().st_blocks
+    return 512 * path.stat().st_blocks - note_bytes(path)
 
 
 def converse(

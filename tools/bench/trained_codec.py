@@ -47,7 +47,9 @@ class TrainedCodec:
         shutil.copyfile(begun or self.trained.archive, archive)
         added = ask("pack", archive, cache, *self.lossy_flags(aim), program=program)
         ask("unpack", archive, cache.name, "-o", self.decoded, "--force", program=program)
-        self.judge.add(self.decoded, 8 * added["bytes_added"], score)
+        # Release 1.0 stores no vocabulary, and reports none.
+        size = added["bytes_added"] - added.get("vocabulary_bytes", 0)
+        self.judge.add(self.decoded, 8 * size, score)
 
     def kept(self, name: str) -> Path:
         """Returns where something that is fitted on as many tokens is kept between runs."""
