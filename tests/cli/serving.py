@@ -197,3 +197,11 @@ class Judge:
                 if (key := str(messages)) not in truths:
                     truths[key] = Chats(server.port).chat(messages, 1, cache_prompt=False)
                 assert reply.odds == pytest.approx(truths[key].odds, abs=tolerance)
+
+
+def conversations(*selectors):
+    return harness.ask("list", ARCHIVE, "--conversations", *selectors)["conversations"]
+
+
+def dashboard_target():
+    return re.findall(r"the dashboard is at http://[^/]+(\S+)", Path("proxy.log").read_text())[-1]

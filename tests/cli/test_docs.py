@@ -29,7 +29,7 @@ from safetensors.numpy import save
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("spec/**/*.md"))]
 # These pages begin with an archive in hand.
-WITH_ARCHIVE = {"archives.md", "codecs.md", "model.md", "python.md"}
+WITH_ARCHIVE = {"archives.md", "codecs.md", "conversations.md", "model.md", "python.md"}
 
 
 def own_commands(page):
