@@ -1,5 +1,6 @@
 add_library(kvtrie_test_support
   fuzz/targets.cpp
+  fuzz/text_target.cpp
   support/bases.cpp
   support/echoes.cpp
   support/memory_files.cpp

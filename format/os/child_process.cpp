@@ -12,6 +12,7 @@
 #include <cstdlib>
 #include <ranges>
 #include <system_error>
+#include <thread>
 
 #include "codec/error.h"
 #include "format/os/descriptor.h"
@@ -53,6 +54,14 @@ std::string content_of(const Descriptor& file) {
 void wait_for(pid_t child) {
   while (waitpid(child, nullptr, 0) < 0 && errno == EINTR) {
   }
+}
+
+// A script's or a router's own children are in its process group. One that has ended stays there
+// until it is reaped, which in a container may be never, so the wait is bounded.
+void end_group(pid_t leader) {
+  constexpr int kMostWaits = 200;
+  for (int waits = 0; waits < kMostWaits && kill(-leader, SIGKILL) == 0; ++waits)
+    std::this_thread::sleep_for(std::chrono::milliseconds(5));
 }
 
 // This runs between fork and exec, so it allocates nothing.
@@ -141,12 +150,14 @@ ChildProcess::ChildProcess(const std::vector<std::string>& command, const Source
   id_ = fork();
   if (id_ < 0) fail_to_start(command[0]);
   if (id_ == 0) exec_as_child(parent, arguments.data(), output);
+  setpgid(static_cast<pid_t>(id_), static_cast<pid_t>(id_));
 }
 
 ChildProcess::~ChildProcess() {
   if (poll()) return;
   kill(static_cast<pid_t>(id_), SIGKILL);
   wait_for(static_cast<pid_t>(id_));
+  end_group(static_cast<pid_t>(id_));
 }
 
 std::optional<ProcessEnd> ChildProcess::poll() {
@@ -154,6 +165,7 @@ std::optional<ProcessEnd> ChildProcess::poll() {
   if (int status = 0; !end_ && waitpid(static_cast<pid_t>(id_), &status, WNOHANG) != 0) {
     end_ = WIFSIGNALED(status) ? ProcessEnd{.by_signal = true, .code = WTERMSIG(status)}
                                : ProcessEnd{.code = WEXITSTATUS(status)};
+    end_group(static_cast<pid_t>(id_));
   }
   return end_;
 }

@@ -8,6 +8,7 @@ import pytest
 from harness import prose, run, wait_until
 from selenium import webdriver
 from selenium.webdriver.common.by import By
+from selenium.webdriver.support.wait import WebDriverWait
 from serving import ARCHIVE, conversation, dashboard_target, supervising, with_last
 
 HOSTILE = "</pre></a><img src=x onerror=\"document.title='hacked'\"> 日本語"
@@ -18,7 +19,8 @@ def browser(monkeypatch):
     monkeypatch.setenv("no_proxy", "localhost,127.0.0.1")
     options = webdriver.FirefoxOptions()
     options.add_argument("-headless")
-    options.binary_location = str(Path(shutil.which("firefox")).resolve())
+    # geckodriver wants the program itself, which conda-forge keeps beside a launcher.
+    options.binary_location = str(Path(shutil.which("firefox")).parent / "FirefoxApp/firefox")
     with webdriver.Firefox(
         options, webdriver.FirefoxService(shutil.which("geckodriver"))
     ) as driver:
@@ -50,8 +52,9 @@ def test_a_chat_is_found_and_read(tiny, browser):
         for words in ("prefill time saved", "in the system prompt", "The trie", "K and V rows"):
             assert words in text
 
-        browser.find_element(By.NAME, "grep").send_keys("日本語\n")
-        wait_until(lambda: "grep=" in browser.current_url)
+        browser.find_element(By.NAME, "grep").send_keys("日本語")
+        browser.find_element(By.TAG_NAME, "button").click()
+        WebDriverWait(browser, 20).until(lambda _: "grep=" in browser.current_url)
         assert "What is the time?" not in look_at(browser, "search")
         browser.find_element(By.PARTIAL_LINK_TEXT, "onerror").click()
         assert HOSTILE in look_at(browser, "conversation")

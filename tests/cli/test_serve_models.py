@@ -144,7 +144,7 @@ def test_a_router_that_runs_already_is_saved_before_a_client_unloads_it(models, 
     Path("slots").mkdir()
     server = Chats(free_port())
     command = [SERVER, "--models-dir", "models", "--port", server.port, *SMALL_SERVER]
-    command += ["--slot-save-path", Path("slots").absolute()]
+    command += ["--slot-save-path", Path("slots").absolute(), "--cache-ram", "0"]
     with subprocess.Popen(map(str, command), stderr=subprocess.DEVNULL) as process:
         try:
             wait_until(server.is_healthy, process)
@@ -154,6 +154,10 @@ def test_a_router_that_runs_already_is_saved_before_a_client_unloads_it(models, 
                 statuses = lambda: [m["status"]["value"] for m in proxy.call("/models")["data"]]  # noqa: E731
                 wait_until(lambda: set(statuses()) == {"unloaded"})
                 assert proxy.chat(conversation(1), model="one").reused == first.prefilled - 1
+            # This proxy has had no request for the model that is loaded.
+            with proxy_for(server):
+                run("forget", ARCHIVE, "--of-model", "one")
+            assert server.chat(conversation(1), model="one").reused == 0
         finally:
             process.terminate()
 

@@ -1,15 +1,19 @@
 """Forgetting while `serve` runs, requests that are not to be stored, and isolated keys."""
 
+import json
+import signal
 import urllib.error
 from pathlib import Path
 
 import pytest
-from harness import Server, ask, names, prose, run, unpacked, wait_until
+from harness import SMALL_SERVER, Server, ask, names, prose, run, unpacked, wait_until, write
 from remains import has_word
 from serving import (
     ARCHIVE,
+    SERVER,
     Chats,
     Judge,
+    Proxy,
     conversation,
     conversations,
     proxy_for,
@@ -120,7 +124,7 @@ def test_isolated_keys_reuse_only_their_own_and_what_the_owner_prepared(tiny, bu
         assert bob.chat(conversation(2)).reused < SHARED
         assert ann.chat(SECRET).reused == whole - 1
         ann.chat(conversation(3, turns=3))
-        # This route's requests, and those with several prompts, go to a slot of the server's choice.
+        # The server chooses the slot for this route, and for several prompts.
         body = {"system": SECRET[0]["content"], "messages": conversation(3, turns=3)[1:]}
         usage = bob.call("/v1/messages", body | {"max_tokens": 1})["usage"]
         assert usage["cache_read_input_tokens"] < SHARED
@@ -156,3 +160,60 @@ def test_the_metrics_need_the_key_even_while_the_server_is_away(tiny):
         for key in (None, "wrong"):
             with pytest.raises(urllib.error.HTTPError, match="401"):
                 Server(proxy.port, key).fetch("/metrics")
+
+
+def post_form(server, **fields):
+    parts = [
+        f'--b\r\nContent-Disposition: form-data; name="{k}"\r\n\r\n{v}\r\n'
+        for k, v in fields.items()
+    ]
+    client = Server(server.port)
+    client.headers = server.headers | {"Content-Type": "multipart/form-data; boundary=b"}
+    return client.call("/completion", ("".join(parts) + "--b--\r\n").encode())
+
+
+def test_odd_bodies_are_neither_stored_nor_given_another_keys_slot(tiny, current):
+    keys, text = ("--api-key", "ann,bob", "-np", "2"), f"xanthopsia {prose(1, 300)}"
+    flags = ("--isolate", "keys", "--save-idle", "1000")
+    with supervising(tiny("llama", "--layers", "2"), *flags, server_flags=keys, key="ann") as ann:
+        bob = Server(ann.port, "bob")
+        ann.complete(prose(2, 300), 1)
+        assert post_form(bob, prompt=prose(2, 300))["timings"]["cache_n"] == 0
+        ann.complete(prose(3, 300), 1)
+        body = json.dumps({"prompt": prose(3, 300), "n_predict": 1}).encode() + b"\0}"
+        assert bob.call("/completion", body)["timings"]["cache_n"] < 20
+        post_form(ann, prompt=text)
+        assert "archive_written" not in bob.fetch("/metrics")
+    assert not has_word(ARCHIVE, "xanthopsia")
+
+
+def test_a_private_request_is_not_saved_by_the_proxy_after_a_killed_one(tiny):
+    with stock_server(tiny("llama", "--layers", "2"), "slots", "-np", "2") as server:
+        with proxy_for(server) as proxy:
+            proxy.chat(SECRET, kvtrie_store=False)
+            proxy.stop(signal.SIGKILL)
+        with proxy_for(server) as proxy:
+            proxy.chat(conversation(2))
+    assert len(conversations()) == 1 and not list(Path("slots").iterdir())
+
+
+def test_forget_ends_a_server_that_a_script_has_started(tiny):
+    script = write("server.sh", f'#!/bin/sh\n{SERVER} "$@"\n'.encode())
+    script.chmod(0o755)
+    with Proxy("--", "./server.sh", "-m", tiny("llama"), *SMALL_SERVER, "-np", "1") as proxy:
+        proxy.chat(SECRET)
+        proxy.chat(conversation(2, turns=3))
+        run("forget", ARCHIVE, "--grep", "xanthopsia")
+        assert proxy.chat(SECRET).reused < SHARED
+    assert not [line for line in warnings() if line.startswith("kvtrie")]
+
+
+def test_edits_are_one_conversation_but_requests_with_the_same_examples_are_not(tiny):
+    with supervising(tiny("llama", "--layers", "2"), "--save-idle", "0") as proxy:
+        examples, chat = conversation(1, turns=3), conversation(2, turns=3)
+        requests = [with_last(examples, question) for question in ("Soup?", "Taxes?", "Rent?")]
+        for saves, messages in enumerate([*requests, chat[:2], chat, with_last(chat, "Taxes?")]):
+            proxy.chat(messages)
+            proxy.wait_for_saves(saves + 1)
+    forgotten = ask("forget", ARCHIVE, "--grep", "Taxes?")["conversations"]
+    assert [len(one["sessions"]) for one in forgotten] == [3, 1] and len(conversations()) == 2

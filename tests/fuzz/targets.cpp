@@ -17,11 +17,14 @@
 #include "tools/formats/cache_view.h"
 #include "tools/formats/gguf/gguf_weights.h"
 #include "tools/formats/gguf/model_fit.h"
+#include "tools/formats/gguf/model_vocabulary.h"
 #include "tools/formats/llama/llama_restore.h"
 #include "tools/formats/parsing/json_shape.h"
 #include "tools/formats/text/chat_file.h"
 #include "tools/formats/text/text_file.h"
+#include "tools/library/conversations.h"
 #include "tools/library/eviction.h"
+#include "tools/library/serving_record.h"
 
 namespace kvtrie::test {
 namespace {
@@ -64,7 +67,7 @@ std::vector<Slot> small_slots() {
 
 // Rewrites the session for an engine that has the same layout.
 void restore(SessionReader& reader, const Session& session, uint32_t tokens) {
-  const StoredState stored = StoredState::read(reader, session);
+  const StoredState stored = StoredState::read_for_server(reader, session);
   tokens = stored.restorable(tokens, 4);
   if (tokens == 0) return;
   Scratch<uint8_t> buffer;
@@ -86,6 +89,7 @@ std::vector<Bytes> archive_seeds() {
     if (i == 2)
       archive.change([](ArchiveWriter& writer, SessionWriter&) {
         writer.put_use("a", {.count = 2, .last_s = 5});
+        ServingRecord{.upstreams = {{1, true}}}.write(writer);
       });
     seeds.push_back(archive.bytes());
   }
@@ -286,6 +290,29 @@ Bytes safetensors_of(std::array<const char*, 3> names, const char* third_shape,
   return file;
 }
 
+// Returns a slot with M-RoPE in which tokens 4 to 7 are a picture, whose cells share a position.
+Bytes slot_with_picture() {
+  Slot slot{.tokens = random_tokens(12, 1), .layers = 1, .width = 16};
+  slot.mrope = slot.packed_tokens = true;
+  slot.version = 4;
+  std::fill_n(slot.tokens.begin() + 4, 4, kMediaCell);
+  Bytes file = slot.bytes();
+  const LlamaState state = read_llama_state(MemorySource(file)).state.value();
+  const CellGroup& cells = state.body.front().groups.front();
+  for (uint32_t cell = 5; cell < cells.cells; ++cell)
+    store(std::max(cell - 3, 4U),
+          &file[cells.cells_offset + sizeof(uint32_t) * cell * cells.cell_words]);
+
+  Bytes seed(file.begin(), file.begin() + 2 * sizeof(uint32_t));
+  ByteWriter out(seed);
+  SlotMedia{.tokens = slot.tokens, .chunks = {{.first_token = 4, .description = {1, 2, 3}}}}
+      .write_list(cells.cells, out);
+  out.bytes(ByteView(file).subspan(state.tokens_offset + sizeof(Token) * (cells.cells + 1)));
+  LlamaState with_media = read_llama_state(MemorySource(seed)).state.value();
+  promise(SlotMedia::read(MemorySource(seed), with_media).whole_chunks(7) == 4);
+  return seed;
+}
+
 std::vector<Bytes> importer_seeds() {
   std::vector<Bytes> seeds{
       safetensors_of({"layers.0.keys", "layers.0.values", "tokens"}, "[3]", ""),
@@ -293,6 +320,7 @@ std::vector<Bytes> importer_seeds() {
       safetensors_of({"0.0", "0.1", "other"}, "[1,3]", R"("0.0":"","2.0":"KVCache")"),
       safetensors_of({"0.0", "0.1", "other"}, "[1,3]",
                      R"("0.0.0":"0","0.0.1":"3","0.0.2":"5","0.0.3":"2","2.0":"RotatingKVCache")")};
+  seeds.push_back(slot_with_picture());
   for (const Slot& slot : small_slots()) {
     seeds.push_back(slot.bytes());
     // The same body as a whole context's, after the name of an architecture.
@@ -409,7 +437,10 @@ void fuzz_archive(ByteView input) {
         restore(reader, session, 9);
       });
     }
-    eviction_order(archive, runtime, measure_footprint(archive, sessions), {});
+    const Footprint footprint = measure_footprint(archive, sessions);
+    eviction_order(archive, runtime, footprint, {});
+    find_conversations(archive, runtime, footprint, {.text = "a"});
+    ServingRecord::read(archive);
     const Footprint whole = measure_footprint(archive, sessions, Granularity::kSegments);
     if (whole.unreadable.empty())
       occupied_after_freeing(archive, find_live_records(archive, whole, Ownership(whole)),
@@ -520,6 +551,7 @@ void fuzz_model(ByteView input) {
   static const LlamaState kState =
       read_llama_state(MemorySource(kFile)).state.value_or(LlamaState());
   accepted([&] { misfit(read_gguf(MemorySource(input)), kState); });
+  accepted([&] { gguf_vocabulary(MemorySource(input), read_gguf(MemorySource(input))); });
   accepted([&] {
     MemoryFiles files;
     files.put("model", {input.begin(), input.end()});
@@ -602,15 +634,16 @@ void fuzz_state(ByteView input) {
 
 }  // namespace
 
-const std::array<FuzzTarget, 8>& fuzz_targets() {
-  static constexpr std::array<FuzzTarget, 8> kTargets{{{"archive", fuzz_archive, archive_seeds},
+const std::array<FuzzTarget, 9>& fuzz_targets() {
+  static constexpr std::array<FuzzTarget, 9> kTargets{{{"archive", fuzz_archive, archive_seeds},
                                                        {"block", fuzz_block, block_seeds},
                                                        {"profile", fuzz_profile, profile_seeds},
                                                        {"lossy", fuzz_lossy, lossy_seeds},
                                                        {"state", fuzz_state, state_seeds},
                                                        {"importer", fuzz_importer, importer_seeds},
                                                        {"model", fuzz_model, model_seeds},
-                                                       {"chat", fuzz_chat, chat_seeds}}};
+                                                       {"chat", fuzz_chat, chat_seeds},
+                                                       {"text", fuzz_text, text_seeds}}};
   return kTargets;
 }
 

@@ -15,6 +15,8 @@ void fuzz_lossy(ByteView input);    // bases and lossy blocks
 void fuzz_importer(ByteView input);
 void fuzz_model(ByteView input);  // GGUF files
 void fuzz_chat(ByteView input);   // text files and chats
+void fuzz_text(ByteView input);   // notes, tokenizer.json and transcripts
+std::vector<Bytes> text_seeds();
 
 struct FuzzTarget {
   std::string_view name;
@@ -22,6 +24,6 @@ struct FuzzTarget {
   std::vector<Bytes> (*seeds)();
 };
 
-const std::array<FuzzTarget, 8>& fuzz_targets();
+const std::array<FuzzTarget, 9>& fuzz_targets();
 
 }  // namespace kvtrie::test

@@ -56,7 +56,7 @@ void FakeServer::remember(const FakeState& state) {
     return longer.weights == shorter.weights &&
            common_length(longer.tokens, shorter.tokens) == shorter.tokens.size();
   };
-  if (state.tokens.empty() ||
+  if (!has_own_cache || state.tokens.empty() ||
       std::ranges::any_of(memory_, [&](const FakeState& old) { return begins(old, state); }))
     return;
   std::erase_if(memory_, [&](const FakeState& old) { return begins(state, old); });
@@ -117,6 +117,7 @@ std::optional<FakeServer::Start> FakeServer::start(const Task& task) {
     reused += chunk_reuse(state.tokens, prompt, min_chunk_).tokens;
   reused = std::min<uint32_t>(reused, prompt.size() - 1);
   if (reused != 0 && state.weights != weights) ++wrong_replies;
+  if (reused != 0 && state.key_tag != task.request->key_tag) ++replies_from_other_keys;
   for (const uint32_t checkpoint :
        {kSystemTokens, std::max(static_cast<uint32_t>(prompt.size()) - 4, reused)}) {
     if (!behaviour_.rewinds && checkpoint >= reused && checkpoint < prompt.size())
@@ -125,6 +126,8 @@ std::optional<FakeServer::Start> FakeServer::start(const Task& task) {
   state.tokens.assign(prompt.begin(), prompt.end());
   state.tokens.insert(state.tokens.end(), task.reply.begin(), task.reply.end());
   state.weights = weights;
+  state.key_tag = task.request->key_tag;
+  state.is_private = !task.request->may_be_stored;
   slot.is_busy = true;
   slot.task = ++tasks_;
   empty_idle_slots();
@@ -169,7 +172,9 @@ Found FakeServer::find(const Find& find) const {
   Found found{.id = find.id};
   for (const auto& [name, stored] : archive_) {
     const uint32_t tokens =
-        stored.model == met_model_ ? prefix_of(stored.state, find.request->tokens) : 0;
+        stored.model == met_model_ && stored.state.key_tag == find.request->key_tag
+            ? prefix_of(stored.state, find.request->tokens)
+            : 0;
     if (tokens >= (found.offer ? found.offer->tokens + 1 : find.least_tokens))
       found.offer = {.session = name, .tokens = tokens};
   }
@@ -181,6 +186,7 @@ void FakeServer::save(const Move& move, Moved& moved) {
   moved.outcome = state.tokens.empty() ? Moved::Outcome::kEmpty : Moved::Outcome::kDone;
   if (state.tokens.empty()) return;
   if (state.weights != kWeightsOfModel * met_model_) ++wrong_sessions;
+  if (state.is_private) ++private_sessions;
   if (!behaviour_.saves_checkpoints) state.checkpoints.clear();
   SlotContent& content = moved.content;
   content.tokens = state.tokens;
@@ -205,6 +211,7 @@ void FakeServer::restore(const Move& move, Moved& moved) {
   state.checkpoints.clear();
   moved.content = {.tokens = state.tokens,
                    .max_tokens = static_cast<uint32_t>(state.tokens.size())};
+  moved.content.key_tag = state.key_tag;
   moved.outcome = Moved::Outcome::kDone;
   ++restores;
   Slot& slot = slots_[move.slot];

@@ -14,6 +14,8 @@ struct FakeState {
   std::vector<Token> tokens;
   std::vector<uint32_t> checkpoints;
   int weights = 0;  // This names the model and adapters that computed the rows.
+  KeyTag key_tag = 0;
+  bool is_private = false;
 };
 
 class FakeServer {
@@ -57,6 +59,11 @@ class FakeServer {
   int wrong_replies = 0;
   int wrong_sessions = 0;
   int restores = 0;
+  // These count the replies that reused another key's rows, and the saves of requests that were not
+  // to be stored.
+  int replies_from_other_keys = 0;
+  int private_sessions = 0;
+  bool has_own_cache = true;
   // These count the loans, and the requests that began while a slot held the rows of a probe.
   int loans = 0;
   int starts_beside_probes = 0;

@@ -51,6 +51,13 @@ class Simulation {
 
   void borrow() { post(Borrow{.tokens = 1000}); }
 
+  void save_all() {
+    has_saved_all_ = false;
+    post(SaveAll());
+    run([&] { return has_saved_all_; });
+    REQUIRE(has_saved_all_);
+  }
+
   void restart(bool with_other_model) {
     server.restart(with_other_model);
     queued_.clear();
@@ -116,6 +123,7 @@ class Simulation {
     answer_later(fails() ? Found{.id = find.id} : server.find(find));
   }
   void perform(Stopped /*stopped*/) { has_stopped_ = true; }
+  void perform(SavedAll /*saved*/) { has_saved_all_ = true; }
   template <class Other>
   void perform(const Other& /*other*/) {}
 
@@ -150,6 +158,7 @@ class Simulation {
   }
 
   void perform(const Dispatch& dispatch) {
+    if (dispatch.is_refused) return after({}, [this, id = dispatch.id] { finish(id, 0); });
     Client& client = clients_.at(dispatch.id);
     if (std::exchange(client.is_sent, true)) FAIL("a request is sent twice");
     if (dispatch.slot && moving_.contains(*dispatch.slot))
@@ -218,6 +227,7 @@ class Simulation {
   std::set<uint32_t> moving_;
   std::optional<Move> loan_;
   bool has_stopped_ = false;
+  bool has_saved_all_ = false;
 };
 
 struct Conversation {
@@ -233,11 +243,14 @@ struct Conversation {
 };
 
 FakeServer::Task odd_task(Conversation& conversation, const ServerBehaviour& behaviour,
-                          std::mt19937_64& random) {
+                          std::mt19937_64& random, KeyTag key_tag = 0, bool may_be_stored = true) {
   const uint64_t kind = random() % 10;
   SlotRequest request{.kind = kind == 0   ? Kind::kOther
                               : kind == 1 ? Kind::kOpaque
                                           : Kind::kText,
+                      .may_be_stored = may_be_stored,
+                      .key_tag = key_tag,
+                      .has_prompt = key_tag != 0,
                       .is_messages = random() % 5 == 0,
                       .is_resumable = random() % 5 == 0};
   if (request.kind != Kind::kOther && random() % 10 == 0) request.slot = random() % behaviour.slots;
@@ -292,6 +305,64 @@ TEST_CASE("whatever the server and the clients do, all are served, and no rows a
   }
   CHECK(restores > 1000);
   CHECK(loans > 500);
+}
+
+TEST_CASE("no key reuses another's rows, and no private request is saved", "[stress]") {
+  uint64_t reused = 0;
+  for (size_t seed = 0; seed < sweep(1000, 10000); ++seed) {
+    INFO("seed " << seed);
+    std::mt19937_64 random(seed);
+    const ServerBehaviour behaviour = random_behaviour(random);
+    Simulation world(seed, behaviour, 0);
+    const bool isolates = seed % 2 == 0;
+    world.has_faults = true;
+    world.server.has_own_cache = !isolates;
+    std::vector<Conversation> conversations(2 + random() % 4);
+    const std::function<void(size_t, int)> talk = [&](size_t client, int turns) {
+      if (turns == 0) return;
+      const bool leaves = random() % 10 == 0;
+      world.send(odd_task(conversations[client], behaviour, random, isolates ? 1 + client % 3 : 0,
+                          random() % 4 != 0),
+                 std::chrono::milliseconds(random() % 300),
+                 leaves ? Clock::duration(std::chrono::milliseconds(random() % 100)) : 1h,
+                 [&, client, turns, leaves](Simulation::Outcome outcome) {
+                   if (outcome.has_left && !leaves) FAIL("a request is never sent");
+                   reused += isolates ? outcome.reused : 0;
+                   world.after(std::chrono::milliseconds(random() % 400),
+                               [&, client, turns] { talk(client, turns - 1); });
+                 });
+    };
+    for (size_t client = 0; client < conversations.size(); ++client) talk(client, 8);
+    world.run();
+    REQUIRE(world.stop());
+    REQUIRE(world.server.replies_from_other_keys == 0);
+    REQUIRE(world.server.private_sessions == 0);
+  }
+  CHECK(reused > 100'000);
+}
+
+TEST_CASE("once all is saved, a server can be unloaded with no loss") {
+  for (size_t seed = 0; seed < 200; ++seed) {
+    INFO("seed " << seed);
+    std::mt19937_64 random(seed);
+    ServerBehaviour behaviour = random_behaviour(random);
+    behaviour.saves_checkpoints = true;
+    Simulation world(seed, behaviour, 0);
+    FakeServer::Task task = Conversation().next(random);
+    SlotRequest request = *task.request;
+    for (size_t held = 0; held < 1000;) {
+      std::optional<uint32_t> reused;
+      world.send(task, 100ms, 1h, [&](Simulation::Outcome outcome) { reused = outcome.reused; });
+      world.run([&] { return reused.has_value(); });
+      REQUIRE(reused == held);
+      world.save_all();
+      world.restart(false);
+      request.tokens.insert(request.tokens.end(), task.reply.begin(), task.reply.end());
+      held = request.tokens.size();
+      std::ranges::copy(some_tokens(200, random), std::back_inserter(request.tokens));
+      task.request = std::make_shared<const SlotRequest>(request);
+    }
+  }
 }
 
 TEST_CASE("no request reuses much less than it does with no proxy", "[stress]") {

@@ -10,6 +10,10 @@ using Role = Transcript::Role;
 // A text that goes on from another may drop or respell this many of its last tokens.
 constexpr uint32_t kDroppedTokens = 16;
 
+// Requests that begin with the same examples look like the edits of one chat. So they are taken for
+// those only if a stored chat shows that the common turns were spoken, or else if there are just
+// two of them, with this many turns in common.
+constexpr uint32_t kTurnsBeyondExamples = 4;
 constexpr uint32_t kNobody = UINT32_MAX;
 
 }  // namespace
@@ -87,6 +91,12 @@ void ConversationGroups::follow_messages(std::vector<uint32_t>& followed,
     const Node& node = nodes_[entries_[member].node];
     return std::pair(node.turns, node.bytes);
   };
+  std::vector<bool> was_spoken(nodes_.size());
+  std::vector<uint32_t> children(nodes_.size());
+  for (size_t n = 1; n < nodes_.size(); ++n) {
+    was_spoken[n] = was_spoken[nodes_[n].parent] || !members[n].empty();
+    ++children[nodes_[n].parent];
+  }
   // These are the member with the longest chat below each node, and whether others branch off.
   std::vector<uint32_t> longest(nodes_.size(), kNobody);
   std::vector<bool> branches(nodes_.size());
@@ -107,7 +117,9 @@ void ConversationGroups::follow_messages(std::vector<uint32_t>& followed,
       std::swap(longest[parent], shorter);
     if (shorter == kNobody || entries_[shorter].member.is_named) continue;
     const auto [turns, bytes] = length_of(shorter);
-    if (2 * nodes_[parent].turns > turns && 2 * nodes_[parent].bytes > bytes)
+    const bool may_be_edit = was_spoken[parent] || (children[parent] == 2 &&
+                                                    nodes_[parent].turns >= kTurnsBeyondExamples);
+    if (may_be_edit && 2 * nodes_[parent].turns > turns && 2 * nodes_[parent].bytes > bytes)
       followed[shorter] = longest[parent];
   }
 }

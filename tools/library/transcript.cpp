@@ -8,6 +8,10 @@ namespace {
 
 using Role = Transcript::Role;
 
+// Real texts have four or five bytes a token. Past this bound, which only a hostile archive
+// reaches, tokens are cut short.
+constexpr size_t kFreeTextBytes = 16 << 20;
+constexpr size_t kMostBytesPerToken = 16;
 // A marker is at most two tags around a role's name.
 constexpr size_t kLongestTag = 32;
 constexpr size_t kLongestMarker = 3 * kLongestTag;
@@ -111,7 +115,8 @@ size_t Transcript::read(std::span<const Token> tokens, size_t unchanged) {
   size_t at = text_.size() - std::min(text_.size(), kLongestMarker);
   for (size_t i = unchanged; i < tokens.size(); ++i) {
     if (tokens[i] >= 0) {
-      text_ += vocabulary_.piece(tokens[i]);
+      const bool is_bloated = text_.size() > kFreeTextBytes + kMostBytesPerToken * i;
+      text_ += vocabulary_.piece(tokens[i]).substr(0, is_bloated ? 1 : std::string_view::npos);
     } else if (tokens[i] < kMediaFiller || i == 0 || tokens[i - 1] >= 0) {
       text_ += "[media]";
     }

@@ -48,9 +48,12 @@ std::vector<std::pair<std::string, double>> Counters::values() const {
   return named;
 }
 
-std::string Counters::exposition() const {
+std::string Counters::exposition(bool hides_sharing) const {
   std::string text;
   for (size_t i = 0; i < kNames.size(); ++i) {
+    const auto counter = static_cast<Counter>(i);
+    if (hides_sharing && (counter == Counter::kArchiveBytes || counter == Counter::kSaveSeconds))
+      continue;
     text += fmt::format("# HELP {0} {1}\n# TYPE {0} counter\n{0} {2}\n",
                         fmt::format("kvtrie_{}_total", kNames[i].first), kNames[i].second,
                         values_[i].load());

@@ -70,8 +70,9 @@ class Counters {
   bool attempt(std::string_view outcome, const std::function<void()>& work);
 
   std::vector<std::pair<std::string, double>> values() const;
-  // Returns the counters in Prometheus's text format.
-  std::string exposition() const;
+  // Returns the counters in Prometheus's text format. `hides_sharing` leaves out those that tell
+  // how much of a prompt the archive had already.
+  std::string exposition(bool hides_sharing) const;
 
  private:
   Line note_;

@@ -191,7 +191,9 @@ Proxy::ServerCheck Proxy::check_server(const HttpRequest& request, const LlamaCl
 
 HttpReply Proxy::pass_on(HttpRequest& request, std::string_view route) {
   if (options_.isolates_keys && request.method == "POST" && concerns_slots(route))
-    return error_reply(kHttpUnavailable, "the server is not ready to keep this client apart");
+    return error_reply(kHttpUnavailable,
+                       "this client cannot be kept apart from others unless its body is JSON, and "
+                       "names a model that is running");
   return route == "/metrics" ? metrics(request) : send_request(options_.upstream, request);
 }
 
@@ -199,15 +201,18 @@ HttpReply Proxy::answer_for_router(HttpRequest& request, std::string_view route,
                                    const LlamaClient& router, std::optional<ServerProps> props) {
   const bool manages = manages_models(request, route);
   const std::string model = model_named_by(request);
-  if (!manages && model.empty()) return send_request(options_.upstream, request);
+  const bool takes_slot = request.method == "POST" && concerns_slots(route);
+  if (!manages && model.empty() && !takes_slot) return send_request(options_.upstream, request);
   if (!props) {
     ServerCheck check = check_server(request, router);
     if (check.refusal) return std::move(*check.refusal);
     props = check.props;
   }
-  if (manages) {
+  // A form names its model too, so the router may load any for it.
+  if (manages || model.empty()) {
     if (props) stations_.save_all(request.is_abandoned);
-    HttpReply reply = send_request(options_.upstream, request);
+    if (!manages) stations_.note_untracked_request();
+    HttpReply reply = pass_on(request, route);
     stations_.doubt_models();
     return reply;
   }
@@ -220,7 +225,7 @@ HttpReply Proxy::answer_for_router(HttpRequest& request, std::string_view route,
   // A model may have ended, or been unloaded by another client, since the router was last asked.
   for (const bool is_last : {false, true}) {
     Stations::Visit station = stations_.visit(model, routing, request.is_abandoned);
-    if (!station) return send_request(options_.upstream, request);
+    if (!station) return pass_on(request, route);
     const LlamaClient client = router.for_model(station->model());
     const Clock::time_point start = Clock::now();
     std::optional<ServerProps> own = routing.may_load ? props_when_loaded(client) : std::nullopt;
@@ -232,7 +237,7 @@ HttpReply Proxy::answer_for_router(HttpRequest& request, std::string_view route,
       own = client.read_props(reply);
     }
     if (own->is_sleeping) station->executor().post(Slept{.seen_at = start});
-    if (request.method != "POST" || !concerns_slots(route)) return pass_on(request, route);
+    if (!takes_slot) return pass_on(request, route);
     return answer_in_slot(request, route, std::move(station), client, own);
   }
   return pass_on(request, route);
@@ -247,19 +252,19 @@ HttpReply Proxy::answer_in_slot(HttpRequest& request, std::string_view route,
   try {
     // Nothing is parsed for a client until the server has accepted it on some route.
     if (!props) client.tokenize(R"("")");
-    std::optional<SlotRequest> read = read_slot_request(route, request,
-                                                        {.client = client,
-                                                         .props = props.value_or(ServerProps()),
-                                                         .media = station->media(),
-                                                         .budget = budget_});
-    if (!read) return send_request(options_.upstream, request);
-    if (options_.isolates_keys) read->key_tag = key_tag_of(request);
-    arrival.request = std::make_shared<const SlotRequest>(std::move(*read));
+    SlotRequest read = read_slot_request(route, request,
+                                         {.client = client,
+                                          .props = props.value_or(ServerProps()),
+                                          .media = station->media(),
+                                          .budget = budget_});
+    if (options_.isolates_keys) read.key_tag = key_tag_of(request);
+    arrival.request = std::make_shared<const SlotRequest>(std::move(read));
     if (props) arrival.signature = station->backend().signature_of(*props, client);
   } catch (const Error& error) {
     if (error.kind() == ErrorKind::kInterrupted) throw;
     // The server is away or does not accept this client, and gives its own answer if it can.
     counters_.note(fmt::format("{}: passed on as it is, since {}", route, error.what()));
+    station->backend().note_untracked_request();
     return pass_on(request, route);
   }
   station->backend().use_credentials_of(client);
@@ -323,7 +328,7 @@ HttpReply Proxy::metrics(HttpRequest& request) {
                        "the server is away, and has not accepted this key before");
   if (reply.status != kHttpOk || reply.next)
     reply = {.status = kHttpOk, .headers = {{"Content-Type", "text/plain; version=0.0.4"}}};
-  reply.body += counters_.exposition();
+  reply.body += counters_.exposition(options_.isolates_keys);
   return reply;
 }
 

@@ -20,6 +20,16 @@ std::unique_ptr<PrivateFolder> make_slot_folder(const ServiceOptions& options) {
   return options.owns_slot_folder ? std::make_unique<PrivateFolder>(options.slot_folder) : nullptr;
 }
 
+// A router may run models that no request has named since the proxy started.
+void erase_all_slots(const LlamaClient& client) {
+  const ServerProps props = client.props();
+  for (uint32_t slot = 0; !props.is_router && slot < props.slots; ++slot) client.erase(slot);
+  for (const RoutedModel& model :
+       props.is_router ? routed_models(client) : std::vector<RoutedModel>()) {
+    if (model.is_running) erase_all_slots(client.for_model(model.id));
+  }
+}
+
 class Service {
  public:
   Service(const ServiceOptions& options, HttpServer& listener, Counters& counters,
@@ -124,7 +134,8 @@ class Service {
     archivist_.flush(is_stopping_);
     if (!supervisor_) {
       counters_.note("erasing the server's slots, for `kvtrie forget`");
-      for (const std::shared_ptr<Station>& station : closed) station->backend().erase_slots();
+      if (!closed.empty()) eraser_ = closed.front()->backend().client({}).for_model({});
+      erase_all_slots(eraser_);
       return Cleared::kSlotsErased;
     }
     counters_.note("starting the server again, for `kvtrie forget`");
@@ -149,6 +160,7 @@ class Service {
   SlotStore parts_{
       .folder = slots_, .finder = finder_, .archivist = archivist_, .counters = counters_};
   std::optional<Supervisor> supervisor_;
+  LlamaClient eraser_{upstream()};  // This keeps the last credentials that were accepted.
   std::atomic<bool> is_forgetting_ = false;
   Stations stations_{options_.stations,
                      {.store = parts_, .budget = budget_, .is_forgetting = is_forgetting_}};

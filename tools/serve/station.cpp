@@ -7,7 +7,9 @@ Station::Station(const StationOptions& options, const SharedParts& parts, std::s
     : model_(std::move(model)),
       backend_(LlamaClient(options.upstream).for_model(model_),
                {.server = settings,
-                .is_upstream = options.is_upstream,
+                .upstream_name = options.is_upstream
+                                     ? std::optional(options.upstream.url() + " " + model_)
+                                     : std::nullopt,
                 .isolates_keys = options.isolates_keys},
                parts.store),
       executor_(backend_,

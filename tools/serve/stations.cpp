@@ -166,6 +166,11 @@ void Stations::doubt_models() {
   for (auto& [id, seat] : seats_) seat.is_in_doubt = !id.empty();
 }
 
+void Stations::note_untracked_request() {
+  for (const std::shared_ptr<Station>& station : open_stations())
+    station->backend().note_untracked_request();
+}
+
 void Stations::report_sleep(Slept slept) {
   for (const std::shared_ptr<Station>& station : open_stations()) {
     if (station->model().empty()) station->executor().post(slept);

@@ -40,6 +40,8 @@ class Stations {
   // The router may have loaded or unloaded models by itself, so it is asked before the next visit.
   void doubt_models();
 
+  // A request has gone to a model that is not known.
+  void note_untracked_request();
   // Tells the lone server's scheduler that its server was asleep.
   void report_sleep(Slept slept);
 

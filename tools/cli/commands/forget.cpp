@@ -75,9 +75,9 @@ class Forget final : public Command {
     const std::vector<Cleared> answers = order.wait([&] {
       if (context.is_interrupted()) fail(ErrorKind::kInterrupted, "interrupted");
     });
+    TrainingProgress::clear_all(repository.path());
     const ForgetReport report =
         repository.exists() || order.proxies() == 0 ? repository.forget(filter) : ForgetReport();
-    TrainingProgress::clear_all(repository.path());
     print(report, remains_of(report, answers), context);
     if (std::ranges::count(answers, Cleared::kFailed) != 0)
       fail(ErrorKind::kIo, "the archive has forgotten it, but not every server has");

@@ -47,7 +47,8 @@ void LlamaBackend::probe(const LlamaClient& client, const std::string& known_sig
   ServedModel model = options_.server.identify(props.model_path, adapters, props.context_tokens);
   // A slot may hold the rows of other adapters, or an unknown client's, and its file's size is not
   // known in advance.
-  const bool saves_existing = options_.is_upstream && !has_adapters_ && !options_.isolates_keys &&
+  const bool saves_existing = options_.upstream_name && !std::filesystem::exists(privacy_mark()) &&
+                              !has_adapters_ && !options_.isolates_keys &&
                               !store_.archivist.is_bounded() &&
                               !store_.finder.is_tainted(checksum_of(bytes_of(met.signature)));
   for (uint32_t slot = 0; saves_existing && slot < props.slots; ++slot)
@@ -60,7 +61,12 @@ void LlamaBackend::probe(const LlamaClient& client, const std::string& known_sig
          "have --cache-ram 0");
   }
   traits.signature = met.signature;
-  record_upstream(met.signature, false);
+  must_check_saves_ = options_.isolates_keys;
+  if (options_.upstream_name) {
+    std::error_code ignored;
+    std::filesystem::remove(privacy_mark(), ignored);
+    store_.archivist.record({.upstreams = {{checksum_of(bytes_of(met.signature)), false}}});
+  }
   ServerBehaviour& behaviour = traits.behaviour;
   behaviour.has_adapters = has_adapters_;
   behaviour.min_chunk = options_.server.min_chunk;
@@ -80,19 +86,16 @@ void LlamaBackend::probe(const LlamaClient& client, const std::string& known_sig
   server_ = std::make_shared<const ServerTraits>(std::move(traits));
 }
 
-void LlamaBackend::record_upstream(const std::string& signature, bool is_tainted) {
-  if (options_.is_upstream)
-    store_.archivist.record({.upstreams = {{checksum_of(bytes_of(signature)), is_tainted}}});
+// This empty file is there from a private request until the slots have next been emptied.
+std::filesystem::path LlamaBackend::privacy_mark() const {
+  return store_.folder.path() / fmt::format("kvtrie-{:016x}.private",
+                                            checksum_of(bytes_of(options_.upstream_name.value())));
 }
 
 void LlamaBackend::note_private_request() {
-  if (const std::shared_ptr<const ServerTraits> traits = server())
-    record_upstream(traits->signature, true);
-}
-
-void LlamaBackend::erase_slots() {
-  const LlamaClient calls = client({});
-  for (uint32_t slot = calls.props().slots; slot > 0; --slot) calls.erase(slot - 1);
+  must_check_saves_ = true;
+  if (options_.upstream_name && !std::filesystem::exists(privacy_mark()))
+    local_file_system().create(privacy_mark())->publish(true);
 }
 
 // A router starts the same model at another port each time, so the line is told once for a model.
@@ -189,7 +192,8 @@ Moved LlamaBackend::move(const Move& move, const Abandoned& is_abandoned,
   return SlotMover(*traits, calls, store_, move,
                    {.is_abandoned = is_abandoned,
                     .is_interrupted = is_interrupted,
-                    .is_same_server = is_same_server})
+                    .is_same_server = is_same_server,
+                    .must_check_save = [this] { return must_check_saves_.load(); }})
       .run();
 }
 

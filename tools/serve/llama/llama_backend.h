@@ -39,7 +39,9 @@ struct ServerSettings {
 
 struct LlamaBackendOptions {
   ServerSettings server;
-  bool is_upstream = false;  // The server was not started by this process, and may outlive it.
+  // This is set if the server was not started by this process, and may outlive it. It tells the
+  // server from others that use its slot folder.
+  std::optional<std::string> upstream_name;
   bool isolates_keys = false;
 };
 
@@ -59,11 +61,13 @@ class LlamaBackend final : public Backend {
   std::shared_ptr<const ServerTraits> server();
   SlotLender& lender() { return lender_; }
 
-  // The server holds a request that is not to be stored, so no later proxy may save its slots.
+  // The server is about to get a request that is not to be stored, so no later proxy may save its
+  // slots. Throws if that cannot be recorded.
   void note_private_request();
-
-  // Erases every slot of a server that is idle. Throws if that fails.
-  void erase_slots();
+  // The server gets a request of which the scheduler does not know.
+  void note_untracked_request() { must_check_saves_ = true; }
+  // This has the credentials that the server accepted last.
+  LlamaClient client(const Abandoned& is_abandoned);
 
   Met meet(const Meet& meet, const Abandoned& is_abandoned) override;
   Surveyed survey(const Abandoned& is_abandoned) override;
@@ -75,9 +79,8 @@ class LlamaBackend final : public Backend {
 
  private:
   void probe(const LlamaClient& client, const std::string& known_signature, Met& met);
-  void record_upstream(const std::string& signature, bool is_tainted);
+  std::filesystem::path privacy_mark() const;
   void tell_of_uncached(const std::exception& error);
-  LlamaClient client(const Abandoned& is_abandoned);
   Moved lend(const Move& move, const LlamaClient& calls, const std::string& signature,
              const Abandoned& should_end);
 
@@ -85,6 +88,7 @@ class LlamaBackend final : public Backend {
   SlotStore store_;
   SlotLender lender_;
   std::atomic<bool> has_adapters_ = false;
+  std::atomic<bool> must_check_saves_ = false;
   std::string met_model_;  // This is the file of the server that is being met, once that is known.
   std::mutex mutex_;
   LlamaClient client_;

@@ -126,12 +126,13 @@ Moved::Outcome SlotMover::save() {
   const LlamaState& state = *import->llama;
   // Where the prompt's keys do not fit, only the text before the media can be restored. A server
   // never shifts a slot that has any.
-  if (state.media != 0) {
-    if (auto keyed = with_media_keys(import->tokens, content_.tokens))
-      import->list_as(std::move(*keyed));
-  } else if (common_length(import->tokens, content_.tokens) <
-             std::min(import->tokens.size(), content_.tokens.size()))
-    content_.may_be_shifted = true;
+  std::optional<std::vector<Token>> keyed =
+      state.media != 0 ? with_media_keys(import->tokens, content_.tokens) : std::nullopt;
+  const bool is_expected = keyed || common_length(import->tokens, content_.tokens) ==
+                                        std::min(import->tokens.size(), content_.tokens.size());
+  if (!is_expected && questions_.must_check_save()) return Outcome::kEmpty;
+  if (keyed) import->list_as(std::move(*keyed));
+  if (!is_expected && state.media == 0) content_.may_be_shifted = true;
   // Cells that are out of order suggest a shift. But slots that share their cells usually have them
   // out of order, so that counts only if a shift was suspected already.
   if (content_.may_be_shifted) content_.origin = std::max(content_.origin, import->info.origin);

@@ -21,6 +21,9 @@ class SlotMover {
     Abandoned is_abandoned;
     Abandoned is_interrupted;
     std::function<bool()> is_same_server;  // This is asked before a saved slot is stored.
+    // If this is true, a slot that has other tokens than expected may be private, and is not
+    // stored.
+    std::function<bool()> must_check_save;
   };
 
   SlotMover(const ServerTraits& server, const LlamaClient& client, const SlotStore& store,

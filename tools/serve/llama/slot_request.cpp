@@ -164,8 +164,8 @@ bool concerns_slots(std::string_view route) {
          route.starts_with(kSlotRoute);
 }
 
-std::optional<SlotRequest> read_slot_request(std::string_view route, const HttpRequest& http,
-                                             const RequestReader& reader) {
+SlotRequest read_slot_request(std::string_view route, const HttpRequest& http,
+                              const RequestReader& reader) {
   route = without_version(route);
   const std::string caching = http.header("Cache-Control").value_or("");
   SlotRequest request{.may_be_stored = caching.find("no-store") == std::string::npos,
@@ -184,8 +184,6 @@ std::optional<SlotRequest> read_slot_request(std::string_view route, const HttpR
     read_prompt(route, http.body, shape, reader, request);
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::kUnsupported) throw;
-  } catch (const Json::parse_error&) {
-    return std::nullopt;
   } catch (const Json::exception&) {
     return request;
   }
@@ -194,7 +192,8 @@ std::optional<SlotRequest> read_slot_request(std::string_view route, const HttpR
 
 // If the body has an `id_slot` already, the server takes the later of the two.
 void pin_to_slot(std::string& body, uint32_t slot) {
-  body.insert(body.rfind('}'), fmt::format(R"(,"id_slot":{})", slot));
+  // A NUL ends the JSON for the server.
+  body.insert(body.rfind('}', body.find('\0')), fmt::format(R"(,"id_slot":{})", slot));
 }
 
 std::vector<uint32_t> turn_boundaries(const SlotRequest& request, const LlamaClient& client) {

@@ -18,11 +18,11 @@ struct RequestReader {
   MemoryBudget& budget;
 };
 
-// Reads a request, and has the server tokenize its prompt. Returns nothing if the body is no JSON,
-// so that the server will refuse it. One that the budget has no room to parse is not cached. Throws
-// kIo if the server is away or refuses this client.
-std::optional<SlotRequest> read_slot_request(std::string_view route, const HttpRequest& request,
-                                             const RequestReader& reader);
+// Reads a request, and has the server tokenize its prompt. One that is no JSON, such as a form, or
+// that the budget has no room to parse, is not cached. Throws kIo if the server is away or refuses
+// this client.
+SlotRequest read_slot_request(std::string_view route, const HttpRequest& request,
+                              const RequestReader& reader);
 
 // Adds `id_slot` to the body of a request that takes one slot, and changes no other byte.
 void pin_to_slot(std::string& body, uint32_t slot);

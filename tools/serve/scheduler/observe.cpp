@@ -95,10 +95,10 @@ class Observer {
     learn_from(*job);
     if (job->slot) return record(*job);
     if (is_refusal(end.status)) return drop(*job);
-    // A survey shows neither an edit of a slot, nor whose adapters computed its rows.
-    const bool may_use_adapters = state_.server->has_adapters && job->request().kind != Kind::kText;
-    if (may_use_adapters) state_.adapters_ran_at = state_.now;
-    if (state_.server->shows_slots && !job->request().edits_slots && !may_use_adapters) return;
+    // A survey shows neither an edit of a slot, nor whether its rows are tainted.
+    const bool taints = job->taints_slot(*state_.server);
+    if (taints) state_.tainted_at = state_.now;
+    if (state_.server->shows_slots && !job->request().edits_slots && !taints) return;
     lose_idle_slots();
     drop_unplaced(*job);
   }
@@ -137,9 +137,10 @@ class Observer {
     if (kind != Move::Kind::kSave) slot.task.reset();
     if (kind == Move::Kind::kLend && moved.outcome != Outcome::kDone) state_.is_loan_put_off = true;
     // A slot that may still hold another key's rows is erased when the server is met again.
-    if (kind == Move::Kind::kErase && std::exchange(slot.key_tag, 0) != 0 &&
-        moved.outcome != Outcome::kDone)
-      state_.is_stale = true;
+    if (kind == Move::Kind::kErase && slot.key_tag != 0) {
+      state_.is_stale = state_.is_stale || moved.outcome != Outcome::kDone;
+      if (!slot.may_get_loose_job) slot.key_tag = 0;
+    }
     if (moved.outcome == Outcome::kOtherServer) {
       state_.is_stale = true;
       return;
@@ -233,7 +234,7 @@ class Observer {
     const bool may_not_have_run = job.end.status != kHttpOk &&
                                   (job.end.status != 0 || job.end.counts.bytes == 0) &&
                                   !is_refusal(job.end.status);
-    if (job.arrived_at < state_.adapters_ran_at || (state_.has_run_private && may_not_have_run) ||
+    if (job.arrived_at < state_.tainted_at || (state_.has_run_private && may_not_have_run) ||
         (may_hold_other_rows && slot.content.may_be_empty))
       state_.lose_content(slot);
     slot.used_at = slot.changed_at = state_.now;

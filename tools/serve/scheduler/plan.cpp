@@ -121,10 +121,14 @@ class Planner {
       std::get<Dispatch>(actions_.back()).is_refused = must_be_isolated(job);
       return;
     }
-    if (awaits_other_key(job)) return;
     if (job.slot && !slots_[*job.slot].restoring.empty() &&
         slots_[*job.slot].restoring_for == job.arrival.id)
       return;
+    // The request that goes first may need the very slot that was being prepared for this one.
+    if (awaits_other_key(job)) {
+      job.restored.reset();
+      return reserve(job, std::nullopt);
+    }
     // A survey may have shown that the server took the slot that was prepared.
     if (job.restored && (slots_[*job.slot].is_taken || slots_[*job.slot].content.tokens.empty()))
       job.restored.reset();
@@ -268,6 +272,8 @@ class Planner {
     bool is_ready = true;
     for (uint32_t id = 0; id < slots_.size(); ++id) {
       SlotState& slot = slots_[id];
+      // The end of an erase would clear the tag that this request is about to leave on the slot.
+      if (job.awaits_whole_server && slot.move == Move::Kind::kErase) is_ready = false;
       if (slot.is_running || slot.is_taken) {
         is_ready = is_ready && !slot.is_foreign_to(job);
         continue;
@@ -278,7 +284,8 @@ class Planner {
       // On a busy server the slots are never all saved at once, so later work is not waited for.
       const bool is_later =
           slot.used_at > job.arrived_at || (owner != nullptr && owner->arrived_at > job.arrived_at);
-      if (is_later && !must_erase && !server().has_adapters) continue;
+      if (is_later && !must_erase && !server().has_adapters && job.request().may_be_stored)
+        continue;
       const bool awaits_owner =
           owner != nullptr && owner->arrived_at < job.arrived_at && owner->restored;
       const bool is_saved = !awaits_owner && ensure_saved(id, job.arrived_at) &&
@@ -328,6 +335,7 @@ class Planner {
   void start(Move::Kind kind, uint32_t id, bool is_urgent) {
     slots_[id].move = kind;
     slots_[id].is_move_urgent = is_urgent;
+    slots_[id].may_get_loose_job = any_job(&Job::is_unplaced);
     actions_.emplace_back(
         Move{.kind = kind, .slot = id, .content = slots_[id].content, .is_urgent = is_urgent});
   }
@@ -337,11 +345,9 @@ class Planner {
       actions_.emplace_back(Interrupt{.slot = id});
   }
 
-  // Any slot may be holding rows that a loose request has computed with adapters of its own.
+  // Any slot may be holding the rows of such a loose request.
   bool are_saves_unsafe() const {
-    return server().has_adapters && any_job([](const Job& job) {
-             return job.is_unplaced() && job.request().kind != Kind::kText;
-           });
+    return any_job([&](const Job& job) { return job.is_unplaced() && job.taints_slot(server()); });
   }
 
   bool needs_save(const SlotState& slot) const {
@@ -595,7 +601,9 @@ class Planner {
     // The server may live on with no proxy.
     const auto erase_if_partial = [&](uint32_t id) {
       const SlotContent& content = slots_[id].content;
-      if (content.is_private || content.must_be_erased_for({}, server()))
+      const bool is_unknown = content.tokens.empty() && content.request;
+      if (content.is_private || (is_unknown && !content.request->may_be_stored) ||
+          content.must_be_erased_for({}, server()))
         start(Move::Kind::kErase, id, false);
     };
     if (for_each_slot(erase_if_partial)) return;

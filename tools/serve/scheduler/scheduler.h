@@ -66,6 +66,11 @@ struct Job {
   const SlotRequest& request() const { return *arrival.request; }
   // Returns whether it was sent loose, and no survey has yet shown where it went.
   bool is_unplaced() const { return phase != Phase::kWaiting && !slot; }
+  // Returns whether its rows must never be saved: it is private, or may have adapters of its own.
+  bool taints_slot(const ServerBehaviour& server) const {
+    return !request().may_be_stored ||
+           (server.has_adapters && request().kind != SlotRequest::Kind::kText);
+  }
 };
 
 struct SlotState {
@@ -74,6 +79,7 @@ struct SlotState {
   bool is_running = false;  // Its owner has been sent.
   std::optional<Move::Kind> move;
   bool is_move_urgent = false;
+  bool may_get_loose_job = false;  // One was on its way when the move began.
   // This session is being restored, for that request.
   std::string restoring;
   RequestId restoring_for = 0;
@@ -126,8 +132,8 @@ struct SchedulerState {
   // Rows that the server takes from its own cache may be as doubtful as any that it has held.
   Origin worst_origin = Origin::kImported;
 
-  // A loose request that may have had adapters of its own ended then, in whichever slot.
-  Clock::time_point adapters_ran_at;
+  // A loose request that taints its slot ended then, in whichever slot.
+  Clock::time_point tainted_at;
 
   // This slot has run so many tokens since any other was given a request.
   uint32_t streak_slot = 0;
