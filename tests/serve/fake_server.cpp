@@ -128,6 +128,7 @@ std::optional<FakeServer::Start> FakeServer::start(const Task& task) {
   state.weights = weights;
   state.key_tag = task.request->key_tag;
   state.is_private = !task.request->may_be_stored;
+  has_run_private_ = has_run_private_ || state.is_private;
   slot.is_busy = true;
   slot.task = ++tasks_;
   empty_idle_slots();
@@ -183,6 +184,11 @@ Found FakeServer::find(const Find& find) const {
 
 void FakeServer::save(const Move& move, Moved& moved) {
   FakeState state = slots_[move.slot].state;
+  // A survey can mistake a loose request's slot, so the backend compares the tokens.
+  const std::vector<Token>& expected = move.content.tokens;
+  if ((behaviour_.has_adapters || has_run_private_) &&
+      common_length(state.tokens, expected) < std::min(state.tokens.size(), expected.size()))
+    state = {};
   moved.outcome = state.tokens.empty() ? Moved::Outcome::kEmpty : Moved::Outcome::kDone;
   if (state.tokens.empty()) return;
   if (state.weights != kWeightsOfModel * met_model_) ++wrong_sessions;

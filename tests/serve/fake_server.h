@@ -88,6 +88,7 @@ class FakeServer {
   std::vector<Slot> slots_;
   std::vector<FakeState> memory_;  // This is the server's own cache.
   bool is_asleep_ = false;
+  bool has_run_private_ = false;
   int process_ = 1;
   int met_process_ = 0;
   int model_ = 0;

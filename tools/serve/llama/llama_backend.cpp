@@ -61,7 +61,7 @@ void LlamaBackend::probe(const LlamaClient& client, const std::string& known_sig
          "have --cache-ram 0");
   }
   traits.signature = met.signature;
-  must_check_saves_ = options_.isolates_keys;
+  must_check_saves_ = options_.isolates_keys || has_adapters_;
   if (options_.upstream_name) {
     std::error_code ignored;
     std::filesystem::remove(privacy_mark(), ignored);

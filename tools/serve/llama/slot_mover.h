@@ -21,8 +21,8 @@ class SlotMover {
     Abandoned is_abandoned;
     Abandoned is_interrupted;
     std::function<bool()> is_same_server;  // This is asked before a saved slot is stored.
-    // If this is true, a slot that has other tokens than expected may be private, and is not
-    // stored.
+    // If this is true, a slot that has other tokens than expected is not stored. It may be private,
+    // another key's, or computed with other adapters.
     std::function<bool()> must_check_save;
   };
 
