@@ -51,7 +51,8 @@ def code_blocks(page, language):
 
 def run_example(word, **names):
     """Runs the Python examples of the manual that have the word, and returns their names."""
-    examples = [code for code in code_blocks(ROOT / "docs/python.md", "python") if word in code]
+    pages = [ROOT / "docs" / f"{name}.md" for name in ("transformers", "mlx", "python")]
+    examples = [code for page in pages for code in code_blocks(page, "python") if word in code]
     assert examples
     exec("\n".join(examples), names)
     return names

@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 
 from . import _native
 from ._arrays import DTYPES, Array, Bytes, Layer, as_layer, as_numpy, as_tokens, file_of
-from ._errors import InvalidArgumentError, optional
+from ._errors import InvalidArgumentError
 from ._model import native_or_none
+from ._remote import open_remote
 from ._reports import Added, Prefix, Session
 from ._rope import Rope, radians_in
 from ._upkeep import CodecName, Path, Quality, Upkeep, encoded, whole
@@ -393,13 +394,4 @@ def open(
         raise InvalidArgumentError("threads is 0 or more")
     if "://" not in name:
         return Archive(_native.Store(path, threads), name)
-    system, inner = optional("fsspec.core", "opening a URL").url_to_fs(
-        name, **(storage_options or {})
-    )
-
-    def fetch(start: int, end: int) -> bytes:
-        return bytes(system.cat_file(inner, start=start, end=end))
-
-    # The rest of a URL may hold a password or a signature.
-    shown = f"{name.partition('://')[0]}://.../{name.partition('?')[0].rpartition('/')[2]}"
-    return Archive(_native.Store(shown, system.size(inner), fetch, threads), shown)
+    return Archive(*open_remote(name, threads, storage_options))

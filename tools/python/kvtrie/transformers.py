@@ -5,18 +5,17 @@ output = model.generate(input_ids, past_key_values=cache)
 kvtrie.transformers.save(archive, "chat", model, output, cache)
 """
 
-import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
 import numpy as np
 
-from . import _training
 from ._archive import Archive, Coding, NewSession
-from ._arrays import DTYPES, Array, Layer, as_numpy, as_tokens
+from ._arrays import Array, Layer, as_numpy, as_tokens
 from ._errors import InvalidArgumentError, UnsupportedError, optional
 from ._reports import Added
-from ._rope import radians_in
+from ._torch_tensors import devices_of, tensor_of
+from ._transformers_training import train
 
 _torch = optional("torch", "kvtrie.transformers")
 _transformers = optional("transformers", "kvtrie.transformers")
@@ -57,23 +56,6 @@ def _seen(tokens: Any, length: int) -> Array:
     """`generate` gives one token more than the model has run."""
     ids = as_numpy(getattr(tokens, "sequences", tokens))
     return ids[..., :length] if ids.ndim and ids.shape[-1] == length + 1 else ids
-
-
-def _tensor(array: Array, device: Any) -> Any:
-    if array.dtype == DTYPES["bf16"]:
-        return _torch.from_numpy(array.view(np.int16)).view(_torch.bfloat16)[None].to(device)
-    return _torch.from_numpy(array)[None].to(device)
-
-
-def _devices_of(model: Any) -> dict[int, Any]:
-    """Each layer's, as a model may be spread over several."""
-    modules = [
-        module for module in model.modules() if isinstance(getattr(module, "layer_idx", None), int)
-    ]
-    devices = {
-        module.layer_idx: weight.device for module in modules for weight in module.parameters()
-    }
-    return {index: device for index, device in devices.items() if device.type != "meta"}
 
 
 def save(
@@ -154,10 +136,10 @@ def restore(
             stored[index].positions[-needed:], np.arange(found.tokens - needed, found.tokens)
         ):
             return cache
-    devices = _devices_of(model)
+    devices = devices_of(model)
     for index, rows in stored.items():
         keys, values = (
-            _tensor(array, devices.get(index, model.device)).to(model.dtype) for array in rows
+            tensor_of(array, devices.get(index, model.device)).to(model.dtype) for array in rows
         )
         layer = cache.layers[index]
         layer.lazy_initialization(keys, values)
@@ -167,73 +149,3 @@ def restore(
             layer.cumulative_length = found.tokens
     setattr(cache, _LOSSY_MARK, found.lossy)
     return cache
-
-
-class _Runner(_training.Runner):
-    def __init__(self, model: Any, tokenizer: Any) -> None:
-        cache = _transformers.DynamicCache(config=model.config)
-        _check(cache)
-        super().__init__(tokenizer, [layer.is_sliding for layer in cache.layers])
-        self.model = model
-        self.devices = _devices_of(model)
-        self.random = _torch.Generator().manual_seed(0)
-
-    def tensors(self) -> list[list[Any]]:
-        return [
-            [_tensor(array, self.devices.get(i, self.model.device)) for array in pair]
-            for i, pair in enumerate(self.cache)
-        ]
-
-    def forward(self, past: list[list[Any]], tokens: list[int]) -> Any:
-        cache = _transformers.DynamicCache([tuple(pair) for pair in past])
-        return self.model(
-            _torch.tensor([tokens], device=self.model.device), past_key_values=cache, use_cache=True
-        )
-
-    def run(self, tokens: list[int]) -> Array:
-        with _torch.no_grad():
-            output = self.forward(self.tensors(), tokens)
-        self.cache = [
-            (as_numpy(layer.keys[0]), as_numpy(layer.values[0]))
-            for layer in output.past_key_values.layers
-        ]
-        return as_numpy(output.logits[0])
-
-    def gradients(self, tokens: list[int], temperature: float) -> _training.Pairs:
-        with _torch.enable_grad():
-            past = [[tensor.requires_grad_() for tensor in pair] for pair in self.tensors()]
-            logits = self.forward(past, tokens).logits[0].float() / temperature
-            labels = _torch.multinomial(logits.detach().softmax(-1).cpu(), 1, generator=self.random)
-            loss = temperature * _torch.nn.functional.cross_entropy(
-                logits, labels[:, 0].to(logits.device), reduction="sum"
-            )
-            found = [
-                as_numpy(g[0])
-                for g in _torch.autograd.grad(loss, [t for pair in past for t in pair])
-            ]
-        return list(zip(found[::2], found[1::2], strict=True))
-
-
-def train(
-    output: str | os.PathLike[str],
-    model: Any,
-    tokenizer: Any,
-    texts: Iterable[str | Sequence[int]],
-    *,
-    context: int = 4096,
-    max_tokens: int = 49152,
-    lossy: bool = True,
-    identity: Any = None,
-) -> None:
-    """Fits a profile on texts or lists of tokens, for the exact codec and the lossy one."""
-    context = min(context, getattr(model.config, "max_position_embeddings", context))
-    _training.train(
-        output,
-        identity or model,
-        _Runner(model, tokenizer),
-        radians_in(model),
-        texts,
-        context,
-        max_tokens,
-        lossy,
-    )
