@@ -46,7 +46,7 @@ def test_a_chat_is_found_and_read(tiny, browser):
         for saves, chat in enumerate(chats):
             proxy.chat(chat)
             proxy.wait_for_saves(saves + 1)
-        wait_until(lambda: "reused only" in proxy.log.read_text())
+        wait_until(lambda: "a prompt missed" in proxy.log.read_text())
         browser.get(proxy.url + dashboard_target())
         text = look_at(browser, "dashboard")
         for words in ("prefill time saved", "in the system prompt", "The trie", "K and V rows"):

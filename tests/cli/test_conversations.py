@@ -58,7 +58,8 @@ def test_selectors_select_whole_conversations(model):
         return [one["title"] for one in conversations(*selectors)]
 
     assert titles("--grep", "XANTHOPSIA") == ["What is my diagnosis?"]
-    assert titles("--grep", "café") == [HOSTILE]
+    assert titles("--grep", "CAFÉ") == [HOSTILE]
+    assert titles("--grep", " my\n best  soil") == ["What is my best soil?"]
     assert len(titles("--grep", "What is my", "--of-model", "model.gguf")) == 2
     assert (
         titles("--grep", "x.*a")

@@ -48,7 +48,7 @@ def first_turn(model, *flags):
     [
         ([], ["--seed", "2"], [], None),
         ([], [], ["--rope-freq-base", "20000"], "off those that the server computes"),
-        ([], [], ["-ctk", "q8_0"], "--cache-type-k"),
+        ([], [], ["-ctk", "q8_0"], None),
         (
             ["-ctk", "q8_0"],
             [],

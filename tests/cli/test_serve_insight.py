@@ -22,7 +22,9 @@ def test_the_totals_outlast_restarts_and_compaction(tiny):
 
 
 def notes_of_misses():
-    return [line for line in Path("proxy.log").read_text().splitlines() if "reused only" in line]
+    return [
+        line for line in Path("proxy.log").read_text().splitlines() if "a prompt missed" in line
+    ]
 
 
 def test_a_clock_in_the_system_prompt_is_told_once_and_quoted_only_by_show(tiny):

@@ -120,7 +120,7 @@ def test_clients_of_different_models_at_once_all_get_their_own_rows(models, curr
 
     def talk_to(name, port):
         talk, client = Talk(3), Chats(port)
-        for _ in range(3):
+        for _ in range(8):
             reply = client.chat(talk.messages, model=name)
             judges[name].heard.append((talk.messages, reply))
             failures.extend([name] * (reply.reused < talk.ideal - 4))
@@ -134,9 +134,9 @@ def test_clients_of_different_models_at_once_all_get_their_own_rows(models, curr
             thread.join()
         with pytest.raises(Exception, match="not found"):
             proxy.chat(conversation(1), model="none")
-    assert not failures
+    assert not failures and not [line for line in warnings() if line.startswith("kvtrie")]
     for name, judge in judges.items():
-        assert len(judge.heard) == 3
+        assert len(judge.heard) == 8
         judge.check(models[name])
 
 

@@ -104,7 +104,7 @@ def test_a_request_can_ask_not_to_be_stored(tiny, way):
         proxy.wait_for_saves(1)
         body = {"messages": SECRET, "max_tokens": 4}
         if way == "header":
-            proxy.headers["Cache-Control"] = "no-store"
+            proxy.headers["Cache-Control"] = "no-cache, No-Store"
         reply = proxy.call("/v1/chat/completions", body | ({} if way == "header" else {way: False}))
         assert (reply["timings"]["cache_n"] >= 300) == (way != "cache_prompt")
         for seed in (3, 4):
@@ -217,3 +217,12 @@ def test_edits_are_one_conversation_but_requests_with_the_same_examples_are_not(
             proxy.wait_for_saves(saves + 1)
     forgotten = ask("forget", ARCHIVE, "--grep", "Taxes?")["conversations"]
     assert [len(one["sessions"]) for one in forgotten] == [3, 1] and len(conversations()) == 2
+
+
+def test_forget_names_an_edit_that_its_id_does_not_reach(tiny):
+    with supervising(tiny("llama", "--layers", "2")) as proxy:
+        assert "nothing is stored" in run("stats", ARCHIVE, status=1).errors
+        for ending in ("teh sum?", "the sum?"):
+            proxy.chat([{"role": "user", "content": f"{prose(1, 300)} What is {ending}"}])
+    (line,) = ask("forget", ARCHIVE, conversations()[0]["id"])["remains"]
+    assert conversations()[0]["id"] in line

@@ -83,7 +83,14 @@ int run_stand_in(const std::string& program, const std::vector<std::string>& arg
   }
   std::vector<std::string> words = serve_arguments(archive);
   words.insert(words.end(), command.begin(), command.end());
-  return run_cli(words, environment);
+  constexpr int kUsageStatus = 2;
+  const int status = run_cli(words, environment);
+  if (status == kUsageStatus)
+    Context(environment)
+        .error(
+            "kvtrie's own flags come from the environment here, as --max-size does from "
+            "KVTRIE_MAX_SIZE");
+  return status;
 } catch (const Error& error) {
   Context(environment).error(error.what());
   return 1;

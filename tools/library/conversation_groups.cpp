@@ -117,10 +117,11 @@ void ConversationGroups::follow_messages(std::vector<uint32_t>& followed,
       std::swap(longest[parent], shorter);
     if (shorter == kNobody || entries_[shorter].member.is_named) continue;
     const auto [turns, bytes] = length_of(shorter);
-    const bool may_be_edit = was_spoken[parent] || (children[parent] == 2 &&
-                                                    nodes_[parent].turns >= kTurnsBeyondExamples);
-    if (may_be_edit && 2 * nodes_[parent].turns > turns && 2 * nodes_[parent].bytes > bytes)
-      followed[shorter] = longest[parent];
+    const uint32_t common_turns = nodes_[parent].turns;
+    const bool may_be_edit =
+        was_spoken[parent] ||
+        (children[parent] == 2 && common_turns >= kTurnsBeyondExamples && 2 * common_turns > turns);
+    if (may_be_edit && 2 * nodes_[parent].bytes > bytes) followed[shorter] = longest[parent];
   }
 }
 

@@ -4,7 +4,7 @@
 // as:
 //
 //   a chat that goes on from it;
-//   or a longer one that has more than half of its turns and of their text, as after a late edit.
+//   or a longer one that has more than half of the text of its turns, as after a late edit.
 //
 // Two chats that both begin with "Hello" thus stay apart. A text that is no chat belongs to the one
 // that goes on from it. Sessions that their user has named are only joined where there is no

@@ -7,6 +7,7 @@ constexpr size_t kTitleCharacters = 60;
 // A title that begins further on goes back by up to this much, to the start of a line or a word.
 constexpr size_t kLeadBytes = 30;
 constexpr size_t kLongestTag = 32;
+constexpr size_t kLongestHtmlName = 6;  // Those that people type, such as <b> and <strong>, stay.
 constexpr std::string_view kSpace = " \t\r\n";
 
 // Agents put whole elements of their own, such as reminders, before what the user has typed.
@@ -14,7 +15,9 @@ std::string_view without_preamble(std::string_view text) {
   while (true) {
     text.remove_prefix(std::min(text.find_first_not_of(kSpace), text.size()));
     const size_t name_end = text.substr(0, kLongestTag).find('>');
-    if (!text.starts_with('<') || name_end == std::string_view::npos) return text;
+    if (!text.starts_with('<') || name_end == std::string_view::npos ||
+        name_end <= kLongestHtmlName + 1)
+      return text;
     const std::string closing = "</" + std::string(text.substr(1, name_end));
     const size_t end = text.find(closing);
     if (end == std::string_view::npos || end + closing.size() == text.size()) return text;

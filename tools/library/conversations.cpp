@@ -7,6 +7,7 @@
 #include "tools/library/conversation_titles.h"
 #include "tools/library/selection.h"
 #include "tools/library/served_sessions.h"
+#include "tools/library/text_search.h"
 
 namespace kvtrie {
 namespace {
@@ -15,14 +16,6 @@ namespace {
 constexpr size_t kIdDigits = 12;
 constexpr size_t kFewestIdDigits = 4;
 constexpr size_t kFingerprintDigits = 8;
-
-char folded(char c) { return c >= 'A' && c <= 'Z' ? static_cast<char>(c - 'A' + 'a') : c; }
-
-std::string folded_text(std::string_view text) {
-  std::string result(text);
-  std::ranges::transform(result, result.begin(), folded);
-  return result;
-}
 
 // This is what one pass over the sessions' text finds of each.
 struct Reading {
@@ -43,10 +36,7 @@ class Reader {
  public:
   Reader(Archive& archive, Runtime& runtime, Vocabularies& vocabularies,
          const std::optional<std::string>& wanted)
-      : archive_(archive),
-        cache_(archive, runtime),
-        vocabularies_(vocabularies),
-        wanted_(folded_text(wanted.value_or(""))) {}
+      : archive_(archive), cache_(archive, runtime), vocabularies_(vocabularies), search_(wanted) {}
 
   // `previous` is the session that was read before, if that is of the same family.
   void read(Reading& reading, Reading* previous, ConversationGroups& groups) {
@@ -89,11 +79,8 @@ class Reader {
 
     // A match in the text that this session shares with the one before is not looked for again.
     const size_t shared = transcript.offset_of(unchanged);
-    if (!wanted_.empty() && match_end_ > shared) {
-      const size_t start = shared - std::min(shared, wanted_.size() - 1);
-      const size_t found = folded_text(transcript.text().substr(start)).find(wanted_);
-      match_end_ = found != std::string::npos ? start + found + wanted_.size() : SIZE_MAX;
-    }
+    if (search_ && match_end_ > shared)
+      match_end_ = search_->end_of_match(transcript.text(), shared);
     reading.matches = match_end_ != SIZE_MAX;
     return kept_messages;
   }
@@ -101,7 +88,7 @@ class Reader {
   Archive& archive_;
   TokenCache cache_;
   Vocabularies& vocabularies_;
-  std::string wanted_;
+  std::optional<TextSearch> search_;
   std::vector<Token> tokens_;
   std::optional<Transcript> transcript_;
   size_t match_end_ = SIZE_MAX;  // The first match in the transcript ends here.
@@ -282,8 +269,9 @@ class Survey {
              fmt::join(meanings[i], ", "), filter_.ids[i]);
       }
       if (meanings[i].empty() && !filter_.skips_missing) {
-        fail(ErrorKind::kInvalidArgument, "{} has no conversation or session '{}'",
-             archive_.path().string(), filter_.ids[i]);
+        fail(ErrorKind::kInvalidArgument, "{} has no conversation or session '{}'{}",
+             archive_.path().string(), filter_.ids[i],
+             filter_.ids[i].size() < kFewestIdDigits ? "; an id needs at least four digits" : "");
       }
     }
   }
@@ -294,9 +282,10 @@ class Survey {
     const ModelIdentity& model = conversation.identity;
     const std::string wanted = folded_text(*filter_.model);
     const std::string file = folded_text(file_name_of(model));
+    const std::string name = folded_text(conversation.model + " ");
     // A name's first words stand for all the quantisations of a model.
     return model.is_known() &&
-           (folded_text(conversation.model + " ").starts_with(wanted + " ") || file == wanted ||
+           (name.starts_with(wanted + " ") || name.starts_with(wanted + "-") || file == wanted ||
             file + ".gguf" == std::filesystem::path(wanted).filename() ||
             (wanted.size() >= kFingerprintDigits && to_hex(model.weights).starts_with(wanted)));
   }

@@ -1,5 +1,10 @@
 #include "tools/library/transcript.h"
 
+#include <algorithm>
+#include <cctype>
+#include <optional>
+#include <utility>
+
 #include "codec/error.h"
 #include "tools/formats/llama/media.h"
 

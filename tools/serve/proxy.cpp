@@ -64,8 +64,9 @@ bool is_refused(const HttpReply& reply) {
 }
 
 // Returns the properties of a router's model once it has loaded, or nothing if it is not running.
-std::optional<ServerProps> props_when_loaded(const LlamaClient& client) {
-  HttpReply reply = client.ask_for_props();
+std::optional<ServerProps> props_when_loaded(const LlamaClient& client, bool is_loading) {
+  // The router logs an error for each question that it cannot pass on.
+  HttpReply reply = is_loading ? HttpReply{.status = kHttpUnavailable} : client.ask_for_props();
   if (reply.status != kHttpOk && reply.status != kHttpBadRequest) reply = client.wait_for_model();
   return reply.status == kHttpOk ? std::optional(client.read_props(reply)) : std::nullopt;
 }
@@ -141,10 +142,10 @@ HttpReply Proxy::answer(HttpRequest& request, const HttpServer::ReadBody& read_b
   }
   if (!is_router_ && !takes_slot) return send_request(options_.upstream, request);
   if (!is_router_) {
-    Stations::Visit station = stations_.visit_lone_server(request.is_abandoned);
+    const Stations::Visit station = stations_.visit_lone_server(request.is_abandoned);
     // The server may have been restarted while the request waited.
     if (station->opened_at() > start) check = check_server(request, client);
-    if (!is_router_) return answer_in_slot(request, route, std::move(station), client, check.props);
+    if (!is_router_) return answer_in_slot(request, route, station, client, check.props);
   }
   return answer_for_router(request, route, client, check.props);
 } catch (const std::bad_alloc&) {
@@ -224,11 +225,14 @@ HttpReply Proxy::answer_for_router(HttpRequest& request, std::string_view route,
                                                        : !props || props->loads_on_demand};
   // A model may have ended, or been unloaded by another client, since the router was last asked.
   for (const bool is_last : {false, true}) {
-    Stations::Visit station = stations_.visit(model, routing, request.is_abandoned);
+    const Clock::time_point asked_at = Clock::now();
+    const Stations::Visit station = stations_.visit(model, routing, request.is_abandoned);
     if (!station) return pass_on(request, route);
     const LlamaClient client = router.for_model(station->model());
     const Clock::time_point start = Clock::now();
-    std::optional<ServerProps> own = routing.may_load ? props_when_loaded(client) : std::nullopt;
+    std::optional<ServerProps> own =
+        routing.may_load ? props_when_loaded(client, station->opened_at() > asked_at)
+                         : std::nullopt;
     if (!own) {
       stations_.doubt_models();
       if (routing.may_load && !is_last) continue;
@@ -238,13 +242,13 @@ HttpReply Proxy::answer_for_router(HttpRequest& request, std::string_view route,
     }
     if (own->is_sleeping) station->executor().post(Slept{.seen_at = start});
     if (!takes_slot) return pass_on(request, route);
-    return answer_in_slot(request, route, std::move(station), client, own);
+    return answer_in_slot(request, route, station, client, own);
   }
   return pass_on(request, route);
 }
 
 HttpReply Proxy::answer_in_slot(HttpRequest& request, std::string_view route,
-                                Stations::Visit station, const LlamaClient& client,
+                                const Stations::Visit& station, const LlamaClient& client,
                                 const std::optional<ServerProps>& props) {
   const Clock::time_point start = Clock::now();
   const int64_t arrived_ns = now_ns();

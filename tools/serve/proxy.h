@@ -84,8 +84,9 @@ class Proxy {
   bool exposes_tools(const HttpRequest& request, std::string_view route) const;
   HttpReply answer_for_router(HttpRequest& request, std::string_view route,
                               const LlamaClient& router, std::optional<ServerProps> props);
-  HttpReply answer_in_slot(HttpRequest& request, std::string_view route, Stations::Visit station,
-                           const LlamaClient& client, const std::optional<ServerProps>& props);
+  HttpReply answer_in_slot(HttpRequest& request, std::string_view route,
+                           const Stations::Visit& station, const LlamaClient& client,
+                           const std::optional<ServerProps>& props);
   HttpReply pass_on(HttpRequest& request, std::string_view route);
   HttpReply metrics(HttpRequest& request);
 

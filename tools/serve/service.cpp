@@ -20,13 +20,15 @@ std::unique_ptr<PrivateFolder> make_slot_folder(const ServiceOptions& options) {
   return options.owns_slot_folder ? std::make_unique<PrivateFolder>(options.slot_folder) : nullptr;
 }
 
+void erase_slots(const LlamaClient& client) {
+  for (uint32_t slot = client.props().slots; slot > 0; --slot) client.erase(slot - 1);
+}
+
 // A router may run models that no request has named since the proxy started.
 void erase_all_slots(const LlamaClient& client) {
-  const ServerProps props = client.props();
-  for (uint32_t slot = 0; !props.is_router && slot < props.slots; ++slot) client.erase(slot);
-  for (const RoutedModel& model :
-       props.is_router ? routed_models(client) : std::vector<RoutedModel>()) {
-    if (model.is_running) erase_all_slots(client.for_model(model.id));
+  if (!client.props().is_router) return erase_slots(client);
+  for (const RoutedModel& model : routed_models(client)) {
+    if (model.is_running) erase_slots(client.for_model(model.id));
   }
 }
 
@@ -120,8 +122,11 @@ class Service {
     is_forgetting_ = order || file.is_forgetting();
     if (!order) return;
     Cleared cleared = Cleared::kFailed;
+    // The command may be interrupted while a long reply is awaited.
+    const Abandoned is_called_off = [&] { return is_stopping_() || !file.is_forgetting(); };
     counters_.attempt("the server was not cleared", [&] {
-      stations_.close_all([&](auto closed) { cleared = clear_server(closed); }, is_stopping_);
+      if (is_called_off()) return;
+      stations_.close_all([&](auto closed) { cleared = clear_server(closed); }, is_called_off);
     });
     // A proxy that is stopping answers by its end, once it has stored what it had.
     if (!is_stopping_()) file.answer(*order, cleared);

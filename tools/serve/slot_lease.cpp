@@ -73,6 +73,7 @@ ServingTotals SlotLease::totals() const {
     totals.restores = 1;
     totals.restored_tokens = std::min<uint64_t>(
         restored->tokens, counts.reused_tokens ? totals.reused_tokens : restored->tokens);
+    totals.reused_tokens = std::max(totals.reused_tokens, totals.restored_tokens);
     totals.restore_us = static_cast<uint64_t>(restored->seconds * 1e6);
   }
 

@@ -46,6 +46,7 @@ void Stations::admit_waiters() {
     waiter.visit = {seat->station.get(), [this, seat, kept = seat->station](Station*) {
                       const std::scoped_lock lock(mutex_);
                       --seat->visits;
+                      seat->left_at = Clock::now();
                       changed_.notify_all();
                     }};
     changed_.notify_all();
@@ -136,10 +137,24 @@ void Stations::make_way(const std::string& model, const Routing& routing,
       routing.most_models != 0 && std::ranges::count_if(seats_, is_running) >= routing.most_models;
   while (is_holding_ && std::ranges::none_of(seats_, is_idle)) wait(lock, is_abandoned);
   const std::string id = wanted->model.id;
+  Seat* displaced = nullptr;
+  for (auto& pair : seats_) {
+    if (is_holding_ && is_idle(pair) &&
+        (displaced == nullptr || pair.second.left_at < displaced->left_at))
+      displaced = &pair.second;
+  }
   lock.unlock();
 
   // A router that watches the memory may unload a model even if it is not full.
   save_all(is_abandoned);
+  if (displaced != nullptr) {
+    lock.lock();
+    retire(*displaced);
+    displaced->is_in_doubt = true;
+    const std::string displaced_id = displaced->model.id;
+    lock.unlock();
+    unload(routing.router.until({}), displaced_id);
+  }
   const bool is_loading = begin_to_load(routing.router, id);
   learn_models(routing.router);
   // If the router had no idle model after all, the visit waits in its own queue.

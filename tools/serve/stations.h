@@ -12,8 +12,10 @@ namespace kvtrie {
 //
 // A router unloads an idle model at once when another needs its place, and the slots go with it. So
 // no request for a model that is not running gets through before the others' slots are saved. If
-// the router is full, new requests are held from then until it has chosen which to unload. Loads
-// are made one at a time, in the order of their requests. Any thread may call this.
+// the router is full, new requests are held until the least recently used idle model is unloaded.
+// The router must not choose that itself, as it takes a model for idle between two of the proxy's
+// calls for one request. Loads are made one at a time, in the order of their requests. Any thread
+// may call this.
 class Stations {
  public:
   // While a visit lives, its station counts as busy.
@@ -61,6 +63,7 @@ class Stations {
     bool is_in_doubt = false;
     std::shared_ptr<Station> station;
     int visits = 0;
+    Clock::time_point left_at;  // The last visit ended then.
   };
 
   struct Waiter {

@@ -1,5 +1,6 @@
 #include "tools/cli/flags/selection_flags.h"
 #include "tools/cli/report/conversation_report.h"
+#include "tools/library/session_texts.h"
 #include "tools/serve/proxy_files.h"
 #include "tools/serve/training/training_progress.h"
 
@@ -25,6 +26,38 @@ std::vector<std::string> remains_of(const ForgetReport& report, std::span<const 
         "the profile of {} stays; it has no text, but may have statistics of this one", model));
   }
   return lines;
+}
+
+// Returns the start of the user's first message in each conversation, unless that is commonplace.
+std::set<std::string> openings_of(Repository& repository,
+                                  std::span<const StoredConversation> conversations) {
+  constexpr size_t kFewestBytes = 60;
+  constexpr size_t kMostBytes = 200;
+  SessionTexts texts(repository.read(), repository.runtime());
+  std::set<std::string> openings;
+  for (const StoredConversation& conversation : conversations) {
+    const std::optional<Transcript> text = texts.read(conversation.latest);
+    if (!text || text->first_user_message() == text->messages().size()) continue;
+    const std::string_view words = text->words(text->first_user_message());
+    if (words.size() >= kFewestBytes)
+      openings.emplace(words.substr(0, std::min(kMostBytes, words.size() / 2)));
+  }
+  return openings;
+}
+
+// An edit may have become a conversation of its own, which an id does not reach.
+void tell_of_copies(Repository& repository, const std::set<std::string>& openings,
+                    std::vector<std::string>& remains) {
+  std::set<std::string> ids;
+  for (const std::string& opening : openings) {
+    for (const StoredConversation& other : repository.conversations({.text = opening}).selected)
+      ids.insert(other.id);
+  }
+  if (ids.empty()) return;
+  remains.push_back(
+      fmt::format("its first words are also in {}, which may be an edit of it; --grep takes every "
+                  "conversation with a text",
+                  list_names({ids.begin(), ids.end()})));
 }
 
 class Forget final : public Command {
@@ -56,14 +89,18 @@ class Forget final : public Command {
     model_.load(context);
     ConversationFilter filter = selection_.filter(operands.subspan(1), model_);
     Repository& repository = context.open(operands[0]);
+    if (dry_run_ || !filter.ids.empty()) refuse_if_nothing_stored(operands[0]);
     if (dry_run_) return print({.forgotten = repository.conversations(filter)}, {}, context);
 
     // A server may hold a text that is not stored yet. But no server is disturbed for a wrong id,
     // or for an age that nothing has reached.
+    std::set<std::string> openings;
     if (!filter.ids.empty() || filter.unused_since_s) {
       Conversations stored = repository.conversations(filter);
       if (stored.selected.empty() && !filter.text)
         return print({.forgotten = std::move(stored)}, {}, context);
+      if (!filter.ids.empty())
+        openings = retry_if_freed([&] { return openings_of(repository, stored.selected); });
       // What the proxies are about to store may take the place of sessions, or change an id.
       if (!filter.ids.empty())
         std::ranges::copy(session_names(stored.selected), std::back_inserter(filter.ids));
@@ -71,14 +108,19 @@ class Forget final : public Command {
     }
     ClearingOrder order(repository.path());
     if (order.proxies() != 0)
-      context.note("waiting for `serve` to store its slots and to clear its server");
+      context.note(
+          "waiting for `serve` to finish its replies, store its slots and clear its server; new "
+          "requests wait meanwhile");
     const std::vector<Cleared> answers = order.wait([&] {
-      if (context.is_interrupted()) fail(ErrorKind::kInterrupted, "interrupted");
+      if (context.is_interrupted())
+        fail(ErrorKind::kInterrupted, "interrupted, so nothing was forgotten");
     });
     TrainingProgress::clear_all(repository.path());
     const ForgetReport report =
         repository.exists() || order.proxies() == 0 ? repository.forget(filter) : ForgetReport();
-    print(report, remains_of(report, answers), context);
+    std::vector<std::string> remains = remains_of(report, answers);
+    tell_of_copies(repository, openings, remains);
+    print(report, remains, context);
     if (std::ranges::count(answers, Cleared::kFailed) != 0)
       fail(ErrorKind::kIo, "the archive has forgotten it, but not every server has");
   }

@@ -40,6 +40,7 @@ class List final : public Command {
 
   void run(Operands operands, Context& context) override {
     const Names names = operands.subspan(1);
+    refuse_if_nothing_stored(operands[0]);
     model_.load(context);
     retry_if_freed([&] {
       Repository& repository = context.open(operands[0]);
@@ -47,6 +48,7 @@ class List final : public Command {
         return list(repository.read(), select_sessions(repository.read(), names, false), context);
       const std::vector<StoredConversation> found =
           select_conversations(repository, selection_.filter(names, model_), context);
+      if (found.empty() && !context.wants_json()) context.note("no conversation matches");
       if (!by_conversation_) return list_sessions_of(repository.read(), found, context);
       if (context.wants_json()) return context.print_json({{"conversations", json_of(found)}});
       context.print(conversation_table(found));

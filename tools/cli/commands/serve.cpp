@@ -64,6 +64,9 @@ class Serve final : public Command {
 
   void run(Operands operands, Context& context) override {
     store_.path = operands[0];
+    if (store_.path.filename() == "llama-server")
+      fail(ErrorKind::kInvalidArgument,
+           "serve needs the archive's name first, as in chats.kvt -- llama-server ...");
     server_.read(operands.subspan(1), isolates_keys_);
     check_usage();
     if (store_.is_lossy_when_full) coding_.choose_lossy();

@@ -1,6 +1,6 @@
 #include <ranges>
 
-#include "tools/cli/command.h"
+#include "tools/cli/flags/selection_flags.h"
 #include "tools/cli/report/conversation_report.h"
 #include "tools/cli/terminal/text.h"
 
@@ -37,6 +37,7 @@ class Stats final : public Command {
   }
 
   void run(Operands operands, Context& context) override {
+    refuse_if_nothing_stored(operands[0]);
     ServingRecord record;
     const uint64_t archive_bytes = retry_if_freed([&] {
       Archive& archive = context.read(operands[0]);

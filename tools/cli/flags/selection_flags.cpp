@@ -17,7 +17,7 @@ Options::Setter filled_text(std::string_view flag, std::optional<std::string>& t
 
 void SelectionFlags::declare(Options& options) {
   options.value("grep", "TEXT", filled_text("--grep", filter_.text),
-                "only conversations that have this very text, in capital or small letters");
+                "only conversations that have this text, whatever its case and spacing");
   options.value(
       "older-than", "AGE",
       [this](const std::string& word) {
@@ -33,6 +33,15 @@ ConversationFilter SelectionFlags::filter(Operands ids, const ModelFlags& model)
   filter.ids.assign(ids.begin(), ids.end());
   if (model.is_given()) filter.reader = &model.spec();
   return filter;
+}
+
+void refuse_if_nothing_stored(const std::string& archive) {
+  std::error_code ignored;
+  if (!std::filesystem::exists(archive, ignored) &&
+      std::filesystem::exists(archive + ".serving", ignored))
+    fail(ErrorKind::kIo,
+         "nothing is stored in {} yet; `serve` saves a chat once it has been idle for some seconds",
+         archive);
 }
 
 std::vector<StoredConversation> select_conversations(Repository& repository,

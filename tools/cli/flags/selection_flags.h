@@ -18,6 +18,9 @@ class SelectionFlags {
   ConversationFilter filter_;
 };
 
+// A proxy creates its archive at its first save. Until then, this throws an error that says so.
+void refuse_if_nothing_stored(const std::string& archive);
+
 // Returns the selected conversations, and warns of what could not be searched.
 std::vector<StoredConversation> select_conversations(Repository& repository,
                                                      const ConversationFilter& filter,

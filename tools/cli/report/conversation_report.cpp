@@ -64,7 +64,9 @@ std::vector<std::pair<std::string, std::string>> describe(const ServingTotals& t
           {"prompt tokens", std::to_string(totals.prompt_tokens)},
           {"not prefilled", with_share(totals.reused_tokens, totals.prompt_tokens)},
           {"restored by kvtrie", with_share(totals.restored_tokens, totals.prompt_tokens)},
-          {"prefill time saved", human_duration(seconds_of(totals.saved_us))},
+          {"prefill time saved", totals.restored_tokens != 0 && totals.priced_tokens == 0
+                                     ? "not known yet"
+                                     : human_duration(seconds_of(totals.saved_us))},
           {"time spent restoring", human_duration(seconds_of(totals.restore_us))}};
 }
 

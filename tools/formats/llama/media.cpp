@@ -1,5 +1,8 @@
 #include "tools/formats/llama/media.h"
 
+#include <algorithm>
+#include <utility>
+
 namespace kvtrie {
 namespace {
 

@@ -75,12 +75,13 @@ void LlamaBackend::probe(const LlamaClient& client, const std::string& known_sig
         std::max(behaviour.shared_cells, options_.server.shared_cells(props.slots));
   // The scheduler has no copies of those slots, so their sessions must be there to be found.
   store_.archivist.wait_until_stored();
-  store_.counters.note(fmt::format(
+  const std::string line = fmt::format(
       "caching {} slot(s) of {}, as ggsq {}{}", props.slots, traits.model.identity.describe(),
       traits.sample.version,
       behaviour.empties_idle_slots ? "; the server empties idle slots, which --no-cache-idle-slots "
                                      "would spare the saves for"
-                                   : ""));
+                                   : "");
+  if (store_.counters.is_news(line)) store_.counters.note(line);
   met.server = behaviour;
   const std::scoped_lock lock(mutex_);
   server_ = std::make_shared<const ServerTraits>(std::move(traits));

@@ -1,5 +1,9 @@
 #include "tools/serve/llama/media_prompts.h"
 
+#include <algorithm>
+#include <cmath>
+#include <nlohmann/json.hpp>
+
 #include "format/records/limits.h"
 #include "tools/formats/llama/media.h"
 

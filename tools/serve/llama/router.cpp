@@ -1,5 +1,9 @@
 #include "tools/serve/llama/router.h"
 
+#include <algorithm>
+#include <nlohmann/json.hpp>
+#include <thread>
+
 #include "codec/error.h"
 
 namespace kvtrie {
@@ -28,6 +32,19 @@ bool begin_to_load(const LlamaClient& router, const std::string& id) try {
 } catch (const Error& error) {
   if (error.kind() != ErrorKind::kUnsupported) throw;
   return false;
+}
+
+void unload(const LlamaClient& router, const std::string& id) try {
+  using namespace std::chrono_literals;
+  router.call("/models/unload", Json{{"model", id}}.dump());
+  const auto is_it = [&](const RoutedModel& model) { return model.id == id && model.is_running; };
+  const auto deadline = std::chrono::steady_clock::now() + 1min;
+  while (std::ranges::any_of(routed_models(router), is_it) &&
+         std::chrono::steady_clock::now() < deadline)
+    std::this_thread::sleep_for(10ms);
+} catch (const Error& error) {
+  // The router refuses if the model has ended already.
+  if (error.kind() != ErrorKind::kUnsupported) throw;
 }
 
 std::string model_named_by(const HttpRequest& request) {

@@ -21,6 +21,9 @@ std::vector<RoutedModel> routed_models(const LlamaClient& router);
 // if it would not, as when all that it holds are busy.
 bool begin_to_load(const LlamaClient& router, const std::string& id);
 
+// Returns once the model has ended, or else when the router should long have killed it.
+void unload(const LlamaClient& router, const std::string& id);
+
 // Returns the model that a request is for, or nothing if it names none. The body must have been
 // read.
 std::string model_named_by(const HttpRequest& request);

@@ -5,6 +5,7 @@
 
 #include "format/session/token_index.h"
 #include "tools/formats/parsing/json_shape.h"
+#include "tools/library/text_search.h"
 #include "tools/serve/llama/chat_forms.h"
 
 namespace kvtrie {
@@ -105,8 +106,8 @@ void read_prompt(std::string_view route, const std::string& text, const JsonShap
   const Json body = Json::parse(text);
   if (!body.is_object() || body.empty()) return;
   // Agents send `store: false` by habit, so that is no wish of their users.
-  const auto is_off = [&](const char* key) { return body.contains(key) && body[key] == false; };
-  if (is_off("kvtrie_store") || is_off("cache_prompt")) request.may_be_stored = false;
+  if (body.value("kvtrie_store", Json(true)) != true || body.value("cache_prompt", Json()) == false)
+    request.may_be_stored = false;
   if (is_translated && !can_keep_order) return;
   const std::string translated = !is_translated ? ""
                                  : request.is_messages
@@ -167,7 +168,7 @@ bool concerns_slots(std::string_view route) {
 SlotRequest read_slot_request(std::string_view route, const HttpRequest& http,
                               const RequestReader& reader) {
   route = without_version(route);
-  const std::string caching = http.header("Cache-Control").value_or("");
+  const std::string caching = folded_text(http.header("Cache-Control").value_or(""));
   SlotRequest request{.may_be_stored = caching.find("no-store") == std::string::npos,
                       .has_prompt = std::ranges::count(kPromptRoutes, route) != 0,
                       .is_messages = route == "/messages",

@@ -118,6 +118,7 @@ uint32_t choose_source(const SchedulerState& state, const Job& job, Choice& choi
 
 const SlotContent& as_seen_by(const SlotContent& content, const Job& job) {
   static const SlotContent kEmpty;
+  // NOLINTNEXTLINE(bugprone-return-const-ref-from-parameter): it is always a slot's content.
   return content.key_tag == job.request().key_tag ? content : kEmpty;
 }
 

@@ -22,7 +22,8 @@ std::string cache_types(const LlamaState& state) {
   const Recipe recipe = StoredState{.state = state}.recipe();
   return recipe.keys == recipe.values
              ? std::string(traits(recipe.keys).name)
-             : fmt::format("{} and {}", traits(recipe.keys).name, traits(recipe.values).name);
+             : fmt::format("{} for K and {} for V", traits(recipe.keys).name,
+                           traits(recipe.values).name);
 }
 
 // Returns why the server was not given those of the session's tokens, or nothing if no reason
@@ -148,8 +149,8 @@ void MissExplainer::explain(const Case& one) {
                                  .session = stored.session.info.name,
                                  .position = common}}});
   if (is_new && counters_.is_news(model + reason)) {
-    counters_.note(fmt::format("a prompt reused only {} of its {} tokens: {}", one.reused_tokens,
-                               prompt.size(), reason));
+    counters_.note(fmt::format("a prompt missed, and reused {} of its {} tokens: {}",
+                               one.reused_tokens, prompt.size(), reason));
   }
 }
 
