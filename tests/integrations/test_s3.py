@@ -1,6 +1,7 @@
 """One session is read from an S3 server by ranges."""
 
 import contextlib
+import os
 import socket
 import subprocess
 from pathlib import Path
@@ -91,3 +92,46 @@ def test_the_manuals_example(options, monkeypatch):
     system.put("a.kvt", "bucket/chats.kvt")
     cache = run_example("s3://", kvtrie=kvtrie)["cache"]
     assert np.array_equal(cache.layers[0].keys, kv(20)[0][0])
+
+
+def two_versions():
+    """Writes two archives of the same size and names, and a longer one."""
+    for name, seed, count in (("first", 1, 300), ("second", 2, 300), ("longer", 3, 900)):
+        with kvtrie.open(f"{name}.kvt") as archive:
+            archive.add("s", kv(count, seed))
+    size = max(Path(f"{name}.kvt").stat().st_size for name in ("first", "second"))
+    for name in ("first", "second"):
+        os.truncate(f"{name}.kvt", size)
+
+
+def check_that_changes_are_noticed(url, put, **keywords):
+    two_versions()
+    put("first.kvt")
+    for name, seed, count in (("second", 2, 300), ("longer", 3, 900), ("first", 1, 300)):
+        with kvtrie.open(url, **keywords) as remote:
+            remote.read("s")
+            put(f"{name}.kvt")
+            for call in (remote.list, lambda: remote.read("s")):
+                with pytest.raises(kvtrie.ArchiveIOError, match=r"has changed .* open it again"):
+                    call()
+        with kvtrie.open(url, **keywords) as remote:
+            assert np.array_equal(remote.read("s").layers[0].keys, kv(count, seed)[0][0])
+
+
+def test_a_replaced_object_is_noticed_in_spite_of_a_remembered_listing(options):
+    reader = s3fs.S3FileSystem(**options)
+    writer = s3fs.S3FileSystem(**options, skip_instance_cache=True)
+    writer.mkdir("caches")
+
+    def put(path):
+        reader.ls("caches", refresh=True)
+        writer.put(path, "caches/a.kvt")
+
+    check_that_changes_are_noticed("s3://caches/a.kvt", put, storage_options=options)
+
+
+def test_a_change_is_noticed_where_reads_take_no_condition():
+    system = fsspec.filesystem("memory")
+    check_that_changes_are_noticed(
+        "memory:///changing.kvt", lambda path: system.pipe("/changing.kvt", Path(path).read_bytes())
+    )
