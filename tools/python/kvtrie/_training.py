@@ -1,30 +1,37 @@
 """Training on text, with a model that runs in Python. The steps are the native trainer's."""
 
 import abc
+import json
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from . import _native
-from ._arrays import Array, Layer, file_of, layers_in
-from ._errors import InvalidArgumentError
+from ._arrays import DTYPES, NAMES, Array
+from ._errors import InvalidArgumentError, UnsupportedError
 from ._model import native_of
+from ._progress import Progress
+from ._upkeep import whole
 
-BATCH_TOKENS = 256
-Pairs = list[tuple[Array, Array]]  # K and V of each layer, as heads x tokens x channels
+# This many tokens show the shape of a cache, and whether the model has gradients.
+SAMPLE_TOKENS = 16
+# These are K and V by the layer's index, as heads x tokens x channels.
+Pairs = dict[int, tuple[Array, Array]]
 Floats = NDArray[np.float32]
 
 
 class Runner(abc.ABC):
     """A model and a cache, whose sliding layers keep all their rows."""
 
-    def __init__(self, tokenizer: Any, sliding: Sequence[bool]) -> None:
+    def __init__(self, tokenizer: Any, sliding: Collection[int]) -> None:
         self.tokenizer = tokenizer
         self.sliding = sliding
-        self.cache: Pairs = []
+        self.rows: Pairs = {}
+        self.states: dict[str, Array] = {}
+        self.progress = Progress(visible=False)
 
     @abc.abstractmethod
     def run(self, tokens: list[int]) -> Any:
@@ -34,23 +41,68 @@ class Runner(abc.ABC):
     def gradients(self, tokens: list[int], temperature: float) -> Pairs:
         """By the cache, of the loss on labels that are drawn from the model's own predictions."""
 
-    def start(self) -> None:
-        self.cache = []
+    def append(self, tokens: list[int]) -> None:
+        self.run(tokens)
 
-    def restore(self, file: bytes) -> None:
-        self.cache = [(layer.keys, layer.values) for layer in layers_in(file).values()]
+    def has_gradients(self) -> bool:
+        """Tries them. Those of the rows would say nothing of recurrent states."""
+        if self.states:
+            return False
+        try:
+            found = [g for pair in self.gradients([0, 1], 1).values() for g in pair]
+        except (RuntimeError, ValueError):  # An operation has no derivative.
+            return False
+        return all(np.isfinite(g.astype(np.float32)).all() and g.any() for g in found)
+
+    def state_shape(self) -> tuple[int, int]:
+        """Returns the rows and columns of a head's recurrent state, or zeros if it stays exact.
+
+        A profile knows a state by its place. So a runner that gives a shape must have f32 states,
+        whose names are in the order of those in a session that the engine saves.
+        """
+        return 0, 0
+
+    def length(self) -> int:
+        return max((keys.shape[1] for keys, _ in self.rows.values()), default=0)
+
+    def start(self) -> None:
+        self.rows, self.states = {}, {}
 
     def save(self) -> bytes:
-        positions = np.arange(self.cache[0][0].shape[1], dtype=np.int32)
-        layers = {
-            i: Layer(*pair, positions if self.sliding[i] else None)
-            for i, pair in enumerate(self.cache)
-        }
-        return b"".join(piece.data for piece in file_of(layers))
+        """Returns the cache as a safetensors file in the plain layout."""
+        tensors = {f"states.{name}": state for name, state in self.states.items()}
+        for index, (keys, values) in self.rows.items():
+            tensors |= {f"layers.{index}.keys": keys, f"layers.{index}.values": values}
+            if index in self.sliding:
+                tensors[f"layers.{index}.positions"] = np.arange(self.length(), dtype=np.int32)
+        if odd := [array.dtype for array in tensors.values() if array.dtype not in NAMES]:
+            raise UnsupportedError(f"a model whose cache holds {odd[0]} cannot be trained on text")
+        entries, end = {}, 0
+        for name, array in tensors.items():
+            dtype, span = NAMES[array.dtype].upper(), [end, end := end + array.nbytes]
+            entries[name] = {"dtype": dtype, "shape": array.shape, "data_offsets": span}
+        header = json.dumps(entries).encode()
+        header += b" " * (-len(header) % 8)
+        arrays = [array.tobytes() for array in tensors.values()]
+        return b"".join([len(header).to_bytes(8, "little"), header, *arrays])
 
-    def append(self, tokens: list[int]) -> None:
-        for first in range(0, len(tokens), BATCH_TOKENS):
-            self.run(tokens[first : first + BATCH_TOKENS])
+    def restore(self, file: bytes) -> None:
+        """Goes back to a file that `save` gave, whose values may have been changed since."""
+        start = 8 + int.from_bytes(file[:8], "little")
+        tensors = {}
+        for name, entry in json.loads(file[8:start]).items():
+            begin, end = entry["data_offsets"]
+            data = bytearray(memoryview(file)[start + begin : start + end])
+            array = np.frombuffer(data, DTYPES[entry["dtype"].lower()])
+            tensors[name] = array.reshape(entry["shape"])
+        self.start()
+        for name, array in tensors.items():
+            group, _, rest = name.partition(".")
+            if group == "states":
+                self.states[rest] = array
+            elif rest.endswith(".keys"):
+                index = int(rest.partition(".")[0])
+                self.rows[index] = (array, tensors[f"layers.{index}.values"])
 
     def predict(self, tokens: list[int]) -> Floats:
         return np.ascontiguousarray(self.run(tokens), np.float32).reshape(-1)
@@ -60,8 +112,8 @@ class Runner(abc.ABC):
         gradients = self.gradients(tokens, temperature)
         self.run(tokens)
         planes = []
-        for pairs in zip(self.cache, gradients, strict=True):
-            for rows, gradient in zip(*pairs, strict=True):
+        for index, pair in self.rows.items():
+            for rows, gradient in zip(pair, gradients[index], strict=True):
                 heads, _, channels = rows.shape
                 by_position = np.ascontiguousarray(gradient.transpose(1, 0, 2), np.float32)
                 planes.append(
@@ -100,18 +152,28 @@ def train(
     context: int,
     max_tokens: int,
     lossy: bool,
+    threads: int,
+    progress: bool | None,
 ) -> None:
-    if context < 2:
+    if (whole(context, "context") or 0) < 2:
         raise InvalidArgumentError("the context has at least 2 tokens")
-    passages = passages_of(texts, runner.tokenizer, context, max_tokens)
+    threads = whole(threads, "threads") or 0
+    most = whole(max_tokens, "max_tokens") or 0
+    passages = passages_of(texts, runner.tokenizer, int(context), most)
     least = _native.least_lossy_tokens if lossy else 1
     if max(map(len, passages), default=0) < least:
         raise InvalidArgumentError(
             f"no text fills a context of {least} tokens; give longer ones, or lossy=False"
         )
-    runner.append(passages[0][:1])
-    heads = {keys.shape[2] for keys, _ in runner.cache}
+    runner.append(max(passages, key=len)[:SAMPLE_TOKENS])
+    if not runner.rows:
+        raise UnsupportedError("a model with no attention layer has no rows to train a profile on")
+    heads = {keys.shape[2] for keys, _ in runner.rows.values()}
     hints = [
         (head, 0, list(radians)) for radians in ropes for head in heads if 2 * len(radians) <= head
     ]
-    _native.train_on_text(output, native_of(identity), hints, runner, passages, lossy, 0)
+    runner.progress = Progress(progress)
+    try:
+        _native.train_on_text(output, native_of(identity), hints, runner, passages, lossy, threads)
+    finally:
+        runner.progress.end()

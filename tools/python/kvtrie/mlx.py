@@ -1,31 +1,38 @@
-"""Saves and restores an mlx-lm prompt cache, of any class.
+"""Saves and restores an mlx-lm prompt cache.
 
 cache, rest = kvtrie.mlx.restore(archive, model, tokens)
 reply = [r.token for r in mlx_lm.stream_generate(model, tokenizer, rest, prompt_cache=cache)]
 kvtrie.mlx.save(archive, "chat", model, tokens + reply, cache)
 """
 
-import os
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+import warnings
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Unpack
 
 import numpy as np
+from numpy.typing import NDArray
 
-from . import _training
+from . import _mlx_cache, _mlx_check, _native
 from ._archive import Archive, Coding, NewSession
-from ._arrays import DTYPES, Array, as_numpy, as_tokens
-from ._errors import UnsupportedError, optional
-from ._reports import Added
-from ._rope import Rope
-
-_mx = optional("mlx.core", "kvtrie.mlx")
-_caches = optional("mlx_lm.models.cache", "kvtrie.mlx", "mlx-lm")
+from ._arrays import as_tokens
+from ._errors import InvalidArgumentError
+from ._mlx_cache import Allowed, caches, mx
+from ._mlx_identity import identity_of, is_mlx_model
+from ._mlx_training import train
+from ._reports import Added, Prefix
+from ._upkeep import whole
 
 __all__ = ["restore", "save", "train"]
 
 _LOSSY_MARK = "_kvtrie_lossy"
+# A session has this label if it holds less than its model's usual cache, so that a search can pass
+# over it without decoding it. Its value is the keywords with which `restore` takes it.
+_NEEDS_LABEL = "mlx-needs"
+_STATE_TYPES = "kvtrie_state_types"  # This is a key of the file's metadata.
+# A search decodes at most this many sessions, since one that does not fit costs as much as a hit.
+_MOST_TRIES = 8
 
 
 def save(
@@ -43,11 +50,22 @@ def save(
 
     Here and below, `identity` stands for the model's own, such as its folder or a `Model.named`.
     """
+    _mlx_cache.check_classes(cache)
+    labels, metadata = dict(labels or {}), {}
+    if is_mlx_model(model):
+        if needs := _mlx_cache.describe(cache, caches.make_prompt_cache(model)):
+            labels[_NEEDS_LABEL] = needs
+        ids = [] if tokens is None else as_tokens(tokens).tolist()
+        metadata = _mlx_check.witness(model, ids, cache)
+    stored = _mlx_cache.loadable(cache)
+    if coding.get("codec") == "lossy":
+        stored, types = _mlx_cache.widened(stored)
+        metadata |= {_STATE_TYPES: types} if types else {}
     with tempfile.TemporaryDirectory(prefix="kvtrie-") as folder:
         path = Path(folder, "cache.safetensors")
-        _caches.save_prompt_cache(str(path), cache)
-        new = NewSession(name, path, tokens, labels or {}, getattr(cache[0], _LOSSY_MARK, False))
-        return archive.add_many([new], model=identity or model, **coding)[0]
+        caches.save_prompt_cache(str(path), stored, metadata)
+        new = NewSession(name, path, tokens, labels, getattr(cache[0], _LOSSY_MARK, False))
+        return archive.add_many([new], model=identity_of(model, identity), **coding)[0]
 
 
 def restore(
@@ -58,114 +76,98 @@ def restore(
     exact: bool = False,
     identity: Any = None,
     max_kv_size: int | None = None,
+    kv_bits: int | None = None,
+    kv_group_size: int = 64,
 ) -> tuple[list[Any], list[int]]:
     """A prompt cache with the longest stored prefix of the tokens but the last, and the rest.
 
-    Only this model's sessions are searched. `exact` passes over lossy ones. If none is found, the
-    cache is a new one, with `max_kv_size`.
+    Only this model's sessions are searched. `exact` passes over lossy ones. A rotating or quantised
+    cache is restored only for the `max_kv_size`, or `kv_bits` and `kv_group_size`, that it was made
+    with. If none is found, the cache is a new one, with `max_kv_size`.
     """
-    ids = as_tokens(tokens)
-    if found := archive.longest_prefix(ids[:-1], model=identity or model, exact=exact):
-        with tempfile.TemporaryDirectory(prefix="kvtrie-") as folder:
-            path = Path(folder, "cache.safetensors")
-            archive.unpack(found.name, path, model=identity or model)
-            try:
-                cache = _caches.load_prompt_cache(str(path))
-            except (ValueError, KeyError, IndexError, TypeError, RuntimeError) as error:
-                raise UnsupportedError(
-                    f"{found.name!r} is no prompt cache that this mlx-lm loads"
-                ) from error
-            _mx.eval([layer.state for layer in cache])
-        surplus = len(archive.tokens(found.name)) - found.tokens
-        if surplus == 0 or _caches.trim_prompt_cache(cache, surplus) == surplus:
-            setattr(cache[0], _LOSSY_MARK, found.lossy)
-            return cache, ids[found.tokens :].tolist()
-    return _caches.make_prompt_cache(model, max_kv_size), ids.tolist()
+    if not is_mlx_model(model):
+        raise InvalidArgumentError(f"a {type(model).__name__} is no mlx-lm model")
+    ids, known = as_tokens(tokens), identity_of(model, identity)
+    allowed = Allowed(whole(max_kv_size, "max_kv_size"), whole(kv_bits, "kv_bits"), kv_group_size)
+    empty = caches.make_prompt_cache(model, allowed.max_kv_size)
+    _mlx_cache.check_classes(empty)
+    if len(ids) <= _mlx_check.most_tokens(model):
+        for tried, found in enumerate(_candidates(archive, known, ids[:-1], exact, allowed)):
+            if cache := _load(archive, model, known, found, ids[: found.tokens], allowed):
+                if tried != 0:  # The archive counts only the session that it found itself.
+                    archive.note_use(found.name)
+                setattr(cache[0], _LOSSY_MARK, found.lossy)
+                return cache, ids[found.tokens :].tolist()
+    return empty, ids.tolist()
 
 
-def _array(array: Array) -> Any:
-    if array.dtype == DTYPES["bf16"]:
-        return _mx.array(array.view(np.int16)).view(_mx.bfloat16)[None]
-    return _mx.array(array)[None]
+def _common_length(a: NDArray[np.int32], b: NDArray[np.int32]) -> int:
+    count = min(len(a), len(b))
+    return int(np.argmax(np.append(a[:count] != b[:count], True)))
 
 
-class _Runner(_training.Runner):
-    def __init__(self, model: Any, tokenizer: Any) -> None:
-        kinds = [type(layer).__name__ for layer in _caches.make_prompt_cache(model)]
-        if unknown := sorted(set(kinds) - {"KVCache", "RotatingKVCache"}):
-            raise UnsupportedError(
-                f"a model with a {unknown[0]} cannot be trained on text; use Archive.train"
-            )
-        super().__init__(tokenizer, [kind == "RotatingKVCache" for kind in kinds])
-        self.model = model
-        self.key = _mx.random.key(0)
-
-    def forward(self, past: list[list[Any]], tokens: list[int]) -> tuple[Any, list[Any]]:
-        cache = [_caches.KVCache() for _ in self.sliding]
-        for layer, (keys, values) in zip(cache, past, strict=False):
-            layer.keys, layer.values, layer.offset = keys, values, keys.shape[2]
-        return self.model(_mx.array([tokens]), cache=cache)[0], cache
-
-    def arrays(self) -> list[list[Any]]:
-        return [[_array(array) for array in pair] for pair in self.cache]
-
-    def run(self, tokens: list[int]) -> Any:
-        logits, cache = self.forward(self.arrays(), tokens)
-        self.cache = [
-            (as_numpy(c.keys[0, :, : c.offset]), as_numpy(c.values[0, :, : c.offset]))
-            for c in cache
-        ]
-        return logits.astype(_mx.float32)
-
-    def gradients(self, tokens: list[int], temperature: float) -> _training.Pairs:
-        self.key, key = _mx.random.split(self.key)
-
-        def loss(past: list[list[Any]]) -> Any:
-            logits = self.forward(past, tokens)[0].astype(_mx.float32) / temperature
-            labels = _mx.stop_gradient(_mx.random.categorical(_mx.stop_gradient(logits), key=key))
-            chosen = _mx.take_along_axis(logits, labels[:, None], axis=-1)[:, 0]
-            return temperature * (_mx.logsumexp(logits, axis=-1) - chosen).sum()
-
-        return [
-            (as_numpy(keys[0]), as_numpy(values[0]))
-            for keys, values in _mx.grad(loss)(self.arrays())
-        ]
+def _candidates(
+    archive: Archive, known: _native.Model, ids: NDArray[np.int32], exact: bool, allowed: Allowed
+) -> Iterator[Prefix]:
+    """Yields the best session by the index, and then the model's others, the longest first."""
+    best = archive.longest_prefix(ids, model=known, exact=exact)
+    if best is None:
+        return
+    yield best
+    others = []
+    for session in archive.inspect().sessions:
+        lossy = session.codec == "lossy" or session.origin == "continued"
+        if (
+            session.name != best.name
+            and session.model_fingerprint == known.fingerprint
+            and session.format == "safetensors"
+            and session.codec != "tokens"
+            and session.origin != "shifted"
+            and session.labels.get(_NEEDS_LABEL, "") in allowed.descriptions()
+            and not (exact and lossy)
+        ):
+            count = _common_length(archive.tokens(session.name), ids)
+            # The index has found that no session can be cut to more tokens than the best one.
+            # A lossy session is not cut, since only its last rows are fine enough to be the last.
+            is_whole = count == session.tokens
+            if 0 < count <= best.tokens and (is_whole or not lossy):
+                others.append((count, is_whole, Prefix(session.name, count, lossy)))
+    # Not every cache can be cut, so the last try goes to the longest that needs no cutting.
+    others.sort(key=lambda other: other[:2], reverse=True)
+    uncut = [other for other in others[_MOST_TRIES - 2 :] if other[1]]
+    yield from (found for _, _, found in others[: _MOST_TRIES - 2] + uncut[:1])
 
 
-def _radians_in(model: Any) -> set[tuple[float, ...]]:
-    found = set()
-    for rope in (module.rope for module in model.modules() if hasattr(module, "rope")):
-        if getattr(rope, "_freqs", None) is not None:
-            found.add(tuple((1 / as_numpy(rope._freqs).astype(float)).tolist()))
-        elif hasattr(rope, "base") and hasattr(rope, "dims"):
-            found.add(
-                tuple(
-                    getattr(rope, "scale", 1) * r
-                    for r in Rope.with_base(rope.base, rope.dims).radians
-                )
-            )
-    return found
-
-
-def train(
-    output: str | os.PathLike[str],
+def _load(
+    archive: Archive,
     model: Any,
-    tokenizer: Any,
-    texts: Iterable[str | Sequence[int]],
-    *,
-    context: int = 4096,
-    max_tokens: int = 49152,
-    lossy: bool = True,
-    identity: Any = None,
-) -> None:
-    """Fits a profile on texts or lists of tokens, for the exact codec and the lossy one."""
-    _training.train(
-        output,
-        identity or model,
-        _Runner(model, tokenizer),
-        _radians_in(model),
-        texts,
-        context,
-        max_tokens,
-        lossy,
-    )
+    known: _native.Model,
+    found: Prefix,
+    ids: NDArray[np.int32],
+    allowed: Allowed,
+) -> list[Any] | None:
+    """Returns the session's cache, cut to these tokens, or None if it does not fit."""
+    with tempfile.TemporaryDirectory(prefix="kvtrie-") as folder:
+        path = Path(folder, "cache.safetensors")
+        archive.unpack(found.name, path, model=known)
+        try:
+            stored, metadata = caches.load_prompt_cache(str(path), return_metadata=True)
+            metadata = dict(metadata)
+            _mlx_cache.narrow(stored, metadata.get(_STATE_TYPES, ""))
+        except (ValueError, KeyError, IndexError, TypeError, RuntimeError, AttributeError):
+            return None  # Another engine, or another release of mlx-lm, wrote it.
+        mx.eval([entry.state for entry in stored])
+    held = archive.tokens(found.name)
+    if _common_length(held, ids) != len(ids) or len(held) > _mlx_check.most_tokens(model):
+        return None
+    if not _mlx_cache.cut(stored, len(held), len(ids)):
+        return None
+    cache = _mlx_cache.fitted(stored, caches.make_prompt_cache(model, allowed.max_kv_size), allowed)
+    if cache and not _mlx_check.is_own(model, ids.tolist(), cache, metadata, found.lossy):
+        warnings.warn(
+            f"{found.name!r} is passed over: it has this model's identity, but the model now"
+            " computes other values for its tokens",
+            stacklevel=3,
+        )
+        return None
+    return cache

@@ -1,0 +1,104 @@
+"""Training from Python gives a lossy codec that keeps to its quality, with gradients or without."""
+
+from models import Tokenizer, text, torch_model  # isort: skip
+import re
+
+import kvtrie
+import kvtrie.mlx as km
+import kvtrie.transformers as kt
+import mlx.core as mx
+import pytest
+import torch
+import transformers
+from harness import ask
+from mlx_lm.models.cache import make_prompt_cache
+from mlx_tiny import tiny_model
+from models import SHAPE
+
+TEXTS = [text(seed, 700) for seed in range(3)]
+IDS = text(9, 700)
+# The quality `high` aims at a KL of 0.002.
+MOST_KL = 0.004
+
+
+def stages_in(errors):
+    return set(re.findall(r"\x1b\[K([a-z][a-z ]*[a-z])", errors))
+
+
+def hybrid_of_transformers():
+    torch.manual_seed(0)
+    settings = SHAPE | {"layer_types": ["linear_attention", "full_attention"] * 2}
+    settings |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "initializer_range": 0.08}
+    settings |= {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
+    config = transformers.AutoConfig.for_model("qwen3_5_text", **settings)
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def without_gradients():
+    """Returns a model whose layers, like many quantised ones, have no derivative."""
+    model = torch_model()
+    for layer in model.model.layers:
+        projection = layer.self_attn.o_proj
+        projection.forward = torch.no_grad()(projection.forward)
+    return model
+
+
+@pytest.mark.parametrize("make", [hybrid_of_transformers, without_gradients])
+def test_a_transformers_model_without_gradients_is_probed(make, capsys):
+    model = make()
+    kt.train("p.kvp", model, Tokenizer(), TEXTS, threads=1, progress=True)
+    assert {"prefilling", "probing", "calibrating"} <= stages_in(capsys.readouterr().err)
+    with torch.no_grad(), kvtrie.open("a.kvt") as archive:
+        cache = transformers.DynamicCache(config=model.config)
+        model(torch.tensor([IDS[:600]]), cache=cache)
+        added = kt.save(archive, "s", model, IDS[:600], cache, codec="lossy", profile="p.kvp")
+        restored = kt.restore(archive, model, IDS)
+        assert restored.get_seq_length() == 600
+        true, ours = (
+            model(torch.tensor([IDS[600:]]), cache=c).logits.log_softmax(-1)
+            for c in (cache, restored)
+        )
+    divergence = (true.exp() * (true - ours)).sum(-1).mean().item()
+    lossy_bytes = ask("inspect", "a.kvt")["bytes"]["lossy_rows"]
+    assert 0 < divergence < MOST_KL and 0 < lossy_bytes < added.source_bytes / 5
+
+
+def test_a_hybrid_of_mlx_is_probed(capsys):
+    model = tiny_model("lfm2", vocab_size=200)
+    km.train("p.kvp", model, Tokenizer(), TEXTS, threads=1, progress=True)
+    assert "probing" in stages_in(capsys.readouterr().err)
+    cache = make_prompt_cache(model)
+    model(mx.array([IDS[:600]]), cache=cache)
+    with kvtrie.open("a.kvt") as archive:
+        added = km.save(archive, "s", model, IDS[:600], cache, codec="lossy", profile="p.kvp")
+        restored, rest = km.restore(archive, model, IDS)
+        assert rest == IDS[600:] and km.restore(archive, model, IDS, exact=True)[1] == IDS
+    logits = [model(mx.array([rest]), cache=c) for c in (cache, restored)]
+    true, ours = (x - mx.logsumexp(x, -1, keepdims=True) for x in logits)
+    divergence = (mx.exp(true) * (true - ours)).sum(-1).mean().item()
+    lossy_bytes = ask("inspect", "a.kvt")["bytes"]["lossy_rows"]
+    assert 0 < divergence < MOST_KL and 0 < lossy_bytes < added.source_bytes / 5
+
+
+def test_too_few_tokens_are_refused_before_the_texts_are_run():
+    model, seen = torch_model(), []
+    model.model.embed_tokens.register_forward_hook(lambda _, ids, __: seen.append(ids[0].numel()))
+    with pytest.raises(kvtrie.InvalidArgumentError, match=r"only 300 tokens .* at least 512"):
+        kt.train("p.kvp", model, Tokenizer(), [text(1, 300)], lossy=False)
+    assert sum(seen) <= 16
+
+
+def test_progress_is_quiet_without_a_terminal(capsys):
+    kt.train("p.kvp", torch_model(), Tokenizer(), TEXTS[:1], lossy=False, threads=1)
+    assert capsys.readouterr().err == ""
+
+
+def test_what_cannot_be_trained_is_refused_by_name():
+    with pytest.raises(kvtrie.UnsupportedError, match="no attention layer"):
+        km.train("p.kvp", tiny_model("mamba", vocab_size=200), Tokenizer(), TEXTS)
+    with pytest.raises(kvtrie.UnsupportedError, match="ChunkedKVCache"):
+        km.train("p.kvp", tiny_model("llama4"), Tokenizer(), TEXTS)
+    with pytest.raises(kvtrie.InvalidArgumentError, match="threads"):
+        kt.train("p.kvp", torch_model(), Tokenizer(), TEXTS, threads=-1)
+    with pytest.raises(kvtrie.InvalidArgumentError, match="no transformers model"):
+        kt.train("p.kvp", "folder", Tokenizer(), TEXTS)
