@@ -45,8 +45,9 @@ def connector(port: int) -> dict[str, Any]:
     return plugin | {"adapter_params": {"url": f"redis://127.0.0.1:{port}"}}
 
 
-def peer(job: str, adapter: dict[str, Any], chunks: Path) -> Any:
+def peer(job: str, adapters: list[dict[str, Any]], chunks: Path, rounds: int = 1) -> Any:
+    """Runs lmcache_peer.py, and returns its result for each adapter."""
     script = Path(__file__).with_name("lmcache_peer.py")
     environment = os.environ | {"PYTHONPATH": str(ROOT / "build" / "python")}
-    command = [sys.executable, str(script), job, json.dumps(adapter), str(chunks)]
+    command = [sys.executable, str(script), job, json.dumps(adapters), str(chunks), str(rounds)]
     return json.loads(subprocess.check_output(command, env=environment).splitlines()[-1])

@@ -1,11 +1,15 @@
+// This binds the two forms of a chunk of LMCache's. With no profile it is an archive of one
+// session, and with one it is a profiled chunk.
+
 #include "format/session/session_writer.h"
 #include "tools/api/virtual_files.h"
+#include "tools/formats/lmcache/profiled_chunk.h"
 #include "tools/python/bindings.h"
 
 namespace kvtrie {
 namespace {
 
-// The name of an element type, and so many planes of so many rows of so many bytes.
+// A group has the name of its element type, and its numbers of planes, rows and bytes in a row.
 using Group = std::tuple<std::string, uint32_t, uint32_t, uint32_t>;
 
 ElementType type_named(std::string_view name) {
@@ -29,8 +33,24 @@ CacheLayout layout_of(const std::vector<Group>& groups, uint64_t size_bytes) {
   return survives_damage([&] { gaps_of(layout); }) ? layout : opaque_layout(size_bytes);
 }
 
-// A chunk is stored as an archive of one session, which so has its checksums and its promises.
-// Bytes may follow it. One thread at a time may use this.
+// The group's planes must be the keys and then the values.
+ChunkLayout chunk_layout_of(const Group& group) {
+  const auto& [type, planes, rows, row_bytes] = group;
+  return {.plane = {.type = type_named(type), .row_bytes = row_bytes},
+          .layers = planes / 2,
+          .rows = rows};
+}
+
+// Returns the id of the profile that a chunk needs and the divergence that it aimed at, or nothing
+// if it is an archive.
+std::optional<std::pair<std::string, float>> chunk_needs(const std::string& name,
+                                                         const Vector<uint8_t>& coded) {
+  if (!is_profiled_chunk(span_of(coded))) return std::nullopt;
+  const ChunkHeader header = read_chunk_header(name, span_of(coded));
+  return std::pair(to_hex(header.profile), header.kl);
+}
+
+// Bytes may follow a coded chunk of either form. One thread at a time may use this.
 class ChunkCodec {
  public:
   ChunkCodec(int level, size_t threads) : level_(level), runtime_(threads) {}
@@ -47,10 +67,15 @@ class ChunkCodec {
     return archive->size_bytes();
   }
 
-  void decode(const std::string& name, const Vector<uint8_t>& coded, const Vector<uint8_t>& chunk) {
+  // The chunk may have any of the names.
+  void decode(const std::vector<std::string>& names, const Vector<uint8_t>& coded,
+              const Vector<uint8_t>& chunk) {
     const PoolStopper stopper(runtime_.pool);
     Archive archive(std::make_unique<BufferFile>(span_of(coded), coded.size()));
-    const std::optional<SessionEntry> entry = archive.find_session(name);
+    std::optional<SessionEntry> entry;
+    for (const std::string& name : names) {
+      if (!entry) entry = archive.find_session(name);
+    }
     const Session session = entry ? archive.read_session(*entry) : Session();
     if (!entry || session.info.source_bytes != chunk.size())
       fail(ErrorKind::kCorrupt, "a chunk is damaged, or is not the one that was asked for");
@@ -58,18 +83,56 @@ class ChunkCodec {
     SessionReader(archive, runtime_).unpack(session, sink);
   }
 
+  // Returns nothing if the profile does not fit the chunk, or the result does not fit `coded`.
+  std::optional<size_t> encode_profiled(const std::string& name, const ChunkProfile& profile,
+                                        int level, float kl, const Group& group,
+                                        const Vector<const uint8_t>& chunk,
+                                        const Vector<uint8_t>& coded) {
+    const std::optional<Bytes> result = profiled_.encode(
+        name, profile, chunk_layout_of(group), span_of(chunk), {.level = level, .kl = kl});
+    if (!result || result->size() > coded.size()) return std::nullopt;
+    std::ranges::copy(*result, coded.data());
+    return result->size();
+  }
+
+  void decode_profiled(const std::string& name, const ChunkProfile& profile, const Group& group,
+                       const Vector<uint8_t>& coded, const Vector<uint8_t>& chunk) {
+    profiled_.decode(read_chunk_header(name, span_of(coded)), profile, chunk_layout_of(group),
+                     span_of(chunk));
+  }
+
  private:
   int level_;
   Runtime runtime_;
+  ProfiledChunkCoder profiled_;
 };
 
 }  // namespace
 
 void bind_chunk_codec(nb::module_& module) {
+  // LMCache still holds its serdes when the interpreter ends, which nanobind would report as a
+  // leak.
+  nb::set_leak_warnings(false);
   nb::class_<ChunkCodec>(module, "ChunkCodec")
       .def(nb::init<int, size_t>())
       .def("encode", &ChunkCodec::encode, Unlocked())
-      .def("decode", &ChunkCodec::decode, Unlocked());
+      .def("decode", &ChunkCodec::decode, Unlocked())
+      .def("encode_profiled", &ChunkCodec::encode_profiled, Unlocked())
+      .def("decode_profiled", &ChunkCodec::decode_profiled, Unlocked());
+  nb::class_<ChunkProfile>(module, "ChunkProfile")
+      .def(
+          "__init__",
+          [](ChunkProfile* self, const std::filesystem::path& path) {
+            new (self)
+                ChunkProfile(ProfileFile::read(*local_file_system().open(path, Access::kRead)));
+          },
+          Unlocked())
+      .def_prop_ro("id", [](const ChunkProfile& self) { return to_hex(self.id()); })
+      .def("prepare", &ChunkProfile::prepare, Unlocked());
+  module.def("chunk_needs", chunk_needs, Unlocked());
+  nb::dict qualities;
+  for (const Quality& quality : kQualities) qualities[text(std::string(quality.name))] = quality.kl;
+  module.attr("kl_of_qualities") = qualities;
 }
 
 }  // namespace kvtrie
