@@ -19,7 +19,7 @@ struct CommandEntry {
 
 std::unique_ptr<Command> make_completion();
 
-constexpr std::array<CommandEntry, 18> kCommands{{
+constexpr std::array<CommandEntry, 19> kCommands{{
     {"pack", "Add cache files to an archive", make_pack},
     {"unpack", "Get the files back, byte for byte", make_unpack},
     {"list", "List the sessions, or the conversations", make_list},
@@ -29,6 +29,7 @@ constexpr std::array<CommandEntry, 18> kCommands{{
     {"verify", "Check that sessions decode to what was packed", make_verify},
     {"capture", "Prefill a text with a model, and store its cache", make_capture},
     {"resume", "Restore a cache, and generate from it", make_resume},
+    {"cross", "Convert another engine's session for a GGUF model", make_cross},
     {"serve", "Save and restore a llama-server's slots as clients use it", make_serve},
     {"stats", "Tell what serving has saved, and why prompts have missed", make_stats},
     {"train", "Fit a profile, which makes a model's caches smaller", make_train},

@@ -47,6 +47,7 @@ std::unique_ptr<Command> make_inspect();
 std::unique_ptr<Command> make_verify();
 std::unique_ptr<Command> make_capture();
 std::unique_ptr<Command> make_resume();
+std::unique_ptr<Command> make_cross();
 std::unique_ptr<Command> make_serve();
 std::unique_ptr<Command> make_train();
 std::unique_ptr<Command> make_remove();
