@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import pickle
 import subprocess
 import sys
 import threading
@@ -232,3 +233,22 @@ def test_the_samples_and_the_command():
         [PROGRAM.with_name("kvtrie_sample"), "b.kvt", *caches], capture_output=True, check=True
     )
     assert b"loans-then-fines.slot has" in sample.stdout
+
+
+def test_an_archive_is_pickled_as_its_path(archive, monkeypatch):
+    archive.add("s", kv(8), tokens=range(8))
+    pickled = pickle.dumps(archive)
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    with pickle.loads(pickled) as again:
+        assert same(again.read("s"), kv(8))
+    with pytest.raises(kvtrie.InvalidArgumentError, match="closed"):
+        pickle.dumps(again)
+
+
+def test_unpacking_to_the_name_of_an_hdf5_file_writes_one(archive):
+    archive.add("s", kv(8), tokens=range(8))
+    archive.unpack("s", "s.h5")
+    assert archive.add("again", "s.h5").format == "hdf5" and same(archive.read("again"), kv(8))
+    archive.unpack("again", "same.h5")
+    assert Path("same.h5").read_bytes() == Path("s.h5").read_bytes()

@@ -108,6 +108,19 @@ struct Rows {
   std::shared_ptr<void> storage;  // owns the matrices' bytes
 };
 
+// A tensor that sums up the whole sequence, such as a recurrent state.
+struct StateTensor {
+  std::string name;
+  std::string dtype;  // as safetensors names it
+  std::vector<uint64_t> shape;
+  std::vector<uint8_t> bytes;
+};
+
+struct States {
+  std::vector<StateTensor> tensors;
+  std::map<std::string, std::string> metadata;  // the file's
+};
+
 // Which sessions may supply a prefix. Each level takes in those before it.
 enum class Trust : uint8_t {
   kComputed,  // by a model that kvtrie ran
@@ -259,6 +272,8 @@ class Store {
   // Decodes only the blocks that the selection needs.
   Rows read(const std::string& name, const Selection& selection = {},
             const std::optional<Model>& model = {});
+  // Decodes what a safetensors file holds beside its rows. It is empty for any other format.
+  States read_states(const std::string& name, const std::optional<Model>& model = {});
   // The file as it was added. It appears only once it is whole, and replaces any other.
   void unpack(const std::string& name, const std::filesystem::path& path,
               const std::optional<Model>& model = {});

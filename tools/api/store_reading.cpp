@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "tools/api/states.h"
+#include "tools/formats/tensors/tensor_states.h"
 
 namespace kvtrie {
 namespace {
@@ -74,6 +75,23 @@ Rows Store::read(const std::string& name, const Selection& selection,
     Rows rows = rows_of(CacheView(reader, found.session, state_->use(model).identity()), selection);
     state_->note_restored(name);
     return rows;
+  });
+}
+
+States Store::read_states(const std::string& name, const std::optional<Model>& model) {
+  return state_->call([&] {
+    const StoredSession found = state_->session(name, model);
+    SessionReader reader(*found.archive, state_->runtime);
+    StoredStates stored =
+        naming_damage("'" + name + "'", [&] { return read_stored_states(reader, found.session); });
+    States states{.metadata = std::move(stored.content.metadata)};
+    for (const auto& [key, tensor] : stored.content.tensors) {
+      states.tensors.push_back({.name = key,
+                                .dtype = tensor.dtype,
+                                .shape = tensor.shape,
+                                .bytes = std::move(stored.values[key])});
+    }
+    return states;
   });
 }
 

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <set>
 
+#include "tools/formats/tensors/tensor_states.h"
 #include "tools/library/repository.h"
 
 namespace kvtrie {
@@ -32,16 +33,14 @@ class Ingest {
     }
     Runtime& runtime = repository_.runtime();
     runtime.progress.begin("packing", total_bytes);
-    CodingOptions options = policy_.coding.options();
-    options.state_shape = policy_.model.state_shape();
-    SessionWriter writer(archive_, runtime, options);
+    begin_writer(policy_.model.state_shape());
     std::vector<IngestedSession> results;
     for (size_t i = 0; i < sessions_.size(); ++i) {
-      writer.set_aim(measures_[i].aim);
+      aim_ = measures_[i].aim;
       const NewSession& session = sessions_[i];
-      results.push_back(session.bytes != nullptr ? pack(session, *session.bytes, now_ns(), writer)
-                                                 : pack_file(session, writer));
-      if (policy_.replace && !results.back().was_present) remove_stale_sidecars(session, writer);
+      results.push_back(session.bytes != nullptr ? pack(session, *session.bytes, now_ns())
+                                                 : pack_file(session));
+      if (policy_.replace && !results.back().was_present) remove_stale_sidecars(session);
     }
     runtime.progress.end();
     bool all_settled = true;
@@ -62,7 +61,14 @@ class Ingest {
     std::optional<double> kl;
   };
 
-  IngestedSession pack_file(const NewSession& session, SessionWriter& writer) {
+  // A writer codes all states as matrices of one shape, so another shape takes another writer.
+  void begin_writer(std::optional<MatrixShape> state_shape) {
+    CodingOptions options = policy_.coding.options();
+    options.state_shape = state_shape_ = state_shape;
+    writer_ = std::make_unique<SessionWriter>(archive_, repository_.runtime(), options);
+  }
+
+  IngestedSession pack_file(const NewSession& session) {
     FileSystem& files = repository_.files();
     const std::unique_ptr<File> file = files.open(session.path, Access::kRead);
     const FileStatus before = session.status.value_or(file->status());
@@ -75,7 +81,7 @@ class Ingest {
            session.path.string());
     };
     try {
-      IngestedSession result = pack(session, *file, before.modified_ns, writer);
+      IngestedSession result = pack(session, *file, before.modified_ns);
       check_unchanged();
       return result;
     } catch (const Error&) {
@@ -85,8 +91,7 @@ class Ingest {
     }
   }
 
-  IngestedSession pack(const NewSession& session, const Source& file, int64_t modified_ns,
-                       SessionWriter& writer) {
+  IngestedSession pack(const NewSession& session, const Source& file, int64_t modified_ns) {
     const std::string owner = owner_of(session);
     if (file.size() == 0) refuse_empty(owner);
     Import import = session.import ? *session.import : import_file(file);
@@ -96,7 +101,11 @@ class Ingest {
     import.info.modified_ns =
         session.earlier != nullptr ? session.earlier->modified_ns : modified_ns;
     check_profile(import, owner);
-    IngestedSession result{import.pack(file, writer, policy_.replace, session.surprisals)};
+    std::optional<MatrixShape> state_shape = state_shape_in(file, import);
+    if (!state_shape) state_shape = policy_.model.state_shape();
+    if (state_shape != state_shape_) begin_writer(state_shape);
+    writer_->set_aim(aim_);
+    IngestedSession result{import.pack(file, *writer_, policy_.replace, session.surprisals)};
     if (result.info.is_lossy() && result.shared_tokens < session.decoded_tokens)
       throw DecodedRowsNotFound();
     if (import.info.format == kOpaqueFormat && has_archive_magic(file)) {
@@ -137,12 +146,12 @@ class Ingest {
 
   // The sidecars of the save that was replaced would be wrong beside the new one, unless that
   // has them too.
-  void remove_stale_sidecars(const NewSession& session, SessionWriter& writer) {
+  void remove_stale_sidecars(const NewSession& session) {
     for (const SessionEntry& sidecar : sidecars_of(archive_, session.name)) {
       const bool is_beside = session.bytes == nullptr &&
                              repository_.files().status(session.path.native() +
                                                         sidecar.name.substr(session.name.size()));
-      if (!names_.contains(sidecar.name) && !is_beside) writer.remove(sidecar.name);
+      if (!names_.contains(sidecar.name) && !is_beside) writer_->remove(sidecar.name);
     }
   }
 
@@ -192,6 +201,9 @@ class Ingest {
   const IngestPolicy& policy_;
   std::set<std::string> names_ = checked_names(sessions_);
   std::vector<Measure> measures_ = std::vector<Measure>(sessions_.size());
+  std::unique_ptr<SessionWriter> writer_;
+  std::optional<MatrixShape> state_shape_;  // that `writer_` codes with
+  float aim_ = 1;                           // for the session that is being packed
 };
 
 }  // namespace

@@ -98,6 +98,19 @@ nb::tuple read(Store& store, const nb::bytes& name,
   return nb::make_tuple(list, rows.warning);
 }
 
+nb::tuple read_states(Store& store, const nb::bytes& name, const std::optional<Model>& model) {
+  States states = unlocked([&, key = bytes(name)] { return store.read_states(key, model); });
+  nb::list tensors;
+  for (StateTensor& tensor : states.tensors) {
+    const auto owner = std::make_shared<std::vector<uint8_t>>(std::move(tensor.bytes));
+    tensors.append(nb::make_tuple(text(tensor.name), text(tensor.dtype), tensor.shape,
+                                  array_of(std::span(*owner), owner)));
+  }
+  nb::dict metadata;
+  for (const auto& [key, value] : states.metadata) metadata[text(key)] = text(value);
+  return nb::make_tuple(tensors, metadata);
+}
+
 nb::object prefix_fields(const std::optional<Prefix>& found) {
   return found ? nb::make_tuple(text(found->name), found->tokens, found->is_lossy) : nb::none();
 }
@@ -157,6 +170,7 @@ void bind_store(nb::module_& module) {
           },
           nb::arg(), nb::arg().none())
       .def("read", read, nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg().none())
+      .def("read_states", read_states, nb::arg(), nb::arg().none())
       .def(
           "unpack",
           [](Store& store, const nb::bytes& name, const std::filesystem::path& path,

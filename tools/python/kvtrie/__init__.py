@@ -5,7 +5,7 @@
 
 from . import _native
 from ._archive import Archive, Cache, Coding, NewSession, open
-from ._arrays import Layer
+from ._arrays import Layer, StoredLayer
 from ._errors import (
     ArchiveIOError,
     CorruptError,
@@ -40,6 +40,7 @@ __all__ = [
     "Rope",
     "Session",
     "SessionDetails",
+    "StoredLayer",
     "UnsupportedError",
     "open",
 ]

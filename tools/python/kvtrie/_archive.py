@@ -1,7 +1,6 @@
 """An archive, local or behind fsspec."""
 
 import builtins
-import dataclasses
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,7 +11,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import _native
-from ._arrays import DTYPES, Array, Bytes, Layer, as_layer, as_numpy, as_tokens, file_of
+from ._arrays import (
+    DTYPES,
+    STATE_DTYPES,
+    Array,
+    Bytes,
+    Layer,
+    StoredLayer,
+    TensorFile,
+    as_layer,
+    as_numpy,
+    as_tokens,
+    file_of,
+)
 from ._errors import InvalidArgumentError
 from ._model import native_or_none
 from ._remote import open_remote
@@ -40,7 +51,7 @@ class Cache:
     """`tokens` are the ids at the positions that were asked for, if the session has any."""
 
     tokens: NDArray[np.int32] | None
-    layers: dict[int, Layer]
+    layers: dict[int, StoredLayer]
 
 
 class Coding(TypedDict, total=False):
@@ -65,6 +76,8 @@ def layers_of(source: Any) -> dict[int, Layer]:
 def pieces_of(source: Any) -> list[Bytes]:
     if isinstance(source, bytes | bytearray | memoryview):
         return [np.frombuffer(source, np.uint8)]
+    if isinstance(source, TensorFile):
+        return file_of(layers_of(source.layers), source.states, source.metadata)
     layers = layers_of(source)
     for layer in layers.values() if isinstance(source, Cache) else ():
         # `read` gives every layer positions, and only those that begin late are windows.
@@ -97,6 +110,14 @@ def range_of(tokens: slice | range | None) -> tuple[int, int]:
 class Archive(Upkeep):
     """Made by `kvtrie.open`. Each call sees the last commit, and lets other threads run."""
 
+    # These are the arguments of `open`, with which a pickled archive is opened again.
+    _reopening: tuple[str, int, Mapping[str, Any] | None] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._opened is None or self._reopening is None:
+            raise InvalidArgumentError(f"{self._name} is closed, and so cannot be pickled")
+        return _reopen, self._reopening
+
     def close(self) -> None:
         self._opened = None
 
@@ -114,6 +135,20 @@ class Archive(Upkeep):
 
     def __iter__(self) -> Iterator[Session]:
         return iter(self.list())
+
+    def _find(self, name: str) -> Session:
+        if (fields := self._store.find(encoded(name))) is None:
+            raise InvalidArgumentError(f"{self._name} has no session {name!r}")
+        return Session(*fields)
+
+    def _states(self, name: str, model: Any) -> tuple[dict[str, Array], dict[str, str]]:
+        """Returns the states of a safetensors file by their names, and its metadata."""
+        tensors, metadata = self._store.read_states(encoded(name), native_or_none(model))
+        states = {
+            key: data.view(STATE_DTYPES[dtype]).reshape(shape) if dtype in STATE_DTYPES else data
+            for key, dtype, shape, data in tensors
+        }
+        return states, metadata
 
     def list(self) -> builtins.list[Session]:
         with self._warning() as store:
@@ -300,19 +335,27 @@ class Archive(Upkeep):
         if warning:
             warnings.warn(f"{name!r}: {warning}", stacklevel=2)
 
-        def shaped(data: Bytes, dtype: str, heads: int, channels: int, count: int) -> Array | None:
-            return data.view(DTYPES[dtype]).reshape(heads, count, channels) if channels else None
+        def shaped(data: Bytes, dtype: str, heads: int, channels: int, count: int) -> Array:
+            return data.view(DTYPES[dtype]).reshape(heads, count, channels)
 
         result = {}
         for index, positions, keys, values in found:
-            layer = Layer(shaped(*keys, len(positions)), shaped(*values, len(positions)), positions)
-            result[index] = (
-                dataclasses.replace(layer, keys=rope.undo(layer.keys, positions)) if rope else layer
+            rows = shaped(*keys, len(positions))
+            result[index] = StoredLayer(
+                rope.undo(rows, positions) if rope else rows,
+                shaped(*values, len(positions)) if values[3] else None,
+                positions,
             )
         return Cache(ids[first:end] if ids.size else None, result)
 
     def unpack(self, name: str, path: Path, *, model: Any = None) -> None:
-        """Writes the file that was added, in place of any other. Arrays come as safetensors."""
+        """Writes the file that was added, in place of any other. Arrays come as safetensors.
+
+        A path that ends in .h5 or .hdf5 gets HDF5, as from `convert`, unless the file was opaque.
+        """
+        wants_hdf5 = os.fsdecode(path).lower().endswith((".h5", ".hdf5"))
+        if wants_hdf5 and self._find(name).format not in ("hdf5", "opaque"):
+            return self.convert(name, path, format="hdf5", model=model)
         self._store.unpack(encoded(name), path, native_or_none(model))
 
     def convert(
@@ -392,6 +435,17 @@ def open(
     name = os.fspath(path)
     if threads < 0:
         raise InvalidArgumentError("threads is 0 or more")
-    if "://" not in name:
-        return Archive(_native.Store(path, threads), name)
-    return Archive(*open_remote(name, threads, storage_options))
+    if "://" in name:
+        archive = Archive(*open_remote(name, threads, storage_options))
+    else:
+        archive = Archive(_native.Store(path, threads), name)
+    archive._reopening = (
+        name if "://" in name else os.path.join(os.getcwd(), name),
+        threads,
+        storage_options,
+    )
+    return archive
+
+
+def _reopen(path: str, threads: int, storage_options: Mapping[str, Any] | None) -> Archive:
+    return open(path, threads=threads, storage_options=storage_options)

@@ -2,15 +2,15 @@
 
 import importlib
 import json
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from ._errors import InvalidArgumentError
+from ._errors import InvalidArgumentError, UnsupportedError
 
 Array = NDArray[Any]
 Bytes = NDArray[np.uint8]
@@ -23,6 +23,10 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "i32": np.dtype("<i4"),
 }
 NAMES = {dtype: name for name, dtype in DTYPES.items()}
+# A state may also be a counter or a mask. These are named as in safetensors.
+STATE_DTYPES: dict[str, np.dtype[Any]] = {name.upper(): dtype for name, dtype in DTYPES.items()}
+STATE_DTYPES |= {"I64": np.dtype("<i8"), "U8": np.dtype("u1"), "BOOL": np.dtype(bool)}
+STATE_NAMES = {dtype: name for name, dtype in STATE_DTYPES.items()}
 # PyTorch and MLX cannot hand these types to numpy, so they go as integers of the same size. The
 # keys are the names that those libraries and ml_dtypes share.
 AS_INTEGERS = {"bfloat16": "int16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8"}
@@ -41,6 +45,24 @@ class Layer:
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.keys, self.values))
+
+
+@dataclass
+class StoredLayer(Layer):
+    """A layer that was read from an archive, and so has numpy arrays and all its positions."""
+
+    keys: Array
+    values: Array | None
+    positions: NDArray[np.int32] = field()
+
+
+@dataclass(frozen=True)
+class TensorFile:
+    """A cache that has more than K and V. Its states are stored as `states.N`."""
+
+    layers: Mapping[int, Layer]
+    states: Sequence[Array]
+    metadata: Mapping[str, str]
 
 
 def as_numpy(array: Any) -> Array:
@@ -113,27 +135,36 @@ def tensors_of(index: int, layer: Layer) -> Iterator[tuple[str, Array]]:
         raise InvalidArgumentError(f"the parts of layer {index} differ in their number of tokens")
 
 
-def file_of(layers: dict[int, Layer]) -> list[Bytes]:
+def file_of(
+    layers: Mapping[int, Layer],
+    states: Sequence[Array] = (),
+    metadata: Mapping[str, str] | None = None,
+) -> list[Bytes]:
     """The pieces of a file in the plain layout. Each head that is contiguous is used in place."""
-    if not layers:
+    if not layers and not states:
         raise InvalidArgumentError("the cache has no layers")
     tensors = [pair for index, layer in layers.items() for pair in tensors_of(index, layer)]
-    entries, pieces, end = {}, [], 0
+    tensors += [(f"states.{number}", state) for number, state in enumerate(states)]
+    if odd := [state.dtype for state in states if state.dtype not in STATE_NAMES]:
+        raise UnsupportedError(f"a state of {odd[0]} cannot be stored")
+    entries: dict[str, Mapping[str, object]] = {"__metadata__": dict(metadata)} if metadata else {}
+    pieces, end = [], 0
     for name, array in sorted(tensors, key=lambda pair: -pair[1].itemsize):
         entries[name] = {
-            "dtype": NAMES[array.dtype].upper(),
+            "dtype": STATE_NAMES[array.dtype],
             "shape": array.shape,
             "data_offsets": [end, end + array.nbytes],
         }
         end += array.nbytes
-        pieces += [bytes_of(part) for part in ([array] if array.flags.c_contiguous else array)]
+        is_whole = array.flags.c_contiguous or name.startswith("states.")
+        pieces += [bytes_of(part) for part in ([array] if is_whole else array)]
     header = json.dumps(entries, separators=(",", ":")).encode()
     header += b" " * (-len(header) % 8)
     return [np.frombuffer(len(header).to_bytes(8, "little") + header, np.uint8), *pieces]
 
 
 def layers_in(file: bytes) -> dict[int, Layer]:
-    """The inverse of `file_of`."""
+    """The inverse of `file_of`, for a file of layers alone."""
     start = 8 + int.from_bytes(file[:8], "little")
     layers: dict[int, Layer] = {}
     for name, entry in json.loads(file[8:start]).items():

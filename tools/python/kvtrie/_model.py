@@ -18,6 +18,9 @@ class Model:
 
     def __init__(self, source: Any) -> None:
         self._native: _native.Model = native_of(source)
+        self._is_path: bool = isinstance(source, str | os.PathLike) or getattr(
+            source, "_is_path", False
+        )
 
     @classmethod
     def named(cls, id: str) -> "Model":
@@ -45,7 +48,9 @@ def native_of(source: Any) -> _native.Model:
         return _native.Model.of(source)
     if hasattr(source, "state_dict") and hasattr(source, "config"):
         return of_torch(source)
-    if hasattr(source, "parameters") and hasattr(source, "args"):
+    if hasattr(source, "parameters") and (
+        hasattr(source, "args") or hasattr(source, "leaf_modules")
+    ):
         return of_mlx(source)
     raise InvalidArgumentError(
         f"a {type(source).__name__} is no model;"

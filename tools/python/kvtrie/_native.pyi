@@ -63,6 +63,9 @@ class Store:
         model: Model | None,
         /,
     ) -> tuple[Sequence[tuple[int, _Tokens, _Matrix, _Matrix]], str]: ...
+    def read_states(
+        self, name: bytes, model: Model | None, /
+    ) -> tuple[Sequence[tuple[str, str, Sequence[int], _Bytes]], dict[str, str]]: ...
     def unpack(self, name: bytes, path: _Path, model: Model | None, /) -> None: ...
     def find_prefix(
         self, tokens: _Tokens, model: Model | None, trust: int, /
@@ -131,8 +134,37 @@ class ChunkCodec:
         coded: _Bytes,
         /,
     ) -> int: ...
-    def decode(self, name: str, coded: _Bytes, chunk: _Bytes, /) -> None: ...
+    def decode(self, names: Sequence[str], coded: _Bytes, chunk: _Bytes, /) -> None: ...
+    def encode_profiled(
+        self,
+        name: str,
+        profile: ChunkProfile,
+        level: int,
+        kl: float,
+        group: tuple[str, int, int, int],
+        chunk: _Bytes,
+        coded: _Bytes,
+        /,
+    ) -> int | None: ...
+    def decode_profiled(
+        self,
+        name: str,
+        profile: ChunkProfile,
+        group: tuple[str, int, int, int],
+        coded: _Bytes,
+        chunk: _Bytes,
+        /,
+    ) -> None: ...
 
+class ChunkProfile:
+    def __init__(self, path: os.PathLike[str], /) -> None: ...
+    @property
+    def id(self) -> str: ...
+    def prepare(self, is_lossy: bool, level: int, /) -> None: ...
+
+kl_of_qualities: dict[str, float]
+
+def chunk_needs(name: str, coded: _Bytes, /) -> tuple[str, float] | None: ...
 def digest(data: _Bytes, /) -> str: ...
 def ropes_of(model: Model, /) -> tuple[str, bool, str, list[_Rope]]: ...
 def train_on_sessions(

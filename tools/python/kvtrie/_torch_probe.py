@@ -1,0 +1,198 @@
+"""Runs a transformers model on a few tokens, to learn what its cache is like.
+
+That is done once for each loaded model. It also proves that the model goes on from a cache that was
+taken apart and put together as it does with none. Any other model is refused.
+"""
+
+import contextlib
+import dataclasses
+import inspect
+import sys
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from . import _torch_cache
+from ._errors import Error, InvalidArgumentError, UnsupportedError, optional
+from ._torch_identity import unwrapped
+from ._torch_media import media_token_ids, position_owner
+from ._torch_tensors import devices_of
+
+_torch = optional("torch", "kvtrie.transformers")
+_transformers = optional("transformers", "kvtrie.transformers")
+
+_PROBE_TOKENS = 8
+_CACHED_TOKENS = 5
+# How far the logits may move, as a share of their size. In 32 bits they move by about 1e-6. In 16
+# bits it is about 0.01, and more where rounding chooses another expert.
+_TOLERANCE_32_BITS = 0.005
+_TOLERANCE_FEWER_BITS = 0.3
+# A few tokens of text do not show these.
+_KNOWN_FAULTS = {
+    "moshi": "its cache has a sliding window, and its prefill has none",
+    "paligemma": "the tokens of its prompt see those after them",
+}
+# These are stepwise (see Outline), which the wide tolerance of fewer bits might hide.
+_KNOWN_STEPWISE = {"mamba", "falcon_mamba", "jamba", "zamba"}
+
+
+@dataclass(frozen=True)
+class Outline:
+    """What a model's cache is like after some text."""
+
+    kind: type | None  # the model's own class of cache, if it has one
+    sample: Any  # such a cache
+    rows: tuple[int, ...]  # the layers that have a row for each token
+    rest: _torch_cache.Rest
+    # The model goes on from a cache rightly only if it is given one token at a time. That is so for
+    # Mamba, whose scan of several tokens begins with an empty state.
+    is_stepwise: bool = False
+
+    def empty_cache(self, model: Any) -> Any:
+        return self.kind() if self.kind else _transformers.DynamicCache(config=model.config)
+
+
+_outlines: weakref.WeakKeyDictionary[Any, tuple[object, Outline]] = weakref.WeakKeyDictionary()
+
+
+def device_of(model: Any) -> Any:
+    return _torch.device("cpu") if model.device.type == "meta" else model.device
+
+
+def _innermost(model: Any) -> Any:
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+@contextlib.contextmanager
+def _undisturbed(model: Any) -> Iterator[None]:
+    """A run inside this has no dropout, compiles nothing, and leaves the model as it was."""
+    training = [module for module in model.modules() if module.training]
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_torch.no_grad())
+        if "torch._dynamo" in sys.modules and hasattr(_torch.compiler, "set_stance"):
+            stack.enter_context(_torch.compiler.set_stance("force_eager"))
+        for module in training:
+            stack.callback(setattr, module, "training", True)
+            module.training = False
+        if (owner := position_owner(model)) is not None:
+            stack.callback(setattr, owner, "rope_deltas", owner.rope_deltas)
+            owner.rope_deltas = None
+        yield
+
+
+def run(model: Any, tokens: Sequence[int], cache: Any, positions: Sequence[int] = ()) -> Any:
+    """Runs the tokens at those positions, or else at the next ones, as `generate` would."""
+    model = unwrapped(model)
+    known = inspect.signature(_innermost(model).forward).parameters
+    keyword = next((k for k in ("cache", "cache_params") if k in known), "past_key_values")
+    if not positions and "position_ids" in known:
+        first = 0 if cache is None else int(cache.get_seq_length())
+        positions = range(first, first + len(tokens))
+    inputs = {"input_ids": tokens} | ({"position_ids": positions} if positions else {})
+    tensors = {k: _torch.tensor([list(v)], device=device_of(model)) for k, v in inputs.items()}
+    with _undisturbed(model):
+        return model(**tensors, **{keyword: cache}, use_cache=True, return_dict=True)
+
+
+def _own_kind(model: Any, tokens: Sequence[int]) -> type | None:
+    if getattr(model, "_supports_default_dynamic_cache", lambda: True)():
+        return None
+    output = run(model, tokens, None)
+    cache = next((output[k] for k in ("cache", "past_key_values") if k in output), None)
+    if not isinstance(cache, _transformers.DynamicCache):
+        raise UnsupportedError("it keeps its past in something other than a DynamicCache")
+    return type(cache)
+
+
+def _result_of(output: Any) -> Any:
+    """A model without its head gives no logits."""
+    return (output["logits"] if "logits" in output else output[0])[0].float()
+
+
+def _check_settings(model: Any) -> None:
+    if getattr(model.config, "is_encoder_decoder", False):
+        raise UnsupportedError("its cache depends on an encoder's input")
+    for adapter in getattr(model, "peft_config", {}).values():
+        if getattr(adapter, "is_prompt_learning", False):
+            raise UnsupportedError("its adapter puts virtual tokens before the prompt")
+        if getattr(adapter, "alora_invocation_tokens", None):
+            raise UnsupportedError("its adapter changes earlier rows when it is invoked")
+    if why := _KNOWN_FAULTS.get(model.config.model_type):
+        raise UnsupportedError(why)
+
+
+def _rebuilt(model: Any, outline: Outline) -> Any:
+    """Returns a copy of the sample, made as a restored cache is."""
+    cache = outline.empty_cache(model)
+    for index in outline.rows:
+        layer = outline.sample.layers[index]
+        _torch_cache.put_rows(cache, index, layer.keys, layer.values, _CACHED_TOKENS)
+    rest = _torch_cache.Rest(outline.rest.attributes, [s.copy() for s in outline.rest.states])
+    _torch_cache.put_rest(cache, rest, devices_of(model), device_of(model))
+    return cache
+
+
+def _agree(model: Any, found: Any, expected: Any) -> bool:
+    moved = (found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-30)
+    is_precise = (
+        model.dtype.itemsize >= 4
+        and not _torch.is_autocast_enabled(device_of(model).type)
+        and not getattr(model.config, "quantization_config", None)
+    )
+    if is_precise:
+        return bool(moved.max() <= _TOLERANCE_32_BITS)
+    return bool(moved.median() <= _TOLERANCE_FEWER_BITS)
+
+
+def _probe(model: Any) -> Outline:
+    _check_settings(model)
+    taken = media_token_ids(model.config)
+    vocabulary = getattr(model.config.get_text_config(decoder=True), "vocab_size", None) or 256
+    usable = [
+        token for token in range(min(vocabulary, 1000) // 2, vocabulary)[:64] if token not in taken
+    ]
+    tokens = [usable[i * 7 % len(usable)] for i in range(_PROBE_TOKENS)]
+    blank = Outline(_own_kind(model, tokens), None, (), _torch_cache.Rest())
+    sample, whole = blank.empty_cache(model), blank.empty_cache(model)
+    _torch_cache.check_kind(sample)
+    run(model, tokens[:_CACHED_TOKENS], sample)
+    # This run comes in between, so that a state which is kept in the model itself shows.
+    expected = _result_of(run(model, tokens, whole))[_CACHED_TOKENS:]
+    if (seen := int(sample.get_seq_length())) != _CACHED_TOKENS:
+        raise UnsupportedError(f"its cache counts {seen} tokens after {_CACHED_TOKENS}")
+    indices = tuple(
+        index
+        for index, layer in enumerate(sample.layers)
+        if _torch_cache.has_rows(layer)
+        and layer.values.shape[:3] == layer.keys.shape[:3]
+        and (_torch_cache.is_sliding(layer) or layer.keys.shape[2] == _CACHED_TOKENS)
+    )
+    rest = _torch_cache.rest_of(sample, blank.empty_cache(model), indices)
+    outline = Outline(blank.kind, sample, indices, rest)
+    later = tokens[_CACHED_TOKENS:]
+    # Some models assert that they get one token at a time.
+    with contextlib.suppress(AssertionError):
+        if model.config.model_type not in _KNOWN_STEPWISE and _agree(
+            model, _result_of(run(model, later, _rebuilt(model, outline))), expected
+        ):
+            return outline
+    cache = _rebuilt(model, outline)
+    if _agree(model, _torch.cat([_result_of(run(model, [t], cache)) for t in later]), expected):
+        return dataclasses.replace(outline, is_stepwise=True)
+    raise UnsupportedError("it goes on from a cache otherwise than it does with none")
+
+
+def outline_of(model: Any) -> Outline:
+    """Raises UnsupportedError, with the model's class, if its caches cannot be restored."""
+    if not isinstance(model, _torch.nn.Module) or not hasattr(model, "config"):
+        raise InvalidArgumentError(f"a {type(model).__name__} is no transformers model")
+    stamp = (model.dtype, _torch.is_autocast_enabled(device_of(model).type))
+    if model not in _outlines or _outlines[model][0] != stamp:
+        try:
+            _outlines[model] = (stamp, _probe(model))
+        except Exception as error:
+            why = error if isinstance(error, Error) else f"it fails to run with a cache ({error!r})"
+            name = type(_innermost(unwrapped(model))).__name__
+            raise UnsupportedError(f"{name} is not supported: {why}") from error
+    return _outlines[model][1]
