@@ -1,4 +1,5 @@
 add_library(kvtrie_test_support
+  fuzz/chunk_target.cpp
   fuzz/targets.cpp
   fuzz/text_target.cpp
   support/bases.cpp

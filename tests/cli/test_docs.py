@@ -66,7 +66,7 @@ def serve(command, port):
     with subprocess.Popen(["sh", "-c", f"exec {command}"]) as proxy:
         try:
             wait_until(Server(port).is_healthy, proxy)
-            assert len(Server(port).complete("Hello", 3)["tokens"]) == 3
+            assert len(Server(port).complete(prose(6, 200), 3)["tokens"]) == 3
             proxy.send_signal(signal.SIGINT)
             assert proxy.wait(120) == 0
         finally:

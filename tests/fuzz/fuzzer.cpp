@@ -20,7 +20,7 @@ extern "C" int LLVMFuzzerInitialize(int* /*count*/, char*** /*arguments*/) {
   if (chosen == nullptr) {
     fmt::print(stderr,
                "set KVTRIE_FUZZ_TARGET to archive, block, profile, lossy, state, importer, model, "
-               "chat or text\n");
+               "chat, text or chunk\n");
     std::exit(2);
   }
   if (const char* const corpus = std::getenv("KVTRIE_FUZZ_CORPUS")) {

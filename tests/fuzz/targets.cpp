@@ -634,16 +634,17 @@ void fuzz_state(ByteView input) {
 
 }  // namespace
 
-const std::array<FuzzTarget, 9>& fuzz_targets() {
-  static constexpr std::array<FuzzTarget, 9> kTargets{{{"archive", fuzz_archive, archive_seeds},
-                                                       {"block", fuzz_block, block_seeds},
-                                                       {"profile", fuzz_profile, profile_seeds},
-                                                       {"lossy", fuzz_lossy, lossy_seeds},
-                                                       {"state", fuzz_state, state_seeds},
-                                                       {"importer", fuzz_importer, importer_seeds},
-                                                       {"model", fuzz_model, model_seeds},
-                                                       {"chat", fuzz_chat, chat_seeds},
-                                                       {"text", fuzz_text, text_seeds}}};
+const std::array<FuzzTarget, 10>& fuzz_targets() {
+  static constexpr std::array<FuzzTarget, 10> kTargets{{{"archive", fuzz_archive, archive_seeds},
+                                                        {"block", fuzz_block, block_seeds},
+                                                        {"profile", fuzz_profile, profile_seeds},
+                                                        {"lossy", fuzz_lossy, lossy_seeds},
+                                                        {"state", fuzz_state, state_seeds},
+                                                        {"importer", fuzz_importer, importer_seeds},
+                                                        {"model", fuzz_model, model_seeds},
+                                                        {"chat", fuzz_chat, chat_seeds},
+                                                        {"text", fuzz_text, text_seeds},
+                                                        {"chunk", fuzz_chunk, chunk_seeds}}};
   return kTargets;
 }
 

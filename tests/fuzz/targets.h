@@ -17,6 +17,8 @@ void fuzz_model(ByteView input);  // GGUF files
 void fuzz_chat(ByteView input);   // text files and chats
 void fuzz_text(ByteView input);   // notes, tokenizer.json and transcripts
 std::vector<Bytes> text_seeds();
+void fuzz_chunk(ByteView input);  // LMCache's profiled chunks
+std::vector<Bytes> chunk_seeds();
 
 struct FuzzTarget {
   std::string_view name;
@@ -24,6 +26,6 @@ struct FuzzTarget {
   std::vector<Bytes> (*seeds)();
 };
 
-const std::array<FuzzTarget, 9>& fuzz_targets();
+const std::array<FuzzTarget, 10>& fuzz_targets();
 
 }  // namespace kvtrie::test

@@ -102,3 +102,21 @@ def test_what_cannot_be_trained_is_refused_by_name():
         kt.train("p.kvp", torch_model(), Tokenizer(), TEXTS, threads=-1)
     with pytest.raises(kvtrie.InvalidArgumentError, match="no transformers model"):
         kt.train("p.kvp", "folder", Tokenizer(), TEXTS)
+
+
+@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16], ids=["f32", "bf16"])
+def test_the_recurrent_states_of_mlx_are_lossy_too(dtype):
+    model = tiny_model("granitemoehybrid", vocab_size=200, num_local_experts=None)
+    model.set_dtype(dtype)
+    km.train("p.kvp", model, Tokenizer(), TEXTS[:1], threads=1)
+    cache = make_prompt_cache(model)
+    model(mx.array([IDS[:600]]), cache=cache)
+    with kvtrie.open("a.kvt") as archive:
+        km.save(archive, "s", model, IDS[:600], cache, codec="lossy", profile="p.kvp")
+        restored, rest = km.restore(archive, model, IDS)
+    assert rest == IDS[600:]
+    assert [state.dtype for state in restored[0].cache] == [state.dtype for state in cache[0].cache]
+    assert not mx.array_equal(restored[0][1], cache[0][1])
+    logits = [model(mx.array([rest]), cache=c).astype(mx.float32) for c in (cache, restored)]
+    true, ours = (x - mx.logsumexp(x, -1, keepdims=True) for x in logits)
+    assert (mx.exp(true) * (true - ours)).sum(-1).mean().item() < MOST_KL

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import agent
 import beside_release
+import crossing
 import curve
 import daily
 import documents
@@ -34,6 +35,7 @@ import serve_space
 import serving
 import states
 import training
+import transformers_part
 from report import Report
 from setting import FAST, Setting
 from timing import ROOT, WORK, describe_run, keep_freed_memory
@@ -72,6 +74,8 @@ PARTS: dict[str, Callable[[Setting], None]] = {
     "loops": hot_loops.run,
     "neon": neon.run,
     "lmcache": lmcache_part.run,
+    "transformers": transformers_part.run,
+    "crossing": crossing.run,
     "memory": plain.memory,
     "length": scale.long_session,
     "sessions": scale.many_sessions,

@@ -1,11 +1,11 @@
 #include "tools/engine/fidelity.h"
 #include "tools/engine/module.h"
 #include "tools/engine/training/gradient_training.h"
+#include "tools/engine/training/probe_training.h"
 #include "tools/engine/training/probed_model.h"
 #include "tools/formats/cache_format.h"
 #include "tools/library/model_hints.h"
 #include "tools/python/bindings.h"
-#include "tools/python/probe_training.h"
 
 namespace kvtrie {
 namespace {

@@ -2,6 +2,7 @@
 #include "tools/cli/flags/engine_flags.h"
 #include "tools/cli/terminal/json.h"
 #include "tools/cli/terminal/text.h"
+#include "tools/engine/training/llama_model.h"
 #include "tools/engine/training/probe_training.h"
 
 namespace kvtrie {

@@ -9,6 +9,7 @@
 #include "tools/engine/lossy_check.h"
 #include "tools/engine/module.h"
 #include "tools/engine/training/gradient_training.h"
+#include "tools/engine/training/llama_model.h"
 #include "tools/engine/training/probe_training.h"
 #include "tools/engine/training/training_text.h"
 #include "tools/formats/cache_format.h"

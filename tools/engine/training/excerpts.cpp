@@ -18,7 +18,7 @@ std::span<const Token> Excerpt::following(size_t count) const {
   return std::span(passage->tokens).subspan(cut, std::min(count, passage->tokens.size() - cut));
 }
 
-Excerpts::Excerpts(std::span<const Passage> passages, LlamaModel& model)
+Excerpts::Excerpts(std::span<const Passage> passages, ProbedModel& model)
     : model_(model), most_tokens_(model.context_tokens()) {
   const size_t shortest =
       std::max<size_t>(kLeastPassageTokens, model.least_context_tokens() + kFidelityTokens);

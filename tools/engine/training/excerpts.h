@@ -1,7 +1,7 @@
 #pragma once
 
 #include "tools/engine/training/calibration.h"
-#include "tools/engine/training/llama_model.h"
+#include "tools/engine/training/probed_model.h"
 
 namespace kvtrie {
 
@@ -15,7 +15,7 @@ struct Excerpt {
   // Returns up to `count` of the following tokens. There are at least a quarter of
   // kLeastPassageTokens.
   std::span<const Token> following(size_t count) const;
-  Bytes state(LlamaModel& model) const { return model.state_after(*passage, cut); }
+  Bytes state(ProbedModel& model) const { return model.state_after(*passage, cut); }
 };
 
 // Cuts excerpts from all over some passages. If too few of those are long enough, or differ early
@@ -24,7 +24,7 @@ class Excerpts {
  public:
   // Throws if the passages, or the model's context, have fewer than kLeastPassageTokens, or too few
   // for its window.
-  Excerpts(std::span<const Passage> passages, LlamaModel& model);
+  Excerpts(std::span<const Passage> passages, ProbedModel& model);
 
   // Returns excerpt number `index`, with a context of about `tokens`. Successive ones are from
   // other passages while those last, and are then cut at other places.
@@ -33,7 +33,7 @@ class Excerpts {
   std::vector<Trial> trials(size_t first, size_t count) const;
 
  private:
-  LlamaModel& model_;
+  ProbedModel& model_;
   std::vector<std::shared_ptr<const Passage>> passages_;
   uint32_t most_tokens_;
 };

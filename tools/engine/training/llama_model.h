@@ -1,13 +1,12 @@
 #pragma once
 
 #include "tools/engine/conversation.h"
-#include "tools/engine/training/trained_model.h"
-#include "tools/library/passages.h"
+#include "tools/engine/training/probed_model.h"
 
 namespace kvtrie {
 
 // This is a model in llama.cpp, whether that is linked or runs in a server.
-class LlamaModel final : public TrainedModel {
+class LlamaModel final : public ProbedModel {
  public:
   // Only `probe` needs the algebra.
   LlamaModel(Conversation& conversation, uint32_t context_tokens, Runtime& runtime,
@@ -31,9 +30,9 @@ class LlamaModel final : public TrainedModel {
 
   // Returns the state after the passage's first `count` tokens: from its stored rows if those can
   // be cut there, and else from a prefill.
-  Bytes state_after(const Passage& passage, uint32_t count);
-  uint32_t context_tokens() const { return context_tokens_; }
-  uint32_t least_context_tokens() const { return conversation_.least_trial_tokens(); }
+  Bytes state_after(const Passage& passage, uint32_t count) override;
+  uint32_t context_tokens() const override { return context_tokens_; }
+  uint32_t least_context_tokens() const override { return conversation_.least_trial_tokens(); }
   double prefill_seconds() const { return prefill_seconds_; }
 
  private:

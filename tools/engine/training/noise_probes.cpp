@@ -99,7 +99,7 @@ double slope_of(std::span<const std::pair<double, double>> points) {
 
 class Prober {
  public:
-  Prober(LlamaModel& model, const Excerpts& excerpts, LossyTrainer& trainer,
+  Prober(ProbedModel& model, const Excerpts& excerpts, LossyTrainer& trainer,
          const LinearAlgebra& algebra, Journal& journal, ProgressToken& progress)
       : model_(model),
         excerpts_(excerpts),
@@ -359,7 +359,7 @@ class Prober {
     }
   }
 
-  LlamaModel& model_;
+  ProbedModel& model_;
   const Excerpts& excerpts_;
   LossyTrainer& trainer_;
   const LinearAlgebra& algebra_;
@@ -373,7 +373,7 @@ class Prober {
 
 }  // namespace
 
-void measure_sensitivity(LlamaModel& model, const Excerpts& excerpts, LossyTrainer& trainer,
+void measure_sensitivity(ProbedModel& model, const Excerpts& excerpts, LossyTrainer& trainer,
                          const LinearAlgebra& algebra, Journal& journal, ProgressToken& progress) {
   Prober(model, excerpts, trainer, algebra, journal, progress).run();
 }

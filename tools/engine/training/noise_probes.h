@@ -14,7 +14,7 @@ constexpr size_t kProbedExcerpts = 4;
 // age.
 //
 // A head's **energy** is the squared response to noise of unit variance in one of its rows.
-void measure_sensitivity(LlamaModel& model, const Excerpts& excerpts, LossyTrainer& trainer,
+void measure_sensitivity(ProbedModel& model, const Excerpts& excerpts, LossyTrainer& trainer,
                          const LinearAlgebra& algebra, Journal& journal, ProgressToken& progress);
 
 }  // namespace kvtrie

@@ -11,8 +11,9 @@ constexpr size_t kCheckedTrials = 2;
 
 }  // namespace
 
-ProbeTraining::ProbeTraining(LlamaModel& model, std::span<const Passage> passages, Journal& journal,
-                             const std::filesystem::path& scratch, Runtime& runtime)
+ProbeTraining::ProbeTraining(ProbedModel& model, std::span<const Passage> passages,
+                             Journal& journal, const std::filesystem::path& scratch,
+                             Runtime& runtime)
     : model_(model),
       passages_(passages),
       journal_(journal),

@@ -10,7 +10,7 @@ namespace kvtrie {
 class ProbeTraining {
  public:
   // The arguments must outlive this object. Throws if the passages are too short.
-  ProbeTraining(LlamaModel& model, std::span<const Passage> passages, Journal& journal,
+  ProbeTraining(ProbedModel& model, std::span<const Passage> passages, Journal& journal,
                 const std::filesystem::path& scratch, Runtime& runtime);
 
   // Returns the engine's noise floor, which needs no profile.
@@ -25,7 +25,7 @@ class ProbeTraining {
   SampleCheck check(const CodingOptions& options);
 
  private:
-  LlamaModel& model_;
+  ProbedModel& model_;
   std::span<const Passage> passages_;
   Journal& journal_;
   Runtime& runtime_;

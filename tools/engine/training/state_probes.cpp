@@ -59,7 +59,7 @@ class StateFile {
   explicit StateFile(Bytes file) : file_(std::move(file)) {
     const Import import = import_file(MemorySource(file_));
     // A checkpoint's arrays follow those of the state itself.
-    const uint64_t end = import.llama ? import.llama->body.back().end : 0;
+    const uint64_t end = import.llama ? import.llama->body.back().end : UINT64_MAX;
     std::ranges::copy_if(import.layout.arrays, std::back_inserter(arrays_),
                          [&](const Array& array) { return array.offset < end; });
   }

@@ -1,6 +1,7 @@
 """Saved KV caches in one archive: shared, compressed and checked.
 
-`kvtrie.transformers`, `kvtrie.mlx` and `kvtrie.lmcache` serve those libraries.
+`kvtrie.transformers`, `kvtrie.mlx` and `kvtrie.lmcache` serve those libraries. `kvtrie.engines`
+converts sessions between transformers and llama.cpp.
 """
 
 from . import _native

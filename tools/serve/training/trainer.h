@@ -12,6 +12,7 @@
 //
 // If any step fails, the sessions stay exact, and one line says why.
 
+#include "tools/engine/training/llama_model.h"
 #include "tools/engine/training/probe_training.h"
 #include "tools/serve/executor.h"
 #include "tools/serve/llama/llama_backend.h"
