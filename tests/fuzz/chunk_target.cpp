@@ -14,7 +14,7 @@ namespace {
 
 constexpr uint32_t kWidth = 32;
 constexpr ChunkLayout kLayout{
-    .plane = {.type = ElementType::kF32, .row_bytes = 4 * kWidth}, .layers = 1, .rows = 24};
+    .plane = {.type = ElementType::kF32, .row_bytes = 4 * kWidth}, .layers = 1, .rows = 32};
 constexpr std::string_view kName = "chunk";
 
 Frame rope_frame() {
@@ -33,8 +33,6 @@ ProfileFile made_up_profile() {
     plane.limit = 100;
   }
   file.add(kind, 0, encode_basis(basis), PredictorRole::kBasis);
-  file.add(kind, 0, encode_basis(made_up_basis(2, kWidth, rope_frame(), 0, 8)),
-           PredictorRole::kRefinement);
   file.set_calibration({{.step_level = -16, .kl = 0.001F}, {.step_level = 0, .kl = 0.01F}});
   return file;
 }

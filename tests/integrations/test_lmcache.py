@@ -145,10 +145,11 @@ def test_lossy_chunks_keep_their_quality_and_need_their_profile(model, profile, 
         assert 0 < (truth.exp() * (truth - ours)).sum(-1).mean() < 0.02
 
 
-def test_only_the_first_chunk_has_sinks(lossy, chunks):
+def test_sinks_and_the_last_rows_stay_exact(lossy, chunks):
     first, second = (loaded(lossy, stored(lossy, chunk), chunk) for chunk in chunks[:2])
     assert is_same(first[:, :, :4], chunks[0, :, :, :4])
     assert not is_same(second[:, :, :4], chunks[1, :, :, :4])
+    assert is_same(second[:, :, -16:], chunks[1, :, :, -16:])
 
 
 @pytest.mark.parametrize("position", [ROWS, 100 * ROWS, 1000 * ROWS])
@@ -187,9 +188,9 @@ def test_a_chunk_that_does_not_fit_the_profile_stays_exact(model, lossy, chunks,
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_rows_that_are_not_finite_stay_exact(lossy, chunks, dtype):
     chunk = chunks[1].to(dtype, copy=True)
-    chunk[0, 1, 100, 5], chunk[1, 2, 250, 0] = torch.nan, torch.inf
+    chunk[0, 1, 100, 5], chunk[1, 2, 200, 0] = torch.nan, torch.inf
     decoded = loaded(lossy, stored(lossy, chunk), chunk)
-    assert is_same(decoded[:, :, [100, 250]], chunk[:, :, [100, 250]])
+    assert is_same(decoded[:, :, [100, 200]], chunk[:, :, [100, 200]])
     assert (~decoded.isfinite()).sum() == 2 and not is_same(decoded, chunk)
 
 

@@ -4,6 +4,13 @@
 
 namespace kvtrie {
 
+std::optional<uint32_t> ChunkProfile::part_for(const SectionKind& kind, bool is_lossy,
+                                               int level) const {
+  if (!is_lossy) return profile().predictor_for(kind, level);
+  const std::vector<uint32_t> bases = profile().bases_for(kind);
+  return bases.empty() ? std::nullopt : std::optional(bases.front());
+}
+
 const Predictor& ChunkProfile::predictor(size_t part) const {
   const std::scoped_lock lock(mutex_);
   if (!predictors_[part]) {
@@ -40,15 +47,14 @@ std::vector<UsualKeys> ChunkProfile::usual_keys(size_t part) const {
 void ChunkProfile::prepare(bool is_lossy, int level) const {
   bool has_any = false;
   for (const StoredPredictor& part : parts()) {
+    const std::optional<uint32_t> index = part_for(part.kind, is_lossy, level);
+    if (!index) continue;
+    has_any = true;
     if (is_lossy) {
-      for (const uint32_t index : profile().bases_for(part.kind)) {
-        basis(index).byte_matrices(default_kernels().transform);
-        basis(index).band_tables();
-        has_any = true;
-      }
-    } else if (const std::optional<uint32_t> index = profile().predictor_for(part.kind, level)) {
+      basis(*index).byte_matrices(default_kernels().transform);
+      basis(*index).band_tables();
+    } else {
       predictor(*index);
-      has_any = true;
     }
   }
   if (!has_any)

@@ -19,6 +19,8 @@ class ChunkProfile {
   const Profile& profile() const { return file_.profile(); }
   const std::vector<StoredPredictor>& parts() const { return profile().predictors; }
 
+  // Returns the basis for all rows of such a section, or else its predictor at that level.
+  std::optional<uint32_t> part_for(const SectionKind& kind, bool is_lossy, int level) const;
   // The part must have the role that each of these asks for.
   const Predictor& predictor(size_t part) const;
   const LoadedBasis& basis(size_t part) const;

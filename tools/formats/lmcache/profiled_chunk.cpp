@@ -11,15 +11,10 @@ namespace {
 
 constexpr std::string_view kMagic = "\x89KVCHK1\n";
 constexpr std::string_view kWhat = "a chunk";
-// A session refines its last 256 rows, which is all of a usual chunk, and so would decode each row
-// twice. A chunk refines only the rows that are younger than this, and has finer steps for all. On
-// SmolLM2 that gives a lower divergence, in a seventh fewer bytes and a fifth less time.
-constexpr uint32_t kRefinedAges = 64;
+// On SmolLM2, these give a prefix about the divergence of a session of the same quality. They take
+// a fifth more bytes than a session's refinements would, and three fifths of the time to decode.
+constexpr uint32_t kExactLastRows = 16;
 constexpr int kFinerLevels = 5;
-
-bool refines(PredictorRole role) {
-  return role == PredictorRole::kRefinement || role == PredictorRole::kWideRefinement;
-}
 
 uint64_t seed_of(std::string_view name) { return checksum_of(bytes_of(name)); }
 
@@ -34,28 +29,14 @@ void pick_channels(ByteView from, std::span<const uint32_t> channels, uint8_t* t
   }
 }
 
-enum class Towards : uint8_t { kProfile, kChunk };
-
-// A profile has each layer's keys and then its values. `channels` are as other_pairing gives them,
-// or empty.
-void reorder(const ChunkLayout& layout, std::vector<uint32_t> channels, Towards towards,
-             ByteView from, ByteSpan to) {
-  if (towards == Towards::kChunk) {
-    const std::vector<uint32_t> forward = channels;
-    for (uint32_t c = 0; c < forward.size(); ++c) channels[forward[c]] = c;
-  }
-  const size_t size = layout.plane_bytes();
-  for (size_t p = 0; p < 2 * size_t{layout.layers}; ++p) {
-    const size_t in_chunk = p % 2 * layout.layers + p / 2;
-    const ByteView plane = from.subspan((towards == Towards::kChunk ? p : in_chunk) * size, size);
-    uint8_t* const target = &to[(towards == Towards::kChunk ? in_chunk : p) * size];
-    if (p % 2 == 1 || channels.empty()) {
-      std::ranges::copy(plane, target);
-    } else if (layout.plane.type == ElementType::kF32) {
-      pick_channels<uint32_t>(plane, channels, target);
-    } else {
-      pick_channels<uint16_t>(plane, channels, target);
-    }
+// Copies rows of a plane. Unless `channels` is empty, it says where each channel comes from.
+void copy_rows(ByteView from, ElementType type, std::span<const uint32_t> channels, uint8_t* to) {
+  if (channels.empty()) {
+    std::ranges::copy(from, to);
+  } else if (type == ElementType::kF32) {
+    pick_channels<uint32_t>(from, channels, to);
+  } else {
+    pick_channels<uint16_t>(from, channels, to);
   }
 }
 
@@ -68,6 +49,7 @@ Bytes sealed(std::string_view name, const ChunkHeader& header) {
   Bytes body;
   ByteWriter fields(body);
   write_digest(header.profile, fields);
+  fields.varint(header.part);
   fields.u32(std::bit_cast<uint32_t>(header.kl));
   fields.varint(header.fit.position);
   fields.varint(header.fit.has_other_pairing ? 1 : 0);
@@ -94,6 +76,7 @@ ChunkHeader read_chunk_header(std::string_view name, ByteView coded) {
     fail(ErrorKind::kCorrupt, "a chunk is damaged, or is not the one that was asked for");
   ByteReader in(body, kWhat);
   ChunkHeader header{.profile = read_digest(in)};
+  header.part = in.bounded(UINT32_MAX, "part");
   header.kl = std::bit_cast<float>(in.u32());
   if (!(header.kl >= 0 && header.kl <= 1)) in.corrupt("its divergence is out of range");
   header.fit.position = in.bounded(uint32_t{INT32_MAX}, "position");
@@ -114,208 +97,167 @@ bool ProfiledChunkCoder::begin(const ChunkProfile& profile, const ChunkLayout& l
   return std::ranges::count(profile.parts(), kind_, &StoredPredictor::kind) != 0;
 }
 
-PredictorRole ProfiledChunkCoder::role_of_run(const Run& run) const {
-  return run.part ? profile_->parts()[*run.part].role : PredictorRole::kExact;
+void ProfiledChunkCoder::use_part(uint32_t part, KeyFit fit) {
+  part_ = part;
+  position_ = fit.position;
+  to_profile_.clear();
+  if (fit.has_other_pairing) to_profile_ = other_pairing(profile_->usual_keys(part));
+  to_chunk_.resize(to_profile_.size());
+  for (uint32_t c = 0; c < to_profile_.size(); ++c) to_chunk_[to_profile_[c]] = c;
 }
 
-ByteView ProfiledChunkCoder::rows_of(const Run& run, ByteView all, Scratch<uint8_t>& store) const {
-  if (run.rows == layout_.rows) return all;
+// A profile has each layer's keys and then its values.
+size_t ProfiledChunkCoder::offset_of(const Run& run, size_t plane) const {
+  return (plane % 2 * layout_.layers + plane / 2) * layout_.plane_bytes() +
+         size_t{run.first} * layout_.plane.row_bytes;
+}
+
+ByteView ProfiledChunkCoder::gather(const Run& run, ByteView content) {
   const size_t size = size_t{run.rows} * layout_.plane.row_bytes;
-  const ByteSpan rows = store.take(planes_.size() * size);
+  const ByteSpan rows = space_.content.take(planes_.size() * size);
   for (size_t p = 0; p < planes_.size(); ++p) {
-    std::ranges::copy(all.subspan((p * layout_.rows + run.first) * layout_.plane.row_bytes, size),
-                      &rows[p * size]);
+    copy_rows(content.subspan(offset_of(run, p), size), layout_.plane.type,
+              std::span(to_profile_).first(p % 2 == 0 ? to_profile_.size() : 0), &rows[p * size]);
   }
   return rows;
 }
 
-std::vector<ProfiledChunkCoder::Run> ProfiledChunkCoder::plan_exact(uint32_t predictor) const {
-  std::vector<Run> runs;
-  for (uint32_t row = 0; row < layout_.rows; row += kMaxBlockRows)
-    runs.push_back({predictor, row, std::min(kMaxBlockRows, layout_.rows - row)});
-  return runs;
+void ProfiledChunkCoder::scatter(const Run& run, ByteView rows, ByteSpan content) const {
+  const size_t size = size_t{run.rows} * layout_.plane.row_bytes;
+  for (size_t p = 0; p < planes_.size(); ++p) {
+    copy_rows(rows.subspan(p * size, size), layout_.plane.type,
+              std::span(to_chunk_).first(p % 2 == 0 ? to_chunk_.size() : 0),
+              &content[offset_of(run, p)]);
+  }
 }
 
-std::vector<ProfiledChunkCoder::Run> ProfiledChunkCoder::plan_lossy(std::span<const uint32_t> bases,
-                                                                    ByteView original) const {
+std::vector<ProfiledChunkCoder::Run> ProfiledChunkCoder::plan_runs(ByteView content) {
   const uint32_t rows = layout_.rows;
-  const LoadedBasis& base = profile_->basis(bases.front());
-  // Sinks stay exact, and so do rows that the basis was not made for.
-  std::vector<bool> is_lossy = ordinary_rows({.planes = planes_, .rows = rows}, original, base);
-  if (position_ == 0) std::fill_n(is_lossy.begin(), std::min(kSinkRows, rows), false);
-  const uint32_t most_rows = lossy_grid(planes_, base.layout);
+  std::vector<bool> is_profiled(rows, true);
+  uint32_t most_rows = kMaxBlockRows;
+  if (is_lossy()) {
+    const LoadedBasis& basis = profile_->basis(part_);
+    most_rows = lossy_grid(planes_, basis.layout);
+    // Rows that the basis was not made for stay exact, as do the sinks and the last rows.
+    is_profiled =
+        ordinary_rows({.planes = planes_, .rows = rows}, gather({.rows = rows}, content), basis);
+    if (position_ == 0) std::fill_n(is_profiled.begin(), std::min(kSinkRows, rows), false);
+    std::fill_n(is_profiled.rbegin(), std::min(kExactLastRows, rows), false);
+  }
   std::vector<Run> runs;
-  const auto cover = [&](uint32_t part, uint32_t first, uint32_t end, bool has_exact_runs) {
-    for (uint32_t row = first, count = 0; row < end; row += count) {
-      count = 1;
-      while (row + count < end && count < most_rows && is_lossy[row + count] == is_lossy[row])
-        ++count;
-      if (is_lossy[row]) {
-        runs.push_back({part, row, count});
-      } else if (has_exact_runs) {
-        runs.push_back({std::nullopt, row, count});
-      }
-    }
-  };
-  cover(bases.front(), 0, rows, true);
-  for (const uint32_t part : bases.subspan(1)) {
-    const LoadedBasis& refinement = profile_->basis(part);
-    if (refinement.first_age >= kRefinedAges) continue;
-    const auto end_age = static_cast<uint32_t>(refinement.first_age + refinement.age_levels.size());
-    cover(part, rows - std::min(end_age, rows), rows - std::min(refinement.first_age, rows), false);
+  for (uint32_t row = 0; row < rows; ++row) {
+    if (runs.empty() || runs.back().rows == most_rows ||
+        runs.back().is_profiled != is_profiled[row])
+      runs.push_back({.first = row, .is_profiled = is_profiled[row]});
+    ++runs.back().rows;
   }
   return runs;
 }
 
-void ProfiledChunkCoder::write_run(const Run& run, ByteView original, int step_level,
-                                   ByteWriter& out) {
-  const RowOrigin origin{.position = position_ + run.first};
-  const PredictorRole role = role_of_run(run);
-  ByteView content = rows_of(run, original, space_.content);
-  if (role != PredictorRole::kExact) {
-    const LossyAids aids{.basis = &profile_->basis(*run.part),
-                         .origin = origin,
-                         .base = refines(role) ? rows_of(run, decoded_, space_.coded) : ByteView()};
-    const Fineness fineness{.level = refines(role) ? step_level : step_level - kFinerLevels,
-                            .last_age = layout_.rows - run.first - run.rows,
-                            .least_quick_values = kLeastQuickValues};
-    write_block(space_.lossy.encode({.planes = planes_, .rows = run.rows}, content, aids, fineness),
+BlockAids ProfiledChunkCoder::exact_aids(const Run& run, LayerHistory& history) const {
+  if (!run.is_profiled) return {};
+  history.begin_segment(profile_->predictor(part_), run.rows, {.position = position_ + run.first},
+                        space_.kernels);
+  return {.history = &history};
+}
+
+void ProfiledChunkCoder::write_run(const Run& run, ByteView rows, int step_level, ByteWriter& out) {
+  if (run.is_profiled && is_lossy()) {
+    const LossyAids aids{.basis = &profile_->basis(part_),
+                         .origin = {.position = position_ + run.first}};
+    const Fineness fineness{.level = step_level, .least_quick_values = kLeastQuickValues};
+    write_block(space_.lossy.encode({.planes = planes_, .rows = run.rows}, rows, aids, fineness),
                 out);
     return;
   }
-  BlockAids aids;
-  if (run.part) {
-    aids.history = &space_.encoder_history;
-    aids.history->begin_segment(profile_->predictor(*run.part), run.rows, origin, space_.kernels);
-  }
+  const BlockAids aids = exact_aids(run, space_.encoder_history);
   for (const Band& band : plan_bands(planes_, run.rows)) {
     const BlockShape shape{.planes = std::span(planes_).first(band.planes), .rows = run.rows};
     out.varint(band.planes);
-    write_block(space_.encoder.encode(shape, content.first(shape.size_bytes()), aids), out);
-    content = content.subspan(shape.size_bytes());
+    write_block(space_.encoder.encode(shape, rows.first(shape.size_bytes()), aids, Effort::kQuick),
+                out);
+    rows = rows.subspan(shape.size_bytes());
   }
 }
 
-ProfiledChunkCoder::Run ProfiledChunkCoder::read_run(ByteReader& in) const {
-  Run run;
-  if (const size_t number = in.bounded(profile_->parts().size(), "part"); number != 0) {
-    run.part = static_cast<uint32_t>(number - 1);
-    if (profile_->parts()[*run.part].kind != kind_ ||
-        role_of_run(run) == PredictorRole::kStateSteps)
-      in.corrupt("it names a part of its profile that is for other planes");
-  }
-  run.first = in.bounded(layout_.rows, "first row");
-  run.rows = in.bounded(std::min(kMaxBlockRows, layout_.rows - run.first), "number of rows");
-  if (run.rows == 0) in.corrupt("it has an empty run");
-  return run;
-}
-
-void ProfiledChunkCoder::decode_run(const Run& run, ByteReader& in) {
-  const RowOrigin origin{.position = position_ + run.first};
-  const PredictorRole role = role_of_run(run);
+ByteView ProfiledChunkCoder::decode_run(const Run& run, ByteReader& in) {
   const BlockShape whole{.planes = planes_, .rows = run.rows};
-  const bool is_in_place = run.rows == layout_.rows && !refines(role);
-  const ByteSpan rows = is_in_place ? decoded_ : space_.decoded.take(whole.size_bytes());
-  if (role != PredictorRole::kExact) {
-    if (!fits_lossy_block(whole, layout_of(role))) in.corrupt("a run has too many values");
-    space_.lossy.decode(
-        whole, in.bytes(in.varint()), rows,
-        {.basis = &profile_->basis(*run.part),
-         .origin = origin,
-         .base = refines(role) ? rows_of(run, decoded_, space_.coded) : ByteView()});
-  } else {
-    BlockAids aids;
-    if (run.part) {
-      aids.history = &space_.decoder_history;
-      aids.history->begin_segment(profile_->predictor(*run.part), run.rows, origin, space_.kernels);
-    }
-    for (size_t plane = 0, count = 0; plane < planes_.size(); plane += count) {
-      count = in.bounded(planes_.size() - plane, "number of planes");
-      if (count == 0) in.corrupt("it has an empty block");
-      const BlockShape shape{.planes = whole.planes.first(count), .rows = run.rows};
-      space_.decoder.decode(shape, in.bytes(in.varint()),
-                            rows.subspan(plane * whole.plane_bytes(0), shape.size_bytes()), aids);
-    }
+  const ByteSpan rows = space_.decoded.take(whole.size_bytes());
+  if (run.is_profiled && is_lossy()) {
+    const LoadedBasis& basis = profile_->basis(part_);
+    if (!fits_lossy_block(whole, basis.layout)) in.corrupt("a run has too many values");
+    space_.lossy.decode(whole, in.bytes(in.varint()), rows,
+                        {.basis = &basis, .origin = {.position = position_ + run.first}});
+    return rows;
   }
-  for (size_t p = 0; !is_in_place && p < planes_.size(); ++p) {
-    std::ranges::copy(rows.subspan(p * whole.plane_bytes(0), whole.plane_bytes(0)),
-                      &decoded_[(p * layout_.rows + run.first) * layout_.plane.row_bytes]);
+  const BlockAids aids = exact_aids(run, space_.decoder_history);
+  for (size_t plane = 0, count = 0; plane < planes_.size(); plane += count) {
+    count = in.bounded(planes_.size() - plane, "number of planes");
+    if (count == 0) in.corrupt("it has an empty block");
+    const BlockShape shape{.planes = whole.planes.first(count), .rows = run.rows};
+    space_.decoder.decode(shape, in.bytes(in.varint()),
+                          rows.subspan(plane * whole.plane_bytes(0), shape.size_bytes()), aids);
   }
+  return rows;
 }
 
 std::optional<Bytes> ProfiledChunkCoder::encode(std::string_view name, const ChunkProfile& profile,
                                                 const ChunkLayout& layout, ByteView content,
                                                 ChunkCoding coding) {
   if (content.size() != layout.size_bytes() || !begin(profile, layout)) return std::nullopt;
-  const bool is_lossy = coding.kl > 0;
-  std::vector<uint32_t> parts;
-  if (is_lossy) {
-    parts = profile.profile().bases_for(kind_);
-  } else if (const auto predictor = profile.profile().predictor_for(kind_, coding.level)) {
-    parts = {*predictor};
-  }
-  if (parts.empty()) return std::nullopt;
-  const std::vector<UsualKeys> usual = profile.usual_keys(parts.front());
-  const std::optional<KeyFit> fit = fit_keys(usual, layout.plane, layout.rows, content);
+  const std::optional<uint32_t> part = profile.part_for(kind_, coding.kl > 0, coding.level);
+  if (!part) return std::nullopt;
+  const std::optional<KeyFit> fit =
+      fit_keys(profile.usual_keys(*part), layout.plane, layout.rows, content);
   if (!fit) return std::nullopt;
-  position_ = fit->position;
+  use_part(*part, *fit);
+  const std::vector<Run> plan = plan_runs(content);
+  if (std::ranges::none_of(plan, &Run::is_profiled)) return std::nullopt;
+  const int step_level =
+      is_lossy() ? step_level_for(profile.profile().calibration, coding.kl) - kFinerLevels : 0;
 
-  const ByteSpan original = original_.take(content.size());
-  reorder(layout, fit->has_other_pairing ? other_pairing(usual) : std::vector<uint32_t>(),
-          Towards::kProfile, content, original);
-  decoded_ = decoded_store_.take(content.size());
-  const int step_level = is_lossy ? step_level_for(profile.profile().calibration, coding.kl) : 0;
-  const std::vector<Run> plan = is_lossy ? plan_lossy(parts, original) : plan_exact(parts.front());
-  if (std::ranges::none_of(plan, [](const Run& run) { return run.part.has_value(); }))
-    return std::nullopt;
+  ChunkHeader header{.profile = profile.id(), .part = *part, .kl = coding.kl, .fit = *fit};
   Bytes runs;
   ByteWriter out(runs);
   for (const Run& run : plan) {
-    out.varint(run.part ? *run.part + 1 : 0);
-    out.varint(run.first);
     out.varint(run.rows);
+    out.varint(run.is_profiled ? 1 : 0);
     const size_t start = runs.size();
-    write_run(run, original, step_level, out);
+    const ByteView rows = gather(run, content);
+    write_run(run, rows, step_level, out);
     ByteReader written(ByteView(runs).subspan(start), kWhat);
-    decode_run(run, written);
+    const ByteView decoded = decode_run(run, written);
+    if (!(run.is_profiled && is_lossy()) && !std::ranges::equal(decoded, rows))
+      fail(ErrorKind::kCorrupt,
+           "a new chunk did not decode to its rows; test this machine's memory");
+    header.content_checksum = checksum_of(decoded, header.content_checksum);
   }
-  if (!is_lossy && !std::ranges::equal(decoded_, original))
-    fail(ErrorKind::kCorrupt, "a new chunk did not decode to its rows; test this machine's memory");
-  return sealed(name, {.profile = profile.id(),
-                       .kl = coding.kl,
-                       .fit = *fit,
-                       .content_checksum = checksum_of(decoded_),
-                       .runs = runs});
+  header.runs = runs;
+  return sealed(name, header);
 }
 
 void ProfiledChunkCoder::decode(const ChunkHeader& header, const ChunkProfile& profile,
                                 const ChunkLayout& layout, ByteSpan content) {
   ByteReader in(header.runs, kWhat);
   if (header.profile != profile.id() || content.size() != layout.size_bytes() ||
-      !begin(profile, layout))
+      !begin(profile, layout) || header.part >= profile.parts().size())
     in.corrupt("it does not fit its profile");
-  position_ = header.fit.position;
-  decoded_ = decoded_store_.take(content.size());
-  std::optional<uint32_t> first_part;
-  uint32_t known_rows = 0;
-  while (in.remaining() != 0) {
-    const Run run = read_run(in);
-    const PredictorRole role = role_of_run(run);
-    if (refines(role) ? run.first + run.rows > known_rows : run.first != known_rows)
-      in.corrupt("its runs are out of order");
-    if (role != PredictorRole::kExact && header.kl == 0) in.corrupt("it is not exact");
-    decode_run(run, in);
-    known_rows = std::max(known_rows, run.first + run.rows);
-    if (!first_part) first_part = run.part;
+  const StoredPredictor& part = profile.parts()[header.part];
+  if (header.kl > 0 ? header.part != profile.part_for(kind_, true, 0)
+                    : part.role != PredictorRole::kExact || part.kind != kind_)
+    in.corrupt("it names the wrong part of its profile");
+  use_part(header.part, header.fit);
+  uint64_t checksum = 0;
+  for (Run run; run.first < layout.rows; run.first += run.rows) {
+    run.rows = in.bounded(std::min(kMaxBlockRows, layout.rows - run.first), "number of rows");
+    if (run.rows == 0) in.corrupt("it has an empty run");
+    run.is_profiled = in.bounded(1, "kind of run") == 1;
+    const ByteView rows = decode_run(run, in);
+    checksum = checksum_of(rows, checksum);
+    scatter(run, rows, content);
   }
-  if (known_rows != layout.rows) in.corrupt("it lacks rows");
-  if (!checksum_matches(decoded_, 0, header.content_checksum))
-    in.corrupt("it does not decode to what was stored");
-  if (header.fit.has_other_pairing && !first_part) in.corrupt("no part tells its pairing");
-  reorder(layout,
-          header.fit.has_other_pairing ? other_pairing(profile.usual_keys(*first_part))
-                                       : std::vector<uint32_t>(),
-          Towards::kChunk, decoded_, content);
+  in.finish();
+  if (checksum != header.content_checksum) in.corrupt("it does not decode to what was stored");
 }
 
 }  // namespace kvtrie

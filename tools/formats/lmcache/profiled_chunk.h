@@ -4,8 +4,9 @@
 // **profiled chunk** is one that was coded with a profile, which it names and does not carry. It is
 // a list of the codecs' blocks behind a header of some 50 bytes (spec/chunks.md).
 //
-// Any chunk may be the last of a prefix, and the last rows matter most. So each lossy chunk is
-// coded as finely as the end of a session is.
+// Any chunk may be the last of a prefix, and the last rows matter most. A session refines those,
+// which would make a chunk slow to decode. So a lossy chunk has finer steps, and ends with exact
+// rows.
 
 #include "format/runtime/workers.h"
 #include "tools/formats/lmcache/chunk_profile.h"
@@ -29,6 +30,7 @@ struct ChunkCoding {
 
 struct ChunkHeader {
   Digest profile;
+  uint32_t part = 0;  // of the profile: a predictor, or the basis for all rows
   float kl = 0;
   KeyFit fit;
   uint64_t content_checksum = 0;
@@ -51,36 +53,37 @@ class ProfiledChunkCoder {
               ByteSpan content);
 
  private:
-  // A run is consecutive rows that are coded in one way: with a part of the profile, or exactly
-  // with none.
+  // A run is consecutive rows that are coded with the profile, or exactly without it.
   struct Run {
-    std::optional<uint32_t> part;
     uint32_t first = 0;
     uint32_t rows = 0;
+    bool is_profiled = false;
   };
 
-  // Returns whether chunks of this layout can have a profile.
+  // Returns whether the profile has a part for chunks of this layout.
   bool begin(const ChunkProfile& profile, const ChunkLayout& layout);
-  PredictorRole role_of_run(const Run& run) const;
-  std::vector<Run> plan_exact(uint32_t predictor) const;
-  std::vector<Run> plan_lossy(std::span<const uint32_t> bases, ByteView original) const;
-  void write_run(const Run& run, ByteView original, int step_level, ByteWriter& out);
-  Run read_run(ByteReader& in) const;
-  void decode_run(const Run& run, ByteReader& in);
-
-  // Returns the run's rows of each of the planes in `all`. They are copied to `store` if need be.
-  ByteView rows_of(const Run& run, ByteView all, Scratch<uint8_t>& store) const;
+  void use_part(uint32_t part, KeyFit fit);
+  bool is_lossy() const { return profile_->parts()[part_].role != PredictorRole::kExact; }
+  std::vector<Run> plan_runs(ByteView content);
+  void write_run(const Run& run, ByteView rows, int step_level, ByteWriter& out);
+  // The rows that these two return are in the profile's order, and valid until the next call.
+  ByteView gather(const Run& run, ByteView content);
+  ByteView decode_run(const Run& run, ByteReader& in);
+  void scatter(const Run& run, ByteView rows, ByteSpan content) const;
+  BlockAids exact_aids(const Run& run, LayerHistory& history) const;
+  // Returns where the run begins in the chunk's content, in the profile's plane with this index.
+  size_t offset_of(const Run& run, size_t plane) const;
 
   const ChunkProfile* profile_ = nullptr;
   ChunkLayout layout_;
   SectionKind kind_;
   std::vector<PlaneShape> planes_;
+  uint32_t part_ = 0;
   uint32_t position_ = 0;
+  // These say where each channel of a key comes from. They are empty if the pairings agree.
+  std::vector<uint32_t> to_profile_;
+  std::vector<uint32_t> to_chunk_;
   Workspace space_{default_kernels()};
-  // These two hold a whole chunk, with planes and channels in the profile's order.
-  Scratch<uint8_t> original_;
-  Scratch<uint8_t> decoded_store_;
-  ByteSpan decoded_;
 };
 
 }  // namespace kvtrie
