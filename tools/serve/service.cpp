@@ -20,10 +20,6 @@ std::unique_ptr<PrivateFolder> make_slot_folder(const ServiceOptions& options) {
   return options.owns_slot_folder ? std::make_unique<PrivateFolder>(options.slot_folder) : nullptr;
 }
 
-void erase_slots(const LlamaClient& client) {
-  for (uint32_t slot = client.props().slots; slot > 0; --slot) client.erase(slot - 1);
-}
-
 // A router may run models that no request has named since the proxy started.
 void erase_all_slots(const LlamaClient& client) {
   if (!client.props().is_router) return erase_slots(client);

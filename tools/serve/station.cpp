@@ -37,7 +37,9 @@ void Station::end_training() {
 bool Station::stop() {
   end_training();
   explainer_.finish();
-  return executor_.stop();
+  const bool has_saved_all = executor_.stop();
+  backend_.leave_nothing_private();
+  return has_saved_all;
 }
 
 }  // namespace kvtrie

@@ -99,6 +99,19 @@ void LlamaBackend::note_private_request() {
     local_file_system().create(privacy_mark())->publish(true);
 }
 
+void LlamaBackend::leave_nothing_private() try {
+  std::error_code ignored;
+  if (!options_.upstream_name || !std::filesystem::exists(privacy_mark(), ignored)) return;
+  erase_slots(client({}));
+  std::filesystem::remove(privacy_mark(), ignored);
+} catch (const Error&) {
+  return;  // The mark stays for the next proxy.
+}
+
+void erase_slots(const LlamaClient& client) {
+  for (uint32_t slot = client.props().slots; slot > 0; --slot) client.erase(slot - 1);
+}
+
 // A router starts the same model at another port each time, so the line is told once for a model.
 void LlamaBackend::tell_of_uncached(const std::exception& error) {
   Counters& counters = store_.counters;

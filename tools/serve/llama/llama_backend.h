@@ -45,6 +45,9 @@ struct LlamaBackendOptions {
   bool isolates_keys = false;
 };
 
+// Erases every slot of a server that is idle. Throws if that fails.
+void erase_slots(const LlamaClient& client);
+
 // This is the backend for a stock llama-server and an archive.
 class LlamaBackend final : public Backend {
  public:
@@ -64,6 +67,8 @@ class LlamaBackend final : public Backend {
   // The server is about to get a request that is not to be stored, so no later proxy may save its
   // slots. Throws if that cannot be recorded.
   void note_private_request();
+  // Erases the slots of a server that will outlive the proxy, if any may be private.
+  void leave_nothing_private();
   // The server gets a request of which the scheduler does not know.
   void note_untracked_request() { must_check_saves_ = true; }
   // This has the credentials that the server accepted last.

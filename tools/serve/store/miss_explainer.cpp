@@ -1,6 +1,5 @@
 #include "tools/serve/store/miss_explainer.h"
 
-#include "format/os/resources.h"
 #include "tools/library/transcript.h"
 
 namespace kvtrie {
@@ -91,8 +90,9 @@ void MissExplainer::consider(Case next) {
   woken_.notify_one();
 }
 
+// This thread keeps the usual priority. While it has the archive open, the space of a file that has
+// been replaced is not freed, and nothing counts that.
 void MissExplainer::run(const std::stop_token& stop) {
-  lower_thread_priority();
   std::unique_lock lock(mutex_);
   while (woken_.wait(lock, stop, [&] { return !waiting_.empty(); })) {
     const Case next = std::move(waiting_.front());
