@@ -1,7 +1,6 @@
 #include "tools/formats/lmcache/profiled_chunk.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "format/records/limits.h"
 #include "format/records/segment.h"
@@ -19,12 +18,19 @@ constexpr int kFinerLevels = 5;
 uint64_t seed_of(std::string_view name) { return checksum_of(bytes_of(name)); }
 
 template <class Value>
-void pick_channels(ByteView from, std::span<const uint32_t> channels, uint8_t* to) {
+void pick_channels(ByteView from, std::span<const uint32_t> channels, uint8_t* __restrict to) {
+  // From neighbours to halves, a stretch takes every other channel, which the compiler vectorises.
+  std::vector<std::pair<size_t, size_t>> stretches;  // the first channel, and the count
+  for (size_t c = 0; c < channels.size(); ++c) {
+    if (c == 0 || channels[c] != channels[c - 1] + 2) stretches.emplace_back(channels[c], 0);
+    ++stretches.back().second;
+  }
   for (size_t row = 0; row < from.size(); row += channels.size() * sizeof(Value)) {
-    const uint8_t* const values = from.data() + row;
-    for (const uint32_t channel : channels) {
-      std::memcpy(to, values + channel * sizeof(Value), sizeof(Value));
-      to += sizeof(Value);
+    for (const auto& [first, count] : stretches) {
+      const uint8_t* const values = from.data() + row + first * sizeof(Value);
+      for (size_t i = 0; i < count; ++i)
+        store(load<Value>(values + 2 * i * sizeof(Value)), to + i * sizeof(Value));
+      to += count * sizeof(Value);
     }
   }
 }

@@ -240,7 +240,8 @@ def _create(options: dict[str, Any]) -> Any:
             f"the serde kvtrie takes {', '.join(_OPTIONS)} and max_workers, not {unknown.pop()}"
         )
     serde = Serde(**{name: options[name] for name in _OPTIONS if name in options})
-    workers = int(options.get("max_workers", 4))
+    # More threads than cores would only push one another's rows out of the CPU's caches.
+    workers = int(options.get("max_workers", min(4, os.cpu_count() or 1)))
     return SpreadingProcessor(_serde.AsyncSerdeProcessor(serde, serde, max_workers=workers))
 
 
