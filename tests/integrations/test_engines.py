@@ -147,7 +147,9 @@ def test_what_llama_cpp_prefilled_is_restored_by_transformers(tiny, archive, kin
     tokens = capture(archive, gguf, *flags)
     crossed = kvtrie.engines.to_transformers(archive, "chat", model, tokenizer_of(), source=gguf)
     assert (crossed.name, crossed.tokens) == ("chat.transformers", len(tokens))
-    assert divergence_after_restoring(archive, model, tokens, exact=True) < 0.001
+    assert divergence_after_restoring(archive, model, tokens) < 0.001
+    assert not archive.longest_prefix(tokens, model=model, exact=True).lossy
+    assert kvtrie.transformers.restore(archive, model, tokens, exact=True).get_seq_length() == 0
     new = next(session for session in archive.inspect().sessions if session.name == crossed.name)
     assert (new.origin, new.labels["crossed-from"]) == ("imported", "chat")
     assert kvtrie.Model(gguf).fingerprint in new.labels["crossed-from-model"]

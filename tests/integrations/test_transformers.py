@@ -117,6 +117,13 @@ def test_the_lossy_codec_keeps_to_its_quality(kind):
         )
         assert 0.001 < (true.exp() * (true - ours)).sum(-1).mean() < 0.02
         assert ask("inspect", "a.kvt")["bytes"]["lossy_rows"] < added.source_bytes / 6
+        low = {"codec": "lossy", "quality": "low", "profile": "p.kvp", "replace": True}
+        kt.save(archive, "s", model, ids[:600], model(torch.tensor([ids[:600]])).cache, **low)
+        restored = kt.restore(archive, model, ids)
+        assert restored.get_seq_length() == 600
+        # Lossy rows are not taken for those of other tokens.
+        model(torch.tensor([ids[600:]]), cache=restored)
+        assert kt.save(archive, "next", model, ids, restored).tokens == 700
         kt.save(archive, "next", model, ids, restored)
         assert archive.longest_prefix(ids, model=model, exact=True) is None
 

@@ -161,7 +161,7 @@ def test_what_release_1_0_stored_is_found(archive, is_ordinary):
 def test_beams_go_on_from_a_hit(archive, kind):
     model, prompt = tiny.build(kind), text(1, 30) + text(2, 5)
     save(archive, model, prompt[:30])
-    cache = kt.restore(archive, model, prompt, beams=3 if kind == "qwen3_5_text" else 1)
+    cache = kt.restore(archive, model, prompt, beams=3)
     assert cache.get_seq_length() == 30
     ours, fresh = (
         walk.generate(model, inputs_of(model, prompt), c, num_beams=3) for c in (cache, None)

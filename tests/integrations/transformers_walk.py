@@ -67,6 +67,11 @@ def continued(archive: kvtrie.Archive, model: Any, tokens: list[int], picture: i
     return count
 
 
+def states_of(cache: Any) -> list[Any]:
+    names = ("conv_states", "recurrent_states")
+    return [getattr(layer, name, None) for layer in cache.layers for name in names]
+
+
 def judge(kind: str) -> Verdict:
     picture = 1 if "+" in kind else None
     try:
@@ -89,6 +94,9 @@ def judge(kind: str) -> Verdict:
             return REFUSED, why
         output = generate(model, inputs, cache, use_cache=True, suppress_tokens=range(200, 300))
         stored = kt.save(archive, "s", model, output, cache, media=inputs).tokens
+        again = kt.restore(archive, model, output.sequences, media=inputs, whole_windows=True)
+        # A tiny model's logits may hardly show its states, so those are compared themselves.
+        torch.testing.assert_close(states_of(again), states_of(cache), rtol=0, atol=0)
         longer = output.sequences[0].tolist() + tiny.text(3, 5)
         assert continued(archive, model, longer, picture) >= stored, "its session is not restored"
         if picture:

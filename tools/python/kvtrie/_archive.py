@@ -24,7 +24,7 @@ from ._arrays import (
     as_tokens,
     file_of,
 )
-from ._errors import InvalidArgumentError
+from ._errors import ArgumentTypeError, InvalidArgumentError
 from ._model import native_or_none
 from ._remote import open_remote
 from ._reports import Added, Prefix, Session
@@ -432,6 +432,8 @@ def open(
     A URL, such as s3://bucket/chats.kvt, is opened through fsspec with `storage_options`. It can
     only be read, and only the ranges that a call needs are fetched.
     """
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentTypeError(f"an archive is opened by its path or URL, not by {path!r}")
     name = os.fspath(path)
     if threads < 0:
         raise InvalidArgumentError("threads is 0 or more")

@@ -78,6 +78,11 @@ def as_numpy(array: Any) -> Array:
 
 
 def as_tokens(tokens: Any) -> NDArray[np.int32]:
+    if isinstance(tokens, str) or (isinstance(tokens, Mapping) and "input_ids" in tokens):
+        raise InvalidArgumentError(
+            f"tokens are one list of integers, not a {type(tokens).__name__};"
+            " give the tokenizer's input_ids"
+        )
     ids = as_numpy(tokens)
     if ids.ndim == 2 and len(ids) == 1:
         ids = ids[0]

@@ -14,7 +14,8 @@ from ._arrays import Array, Layer, as_numpy
 from ._engines import with_halves_paired
 from ._errors import Error, ModelMismatchError, UnsupportedError, optional
 from ._rope import radians_in
-from ._row_agreement import MOST_LOSSY_ANGLE, Limits, relative_errors, rope_angle
+from ._row_agreement import MOST_LOSSY_ANGLE, SINK_ROWS, Limits, relative_errors, rope_angle
+from ._torch_check import rope_limits
 from ._torch_probe import device_of, run
 from ._torch_tensors import devices_of
 
@@ -22,9 +23,6 @@ _torch = optional("torch", "kvtrie.engines.to_transformers")
 _transformers = optional("transformers", "kvtrie.engines.to_transformers")
 
 CHECKED_TOKENS = 32
-# The lossy codec keeps this many first rows exact. The others may be far off where the model does
-# not care.
-SINK_ROWS = 4
 PLAIN_LAYERS = {"DynamicLayer", "DynamicSlidingWindowLayer"}
 
 
@@ -45,10 +43,8 @@ class Crossing:
         kinds = self.new_cache().layers
         if others := sorted({type(layer).__name__ for layer in kinds} - PLAIN_LAYERS):
             self.refuse(UnsupportedError, f"that model's cache has a {others[0]}")
-        rope = str(getattr(model.config.get_text_config(), "rope_parameters", ""))
-        for scaling in ("longrope", "dynamic"):
-            if f"'{scaling}'" in rope:
-                self.refuse(UnsupportedError, f"a {scaling} RoPE changes with the context's length")
+        for scaling, _ in rope_limits(model):
+            self.refuse(UnsupportedError, f"a {scaling} RoPE changes with the context's length")
         # A sliding layer keeps one row less than its window. The others have no limit.
         self.kept_rows = [k.sliding_window - 1 if k.is_sliding else None for k in kinds]
         self.checked = min(rows or CHECKED_TOKENS for rows in [*self.kept_rows, CHECKED_TOKENS])

@@ -16,6 +16,10 @@ class InvalidArgumentError(Error, ValueError):
     """Also a session that does not exist, and a name that is taken."""
 
 
+class ArgumentTypeError(InvalidArgumentError, TypeError):
+    """An argument has the wrong type, for which Python's own functions raise a TypeError."""
+
+
 class CorruptError(Error):
     """The archive is damaged, or is none."""
 

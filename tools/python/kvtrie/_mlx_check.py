@@ -10,14 +10,15 @@ from typing import Any
 
 import numpy as np
 
+from . import _token_check
+from ._arrays import Array
+from ._errors import InvalidArgumentError
 from ._mlx_cache import caches, first_rows, kind_of, mx, parts_of
+from ._row_agreement import SINK_ROWS, row_errors
 
 # The first tokens are run through all layers, and the last through the first layer only.
 _FIRST_TOKENS = 32
 _LAST_TOKENS = 4
-# The lossy codec keeps this many first rows exact. No tolerance would do for the others, as it
-# keeps nothing of a head that hardly matters.
-_SINK_ROWS = 4
 # A row may be off by this share of its length. Batches of other sizes round differently, which
 # moves deep rows of 16 bits by a few percent.
 _TOLERANCE_OF_32_BITS = 0.005
@@ -48,10 +49,40 @@ def _first_run(model: Any, tokens: Sequence[int]) -> tuple[Any, list[Any]]:
 
 def witness(model: Any, tokens: Sequence[int], cache: list[Any]) -> dict[str, str]:
     """Returns metadata that shows how the model behaves, unless the cache's own rows do so."""
-    if not tokens or all(first_rows(part) >= _SINK_ROWS for part in parts_of(cache)):
+    if not tokens or all(first_rows(part) >= SINK_ROWS for part in parts_of(cache)):
         return {}
-    logits = _first_run(model, tokens[:_SINK_ROWS])[0]
+    logits = _first_run(model, tokens[:SINK_ROWS])[0]
     return {"kvtrie_logits": json.dumps(logits.astype(mx.float32).tolist())}
+
+
+def check_source(model: Any, tokens: Sequence[int], cache: list[Any], is_lossy: bool) -> None:
+    """Refuses a cache that this model did not compute from these tokens, as far as that shows."""
+    if len(cache) != len(usual := caches.make_prompt_cache(model)):
+        raise InvalidArgumentError(f"the cache has {len(cache)} layers, and the model {len(usual)}")
+    parts = list(parts_of(cache))
+    offsets = [part.offset for part in parts if isinstance(getattr(part, "offset", None), int)]
+    if not any(offsets) and all(getattr(part, "empty", lambda: True)() for part in parts):
+        raise InvalidArgumentError("the cache is empty; pass it to the model as its cache first")
+    if tokens and (held := max(offsets, default=0)) not in (0, len(tokens)):
+        raise InvalidArgumentError(
+            f"the cache holds {held} tokens, and {len(tokens)} are given;"
+            " give just those that the model has run"
+        )
+    first = cache[0]
+    is_plain = {kind_of(first), kind_of(usual[0])} <= {"KVCache", "RotatingKVCache"}
+    if is_lossy or not is_plain or not tokens or first_rows(first) != len(tokens):
+        return
+
+    def values_of(some: list[int]) -> Array:
+        new = caches.make_prompt_cache(model)
+        model(mx.array([some]), cache=new)
+        return np.array(new[0].values[0, :, : len(some)].astype(mx.float32))
+
+    sample = list(dict.fromkeys(tokens))[:8]
+    if len(sample) > 3 and _token_check.depends_only_on_token(values_of, sample):
+        values = np.array(first.values[0, :, : len(tokens)].astype(mx.float32))
+        if (wrong := _token_check.wrong_cells(values_of, np.array(tokens), values)).size:
+            raise _token_check.refusal(int(wrong[0]))
 
 
 def _error(stored: Any, live: Any) -> float:
@@ -59,9 +90,7 @@ def _error(stored: Any, live: Any) -> float:
     ours, theirs = (np.array(rows.astype(mx.float32)) for rows in (stored, live))
     if theirs.size == 0:
         return 0
-    others = tuple(axis for axis in range(theirs.ndim) if axis != theirs.ndim - 2)
-    squares = np.square(ours - theirs).sum(others) / (np.square(theirs).sum(others) + 1e-30)
-    return float(np.median(np.sqrt(squares)))
+    return float(np.median(row_errors(ours, theirs)))
 
 
 def _tolerance(live: Any) -> float:
@@ -101,7 +130,7 @@ def _has_states_like(part: Any, live: Any) -> bool:
 def _has_last_rows(model: Any, tokens: Sequence[int], cache: list[Any]) -> bool:
     """Runs the last tokens again, since RoPE's scaling hardly shows at the first positions."""
     start = len(tokens) - _LAST_TOKENS
-    if start < _SINK_ROWS or kind_of(cache[0]) != "KVCache" or cache[0].keys is None:
+    if start < SINK_ROWS or kind_of(cache[0]) != "KVCache" or cache[0].keys is None:
         return True
     # The first layer's rows depend on no earlier row, so zeros will do for those.
     again = caches.make_prompt_cache(model)
@@ -121,15 +150,19 @@ def is_own(
 ) -> bool:
     """Returns whether the cache of these tokens seems to be what this model would compute."""
     if "kvtrie_logits" in metadata:
-        logits = _first_run(model, tokens[:_SINK_ROWS])[0]
-        stored = mx.array(json.loads(metadata["kvtrie_logits"]))[: len(logits)]
+        logits = _first_run(model, tokens[:SINK_ROWS])[0]
+        try:
+            stored = mx.array(np.array(json.loads(metadata["kvtrie_logits"]), np.float32))
+            stored = stored[: len(logits)]
+        except (ValueError, TypeError, IndexError, OverflowError, RecursionError):
+            return False
         if stored.shape != logits.shape or not _error(stored, logits) <= _tolerance(logits):
             return False
     live_cache = _first_run(model, tokens)[1]
     for part, live in zip(parts_of(cache), parts_of(live_cache), strict=True):
         if kind_of(part) == "ArraysCache" and not _has_states_like(part, live):
             return False
-        most = _SINK_ROWS if lossy else _FIRST_TOKENS
+        most = SINK_ROWS if lossy else _FIRST_TOKENS
         if hasattr(part, "keys") and not _has_rows_of(part, live, most):
             return False
     return lossy or _has_last_rows(model, tokens, cache)

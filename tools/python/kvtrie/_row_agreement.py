@@ -28,6 +28,16 @@ LIMITS = {
 }
 # The lossy codec leaves large errors in the pairs that the model does not read.
 MOST_LOSSY_ANGLE = 0.15
+# The lossy codec keeps this many first rows exact. No tolerance would do for the others, as it
+# keeps nothing of a head that hardly matters.
+SINK_ROWS = 4
+
+
+def row_errors(rows: Array, truth: Array) -> Array:
+    """Returns the relative error of each token's row. The tokens are the last axis but one."""
+    others = tuple(axis for axis in range(truth.ndim) if axis != truth.ndim - 2)
+    squares = np.square(rows - truth).sum(others) / (np.square(truth).sum(others) + 1e-30)
+    return np.asarray(np.sqrt(squares))
 
 
 def relative_errors(planes: Sequence[Array], truths: Sequence[Array]) -> Array:

@@ -112,16 +112,32 @@ def _part(cache: Any, index: int) -> Any:
     return cache if index == _WHOLE else cache.layers[index]
 
 
+def _not_in_rest(part: Any, has_own_rows: bool) -> set[str]:
+    if not has_own_rows:
+        return _OF_USE
+    return _OF_USE | ({"keys", "values"} if hasattr(part, "conv_states") else _OF_ROWS)
+
+
+def check_names(rest: Rest, sample: Any, rows: Collection[int]) -> None:
+    """Raises ValueError if a stored rest has anything that a cache like `sample` would not give."""
+    parts = {str(index): part for index, part in [(_WHOLE, sample), *enumerate(sample.layers)]}
+    for index, attributes in rest.attributes.items():
+        if index not in parts:
+            raise ValueError("it has a state for a layer that the model lacks")
+        # A layer of cross-attention is empty in the sample, and a picture fills it.
+        known = vars(parts[index]).keys() | _OF_ROWS
+        known -= _not_in_rest(parts[index], int(index) in rows)
+        if unknown := sorted(attributes.keys() - known):
+            raise ValueError(f"{unknown[0]!r} is no state of a {type(parts[index]).__name__}")
+
+
 def rest_of(cache: Any, empty: Any, rows: Collection[int]) -> Rest:
     """Returns all that `cache` holds beside those layers' rows. `empty` is a new cache."""
     rest = Rest()
     for index, part in [(_WHOLE, cache), *enumerate(cache.layers)]:
         is_known = index < len(empty.layers) or empty.layer_class_to_replicate is not None
         before = vars(_part(empty, index)) if is_known else {}
-        is_plain = index in rows and not hasattr(part, "conv_states")
-        skipped = _OF_USE | (
-            _OF_ROWS if is_plain else {"keys", "values"} if index in rows else set()
-        )
+        skipped = _not_in_rest(part, index in rows)
         for name, value in vars(part).items():
             owner = f"{type(part).__name__}.{name}"
             if name in skipped or (name in before and value is before[name]):

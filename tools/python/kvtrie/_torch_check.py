@@ -1,35 +1,39 @@
 """Decides whether stored rows are those that the live model would compute for this prompt.
 
 An identity cannot know of every setting. So each restore runs a few tokens through the first
-layers, and compares. Nothing is remembered, as such a setting may change at any time.
+layers, and compares. No such result is remembered, as a setting may change at any time.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
-from . import _torch_cache
-from ._arrays import StoredLayer
-from ._errors import optional
-from ._torch_probe import Outline, run
-from ._torch_tensors import tensor_of
+import numpy as np
 
-_torch = optional("torch", "kvtrie.transformers")
+from . import _token_check, _torch_cache
+from ._arrays import Array, Layer, StoredLayer, as_numpy
+from ._rope import radians_in
+from ._row_agreement import MOST_LOSSY_ANGLE, SINK_ROWS, rope_angle, row_errors
+from ._torch_probe import Outline, probe_tokens, run
 
 _CHECKED_TOKENS = 16
 _CHECKED_LAYERS = 3
+_ANGLE_TOKENS = 32
 # How far a row may be from the live one, as a share of its size. A run in bf16 gives
-# about 0.01, and q4_0 about 0.1. The lossy codec may leave nothing of a row that the model hardly
-# reads, which gives 1. Unrelated rows give 1.4.
-EXACT_TOLERANCE = 0.05
-QUANTISED_TOLERANCE = 0.25
-LOSSY_TOLERANCE = 1.2
+# about 0.01, and q4_0 about 0.1. Unrelated rows give 1.4.
+_EXACT_TOLERANCE = 0.05
+_QUANTISED_TOLERANCE = 0.25
+
+_SelfTest = Callable[[Any, Outline], bool]
+_verdicts: weakref.WeakKeyDictionary[Any, dict[_SelfTest, bool]] = weakref.WeakKeyDictionary()
 
 
 class _Enough(Exception):
     """This ends a run once the layers that are compared have their rows."""
 
 
-def _rope_limits(model: Any) -> Iterator[tuple[str, int]]:
+def rope_limits(model: Any) -> Iterator[tuple[str, int]]:
     """Yields each RoPE that changes with the length, and the most tokens for which it does not."""
     config = model.config.get_text_config(decoder=True)
     given = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
@@ -46,7 +50,7 @@ def _rope_limits(model: Any) -> Iterator[tuple[str, int]]:
 
 def rope_differs(model: Any, stored_tokens: int, prompt_tokens: int, is_lossy: bool) -> bool:
     """Returns whether a session of that length may be rotated otherwise than such a prompt is."""
-    for kind, limit in _rope_limits(model):
+    for kind, limit in rope_limits(model):
         if max(stored_tokens, prompt_tokens) <= limit:
             continue
         # A long session may have begun with the short factors, which only exact rows can show.
@@ -79,40 +83,120 @@ def _live_rows(
     return {i: (layer.keys, layer.values) for i, layer in filled} | rows
 
 
-def _distances(stored: StoredLayer, cells: list[int], live: tuple[Any, Any]) -> Iterator[Any]:
-    """Yields, for K and for V, the distance of each of those rows from the first live ones."""
-    for array, tensor in zip(stored, live, strict=True):
+def _first_layer(
+    model: Any, outline: Outline, tokens: Sequence[int], positions: Sequence[int] = ()
+) -> list[Array]:
+    return [as_numpy(t[0].float()) for t in _live_rows(model, outline, tokens, positions, 0)[0]]
+
+
+def _first_values(model: Any, outline: Outline, tokens: Sequence[int]) -> Array:
+    return _first_layer(model, outline, tokens)[1]
+
+
+def _needs_no_context(model: Any, outline: Outline) -> bool:
+    """Returns whether a row of the first layer depends only on its token and its position."""
+    tokens, cells = probe_tokens(model), [1, 3, 7]
+    whole = _first_layer(model, outline, tokens)
+    apart = _first_layer(model, outline, [tokens[cell] for cell in cells], cells)
+    tolerance = 1e-3 if model.dtype.itemsize >= 4 else _EXACT_TOLERANCE / 2
+    return all(
+        row_errors(ours, theirs[:, cells]).max() <= tolerance
+        for ours, theirs in zip(apart, whole, strict=True)
+    )
+
+
+def _values_show_tokens(model: Any, outline: Outline) -> bool:
+    values_of = partial(_first_values, model, outline)
+    return _token_check.depends_only_on_token(values_of, probe_tokens(model))
+
+
+def _passes(test: _SelfTest, model: Any, outline: Outline) -> bool:
+    """These tests are of the architecture, so each is run once for a model."""
+    verdicts = _verdicts.setdefault(model, {})
+    if test not in verdicts:
+        try:
+            verdicts[test] = 0 in outline.rows and bool(test(model, outline))
+        except Exception:
+            verdicts[test] = False
+    return verdicts[test]
+
+
+def check_tokens(
+    model: Any, outline: Outline, layer: Layer | None, tokens: Array, wanted: Array
+) -> bool:
+    """Raises unless the first layer has the rows of these tokens, wherever `wanted` is true.
+
+    Both arrays are batch x tokens. Returns False if this model's rows cannot show that.
+    """
+    if layer is None or layer.values is None or not _passes(_values_show_tokens, model, outline):
+        return False
+    values = as_numpy(layer.values)
+    first = tokens.shape[1] - values.shape[2]
+    if len(values) != len(tokens) or first < 0:
+        return False
+    sequences, cells = np.nonzero(wanted[:, first:])
+    if not cells.size:
+        return True
+    rows = values[sequences, :, cells].swapaxes(0, 1).astype(np.float32)
+    values_of = partial(_first_values, model, outline)
+    try:
+        wrong = _token_check.wrong_cells(values_of, tokens[sequences, first + cells], rows)
+    except (IndexError, RuntimeError):
+        return False  # The model cannot run these tokens, so it will never restore them.
+    if wrong.size:
+        raise _token_check.refusal(first + int(cells[wrong[0]]))
+    return True
+
+
+def _errors(stored: StoredLayer, cells: list[int], live: Sequence[Array]) -> Iterator[Array]:
+    """Yields, for K and for V, the error of each of those rows from the first live ones."""
+    for array, truth in zip(stored, live, strict=True):
         if array is not None:
-            ours = tensor_of(array[:, cells], "cpu")[0].float()
-            theirs = tensor[0, :, : len(cells)].float().cpu()
-            yield (ours - theirs).norm(dim=(0, 2)) / theirs.norm(dim=(0, 2)).clamp(min=1e-30)
+            yield row_errors(array[:, cells].astype(np.float32), truth[:, : len(cells)])
 
 
-def distance_from_live(
-    model: Any, outline: Outline, rows: Mapping[int, StoredLayer], prompt: Sequence[int], text: int
-) -> float:
-    """Returns how far the rows are from the model's. The first `text` tokens stand for no media."""
+def difference_from_live(
+    model: Any,
+    outline: Outline,
+    rows: Mapping[int, StoredLayer],
+    prompt: Sequence[int],
+    text: int,
+    *,
+    is_lossy: bool,
+    is_coarse: bool,
+) -> str | None:
+    """Says how the rows differ from the model's, if they do. `text` tokens stand for no media."""
     whole = [index for index in outline.rows if rows[index].positions[0] == 0]
-    varies = any(_rope_limits(model))
-    found = [0.0]
+    found, angle = [0.0], 0.0
     # The last token makes a RoPE that changes with the length take that of the prompt.
-    last = [len(prompt) - 1] if varies else []
+    last = [len(prompt) - 1] if any(rope_limits(model)) else []
     if whole and text:
         layers = [index for index in whole if index < _CHECKED_LAYERS] or whole[:1]
-        cells = list(range(min(text, _CHECKED_TOKENS)))
-        tokens = [prompt[cell] for cell in cells] + [prompt[0] for _ in last]
-        live = _live_rows(model, outline, tokens, cells + last if varies else (), layers[-1])
+        cells = list(range(min(text, SINK_ROWS if is_lossy else _CHECKED_TOKENS)))
+        tokens = [prompt[cell] for cell in cells + last]
+        live = _live_rows(model, outline, tokens, cells + last if last else (), layers[-1])
         for index in layers:
+            truths = [as_numpy(tensor[0].float()) for tensor in live[index]]
             # A few rows may be far off where rounding chose another expert.
-            found += [d.quantile(0.7) for d in _distances(rows[index], cells, live[index])]
-    if (varies or not whole) and 0 in rows and not outline.rest.states:
-        # A row of the first layer depends only on its token and position, wherever it is.
-        first = int(rows[0].positions[0])
-        steps = [2**power - 1 for power in range(32)] + [text - 1 - first]
-        cells = sorted({step for step in steps if 0 <= step < text - first})
-        if cells:
-            positions = [first + cell for cell in cells]
-            tokens = [prompt[position] for position in positions] + [prompt[0] for _ in last]
-            live = _live_rows(model, outline, tokens, positions + last, 0)
-            found += [d.max() for d in _distances(rows[0], cells, live[0])]
-    return float(_torch.tensor([float(distance) for distance in found]).max())
+            found += [float(np.quantile(e, 0.7)) for e in _errors(rows[index], cells, truths)]
+    first = int(rows[0].positions[0]) if 0 in rows else text
+    if (count := text - first) > 0 and _passes(_needs_no_context, model, outline):
+        # Another RoPE hardly shows at the first positions, so later rows are compared as well.
+        is_rough = is_lossy or is_coarse
+        spread = sorted({min(2**power, count) - 1 for power in range(32)})
+        cells = list(range(count)[-_ANGLE_TOKENS:]) if is_rough else spread
+        positions = [first + cell for cell in cells] + last
+        truths = _first_layer(model, outline, [prompt[at] for at in positions], positions)
+        if not is_rough:
+            found += [float(errors.max()) for errors in _errors(rows[0], cells, truths)]
+        elif count >= _ANGLE_TOKENS and (ropes := [len(rope) for rope in radians_in(model)]):
+            pairs = min(truths[0].shape[-1] // 2, *ropes)
+            angle = rope_angle(rows[0].keys[:, cells], truths[0][:, : len(cells)], pairs)
+    if not (distance := np.max(found)) <= (_QUANTISED_TOLERANCE if is_coarse else _EXACT_TOLERANCE):
+        return (
+            f"its rows are {distance:.0%} away from those that the model computes now; a setting"
+            " differs, or it was run at other positions, as padding without position_ids is"
+        )
+    if not angle <= MOST_LOSSY_ANGLE:
+        return f"its last keys are turned {angle:.2f} radians from those that the model computes"
+    return None

@@ -60,6 +60,12 @@ def _settings_of(model: Any) -> dict[str, Any]:
     return settings
 
 
+def adapters_of(model: Any) -> str:
+    """Describes which of the model's adapters are on now."""
+    settings = _settings_of(unwrapped(model))
+    return repr((settings["adapters"], settings.get("other_adapters")))
+
+
 def _tensors_of(model: Any) -> dict[str, Any]:
     import torch
 

@@ -145,14 +145,18 @@ def _agree(model: Any, found: Any, expected: Any) -> bool:
     return bool(moved.median() <= _TOLERANCE_FEWER_BITS)
 
 
-def _probe(model: Any) -> Outline:
-    _check_settings(model)
+def probe_tokens(model: Any) -> list[int]:
     taken = media_token_ids(model.config)
     vocabulary = getattr(model.config.get_text_config(decoder=True), "vocab_size", None) or 256
     usable = [
         token for token in range(min(vocabulary, 1000) // 2, vocabulary)[:64] if token not in taken
     ]
-    tokens = [usable[i * 7 % len(usable)] for i in range(_PROBE_TOKENS)]
+    return [usable[i * 7 % len(usable)] for i in range(_PROBE_TOKENS)]
+
+
+def _probe(model: Any) -> Outline:
+    _check_settings(model)
+    tokens = probe_tokens(model)
     blank = Outline(_own_kind(model, tokens), None, (), _torch_cache.Rest())
     sample, whole = blank.empty_cache(model), blank.empty_cache(model)
     _torch_cache.check_kind(sample)

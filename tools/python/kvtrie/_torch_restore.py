@@ -14,7 +14,7 @@ from ._archive import Archive
 from ._arrays import StoredLayer
 from ._engines import keys_for_transformers
 from ._errors import CorruptError, ModelMismatchError, UnsupportedError, optional
-from ._reports import Prefix
+from ._reports import Prefix, Session
 from ._torch_media import Prompt
 from ._torch_probe import Outline, device_of, run
 from ._torch_tensors import devices_of, tensor_of
@@ -24,6 +24,8 @@ _torch = optional("torch", "kvtrie.transformers")
 # These are keys of a session file's metadata.
 REST_KEY = "transformers.attributes"
 MEDIA_KEY = "transformers.media"
+# A session has this label if another engine computed some of its rows.
+CROSSED_LABEL = "crossed-from"
 
 # Beyond this many single steps, a prefill of the whole prompt is likely to be quicker.
 _MOST_STEPS = 256
@@ -53,6 +55,11 @@ class Request:
             if is_window and hasattr(layer, "activate_past_recording"):
                 layer.activate_past_recording()
         return cache
+
+
+def crossed_from(session: Session) -> str | None:
+    """Returns the name of the session in which another engine computed these rows, if one did."""
+    return session.name if session.format in ("ggsq", "ggsn") else session.labels.get(CROSSED_LABEL)
 
 
 def _check_shapes(request: Request, rows: dict[int, StoredLayer], length: int) -> None:
@@ -124,19 +131,18 @@ def cache_of(request: Request, found: Prefix, identity: _native.Model) -> Any:
     cache, devices, device = request.empty_cache(), devices_of(model), device_of(model)
     rows = archive.read(found.name, tokens=range(found.tokens), model=identity).layers
     _check_shapes(request, rows, found.tokens)
-    tolerance = _torch_check.EXACT_TOLERANCE
     if session.format in ("ggsq", "ggsn"):
         _reorder_llama_cpp_keys(model, rows, found.lossy)
-        tolerance = _torch_check.QUANTISED_TOLERANCE
-    elif "crossed-from" in session.labels or any(
+    is_coarse = crossed_from(session) is not None or any(
         layer.keys.itemsize == 1 for layer in rows.values()
-    ):
-        tolerance = _torch_check.QUANTISED_TOLERANCE
+    )
     text = min(found.tokens, request.prompt.text)
     with _running():
-        distance = _torch_check.distance_from_live(model, outline, rows, request.tokens, text)
-    if not distance <= (_torch_check.LOSSY_TOLERANCE if found.lossy else tolerance):
-        raise Misfit(f"its rows are {distance:.0%} away from those that the model computes now")
+        difference = _torch_check.difference_from_live(
+            model, outline, rows, request.tokens, text, is_lossy=found.lossy, is_coarse=is_coarse
+        )
+    if difference:
+        raise Misfit(difference)
     for index, stored in rows.items():
         like = outline.sample.layers[index]
         keys = tensor_of(stored.keys, devices.get(index, device)).to(like.keys.dtype)
@@ -144,6 +150,7 @@ def cache_of(request: Request, found: Prefix, identity: _native.Model) -> Any:
         _torch_cache.put_rows(cache, index, keys, values.to(like.values.dtype), found.tokens)
     try:
         rest = _torch_cache.rest_in(metadata.get(REST_KEY, "{}"), tensors)
+        _torch_cache.check_names(rest, outline.sample, outline.rows)
         _torch_cache.put_rest(cache, rest, devices, device)
     except ValueError as error:
         raise Misfit(str(error)) from error

@@ -9,6 +9,7 @@ rows, and the result is stored as a new session of the target, where searches th
 
 import json
 import os
+import re
 import subprocess
 import tempfile
 import warnings
@@ -18,7 +19,7 @@ from pathlib import Path as FilePath
 from typing import Any, Unpack
 
 from ._archive import Archive, Coding
-from ._errors import BY_KIND, ArchiveIOError, InvalidArgumentError, UnsupportedError
+from ._errors import BY_KIND, ArchiveIOError, Error, InvalidArgumentError, UnsupportedError
 from ._row_agreement import LIMITS
 from ._upkeep import Path
 
@@ -57,8 +58,9 @@ def _cross(archive: Archive, name: str, gguf: Path, tokenizer: Any, flags: Seque
             )
         words = [os.fspath(_PROGRAM), "cross", "--json", f"--model={os.fspath(gguf)}", *flags]
         words += [] if tokenizer is None else [f"--tokenizer={os.fspath(tokenizer)}"]
+        path = archive._reopening[0] if archive._reopening else archive._name
         result = subprocess.run(
-            [*words, "--", archive._name, name], capture_output=True, text=True, errors="replace"
+            [*words, "--", path, name], capture_output=True, text=True, errors="replace"
         )
     lines = [line.removeprefix("kvtrie: ") for line in result.stderr.splitlines()]
     if result.returncode != 0:
@@ -87,6 +89,8 @@ def to_llama_cpp(
     `tokenizer` is that of the session's model, or the path of its tokenizer.json. It is needed
     unless the archive has that vocabulary. `flags` are any more of the command's, such as --server.
     """
+    if isinstance(flags, str):
+        raise InvalidArgumentError(f"flags is a list of words, such as {flags.split()}, not a str")
     words = [*map(str, flags), *([] if new_name is None else [f"--name={new_name}"])]
     words += ["--from-quantised"] * from_quantised + ["--replace"] * replace
     report = _cross(archive, name, gguf, tokenizer, words)
@@ -119,14 +123,20 @@ def to_transformers(
     new_name = f"{name}.transformers" if new_name is None else new_name
     if new_name == name:
         raise InvalidArgumentError(f"the new session needs another name than {name!r}")
-    precisions = [_cross(archive, name, source, tokenizer, ["--check-tokens"])["weights"]]
+    try:
+        precisions = [_cross(archive, name, source, tokenizer, ["--check-tokens"])["weights"]]
+    except Error as error:
+        raise type(error)(re.sub(r"--model\b|\bmodel=", "source=", str(error))) from None
     old = next(session for session in archive.inspect().sessions if session.name == name)
     if old.format not in ("ggsq", "ggsn"):
         raise InvalidArgumentError(f"{name!r} is no session of llama.cpp")
     if old.origin == "shifted":
         raise UnsupportedError(f"{name!r} cannot cross: its context may have been shifted")
 
-    cache = archive.read(name, model=source)
+    try:
+        cache = archive.read(name, model=source)
+    except Error as error:
+        raise type(error)(str(error).replace("model=", "source=")) from None
     # Quantised rows are read as floats, so only the session's size tells how coarse they were.
     values = sum(p.size for layer in cache.layers.values() for p in layer if p is not None)
     bits = 8 * old.source_bytes / max(values, 1)

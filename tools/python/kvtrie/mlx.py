@@ -17,11 +17,12 @@ from numpy.typing import NDArray
 from . import _mlx_cache, _mlx_check, _native
 from ._archive import Archive, Coding, NewSession
 from ._arrays import as_tokens
+from ._candidates import check_archive, common_length, runners_up
 from ._errors import InvalidArgumentError
 from ._mlx_cache import Allowed, caches, mx
 from ._mlx_identity import identity_of, is_mlx_model
 from ._mlx_training import train
-from ._reports import Added, Prefix
+from ._reports import Added, Prefix, Session
 from ._upkeep import whole
 
 __all__ = ["restore", "save", "train"]
@@ -31,8 +32,6 @@ _LOSSY_MARK = "_kvtrie_lossy"
 # over it without decoding it. Its value is the keywords with which `restore` takes it.
 _NEEDS_LABEL = "mlx-needs"
 _STATE_TYPES = "kvtrie_state_types"  # This is a key of the file's metadata.
-# A search decodes at most this many sessions, since one that does not fit costs as much as a hit.
-_MOST_TRIES = 8
 
 
 def save(
@@ -50,12 +49,14 @@ def save(
 
     Here and below, `identity` stands for the model's own, such as its folder or a `Model.named`.
     """
+    check_archive(archive)
     _mlx_cache.check_classes(cache)
     labels, metadata = dict(labels or {}), {}
     if is_mlx_model(model):
         if needs := _mlx_cache.describe(cache, caches.make_prompt_cache(model)):
             labels[_NEEDS_LABEL] = needs
         ids = [] if tokens is None else as_tokens(tokens).tolist()
+        _mlx_check.check_source(model, ids, cache, getattr(cache[0], _LOSSY_MARK, False))
         metadata = _mlx_check.witness(model, ids, cache)
     stored = _mlx_cache.loadable(cache)
     if coding.get("codec") == "lossy":
@@ -85,6 +86,7 @@ def restore(
     cache is restored only for the `max_kv_size`, or `kv_bits` and `kv_group_size`, that it was made
     with. If none is found, the cache is a new one, with `max_kv_size`.
     """
+    check_archive(archive)
     if not is_mlx_model(model):
         raise InvalidArgumentError(f"a {type(model).__name__} is no mlx-lm model")
     ids, known = as_tokens(tokens), identity_of(model, identity)
@@ -101,11 +103,6 @@ def restore(
     return empty, ids.tolist()
 
 
-def _common_length(a: NDArray[np.int32], b: NDArray[np.int32]) -> int:
-    count = min(len(a), len(b))
-    return int(np.argmax(np.append(a[:count] != b[:count], True)))
-
-
 def _candidates(
     archive: Archive, known: _native.Model, ids: NDArray[np.int32], exact: bool, allowed: Allowed
 ) -> Iterator[Prefix]:
@@ -114,28 +111,11 @@ def _candidates(
     if best is None:
         return
     yield best
-    others = []
-    for session in archive.inspect().sessions:
-        lossy = session.codec == "lossy" or session.origin == "continued"
-        if (
-            session.name != best.name
-            and session.model_fingerprint == known.fingerprint
-            and session.format == "safetensors"
-            and session.codec != "tokens"
-            and session.origin != "shifted"
-            and session.labels.get(_NEEDS_LABEL, "") in allowed.descriptions()
-            and not (exact and lossy)
-        ):
-            count = _common_length(archive.tokens(session.name), ids)
-            # The index has found that no session can be cut to more tokens than the best one.
-            # A lossy session is not cut, since only its last rows are fine enough to be the last.
-            is_whole = count == session.tokens
-            if 0 < count <= best.tokens and (is_whole or not lossy):
-                others.append((count, is_whole, Prefix(session.name, count, lossy)))
-    # Not every cache can be cut, so the last try goes to the longest that needs no cutting.
-    others.sort(key=lambda other: other[:2], reverse=True)
-    uncut = [other for other in others[_MOST_TRIES - 2 :] if other[1]]
-    yield from (found for _, _, found in others[: _MOST_TRIES - 2] + uncut[:1])
+
+    def may_fit(session: Session) -> bool:
+        return session.labels.get(_NEEDS_LABEL, "") in allowed.descriptions()
+
+    yield from runners_up(archive, known, ids, best, exact, may_fit)
 
 
 def _load(
@@ -158,7 +138,7 @@ def _load(
             return None  # Another engine, or another release of mlx-lm, wrote it.
         mx.eval([entry.state for entry in stored])
     held = archive.tokens(found.name)
-    if _common_length(held, ids) != len(ids) or len(held) > _mlx_check.most_tokens(model):
+    if common_length(held, ids) != len(ids) or len(held) > _mlx_check.most_tokens(model):
         return None
     if not _mlx_cache.cut(stored, len(held), len(ids)):
         return None

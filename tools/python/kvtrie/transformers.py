@@ -5,25 +5,36 @@ output = model.generate(input_ids, cache=cache)
 kvtrie.transformers.save(archive, "chat", model, output, cache)
 """
 
+import dataclasses
 import json
 import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, Unpack
 
 import numpy as np
 
-from . import _native, _torch_cache
+from . import _native, _torch_cache, _torch_check
 from ._archive import Archive, Coding, NewSession
 from ._arrays import Array, Layer, TensorFile, as_numpy, as_tokens
-from ._errors import InvalidArgumentError, UnsupportedError, optional
+from ._candidates import check_archive, runners_up
+from ._errors import InvalidArgumentError, ModelMismatchError, UnsupportedError, optional
 from ._model import native_of
-from ._reports import Added, Prefix
-from ._torch_identity import of_release_1_0
-from ._torch_media import is_media, position_offset, position_owner, prompt_of
+from ._reports import Added, Prefix, Session
+from ._torch_identity import adapters_of, of_release_1_0
+from ._torch_media import is_media, media_token_ids, position_offset, position_owner, prompt_of
 from ._torch_probe import outline_of
-from ._torch_restore import MEDIA_KEY, REST_KEY, Misfit, Request, cache_of, warn_of_other_identity
+from ._torch_restore import (
+    CROSSED_LABEL,
+    MEDIA_KEY,
+    REST_KEY,
+    Misfit,
+    Request,
+    cache_of,
+    crossed_from,
+    warn_of_other_identity,
+)
+from ._torch_restored import Origin, RestoredCache, origin_of
 from ._transformers_training import train
 from ._upkeep import whole
 
@@ -31,31 +42,6 @@ _torch = optional("torch", "kvtrie.transformers")
 _transformers = optional("transformers", "kvtrie.transformers")
 
 __all__ = ["inputs_for", "restore", "save", "save_batch", "train"]
-
-
-@dataclass(frozen=True)
-class _Origin:
-    """`restore` leaves this on a cache, as its attribute `_kvtrie`."""
-
-    is_lossy: bool = False
-    has_media: bool = False
-    rope_deltas: Any = None
-
-
-def _origin_of(cache: Any) -> _Origin:
-    return getattr(cache, "_kvtrie", _Origin())
-
-
-class _RestoredCache(_transformers.DynamicCache):  # type: ignore[name-defined,misc]
-    """`generate` repeats a prompt for each beam, but not its cache. So this repeats itself."""
-
-    def update(
-        self, key_states: Any, value_states: Any, layer_idx: int, *more: Any, **named: Any
-    ) -> Any:
-        layer = self.layers[layer_idx] if layer_idx < len(self.layers) else None
-        if _torch_cache.has_rows(layer) and len(self.layers[layer_idx].keys) == 1 < len(key_states):
-            self.layers[layer_idx].batch_repeat_interleave(len(key_states))
-        return super().update(key_states, value_states, layer_idx, *more, **named)
 
 
 def _parts_of(model: Any, cache: Any) -> tuple[dict[int, Layer], _torch_cache.Rest, int]:
@@ -89,8 +75,36 @@ def _parts_of(model: Any, cache: Any) -> tuple[dict[int, Layer], _torch_cache.Re
 
 def _seen(tokens: Any, length: int) -> Array:
     """`generate` gives one token more than the model has run."""
+    if isinstance(tokens, Mapping) and "sequences" not in tokens:
+        as_tokens(tokens)  # This says what to give instead.
     ids = as_numpy(getattr(tokens, "sequences", tokens))
     return ids[..., :length] if ids.ndim and ids.shape[-1] == length + 1 else ids
+
+
+def _check_source(
+    model: Any, identity: Any, cache: Any, first_layer: Layer | None, ids: Array, wanted: Array
+) -> None:
+    """Refuses a cache that this model did not compute from the batch `ids`, where it is wanted."""
+    origin, is_checked = origin_of(cache), False
+    if isinstance(model, _torch.nn.Module):
+        if origin.adapters not in (None, adapters_of(model)) or (
+            not identity and origin.fingerprint not in (None, native_of(model).fingerprint)
+        ):
+            raise ModelMismatchError(
+                "the model's adapters, weights or settings are not those for which the cache was"
+                " restored; restore, run and save under the same ones"
+            )
+        # Restored rows may be lossy, and are known to be those of the restored tokens.
+        restored = origin.tokens[: ids.shape[1]]
+        wanted[:, : len(restored)] &= ids[:, : len(restored)] != restored
+        is_checked = _torch_check.check_tokens(model, outline_of(model), first_layer, ids, wanted)
+    if origin.is_reordered and len(ids) > 1 and not is_checked:
+        raise InvalidArgumentError("the cache of a beam search cannot be saved")
+
+
+def _labels_for(cache: Any, labels: Mapping[str, str] | None) -> dict[str, str]:
+    source = origin_of(cache).crossed_from
+    return ({} if source is None else {CROSSED_LABEL: source}) | dict(labels or {})
 
 
 def _identity_for_media(identity: _native.Model, given: Any) -> _native.Model:
@@ -117,10 +131,8 @@ def save(
     Here and below, `identity` stands for the model's own, such as its folder or a `Model.named`.
     `media` is what the processor returned for a prompt that has pictures, videos or sounds.
     """
+    check_archive(archive)
     rows, rest, length = _parts_of(model, cache)
-    ids, owner = as_tokens(_seen(tokens, length)), native_of(identity or model)
-    if len(ids) != length:
-        raise InvalidArgumentError(f"the cache holds {length} tokens, and {len(ids)} are given")
     sequences = {len(layer.keys) for layer in rows.values()} or {
         len(state) for state in rest.states if state.ndim > 2
     }
@@ -129,12 +141,21 @@ def save(
             f"the cache holds {max(sequences)} sequences; save_batch takes a batch, and the cache"
             " of a beam search cannot be saved"
         )
+    ids, owner = as_tokens(_seen(tokens, length)), native_of(identity or model)
+    if len(ids) != length:
+        raise InvalidArgumentError(f"the cache holds {length} tokens, and {len(ids)} are given")
+    is_loaded = isinstance(model, _torch.nn.Module)
+    if media is not None and not is_loaded:
+        raise InvalidArgumentError("media needs the loaded model; give its name as `identity`")
+    prompt = prompt_of(model, ids, media) if is_loaded else None
+    is_text = np.arange(length) < (prompt.text if prompt else 0)
+    _check_source(model, identity, cache, rows.get(0), ids[None], is_text[None])
     metadata = {REST_KEY: json.dumps(rest.attributes)} if rest.attributes else {}
-    if media is not None and (prompt := prompt_of(model, ids, media)).digest:
+    if prompt and prompt.digest:
         ids, owner = prompt.keyed, _identity_for_media(owner, identity)
         metadata[MEDIA_KEY] = prompt.digest
     source = TensorFile(rows, rest.states, metadata)
-    new = NewSession(name, source, ids, labels or {}, _origin_of(cache).is_lossy)
+    new = NewSession(name, source, ids, _labels_for(cache, labels), origin_of(cache).is_lossy)
     return archive.add_many([new], model=owner, **coding)[0]
 
 
@@ -155,6 +176,9 @@ def save_batch(
     Padding on the left must have taken no positions: `generate` sees to that, and a plain call of
     the model needs `position_ids`.
     """
+    check_archive(archive)
+    if hasattr(tokens, "beam_indices"):
+        raise InvalidArgumentError("the cache of a beam search cannot be saved")
     layers, rest, length = _parts_of(model, cache)
     if rest.attributes:
         raise UnsupportedError(
@@ -171,13 +195,17 @@ def save_batch(
     mask = np.pad(
         mask[:, :length], [(0, 0), (0, max(length - mask.shape[1], 0))], constant_values=1
     )
+    if mask.shape == ids.shape:  # add_batch refuses any other.
+        media = media_token_ids(model.config) if isinstance(model, _torch.nn.Module) else ()
+        is_text = np.isin(ids, list(media)).cumsum(axis=1) == 0
+        _check_source(model, identity, cache, layers.get(0), ids, is_text & (mask != 0))
     return archive.add_batch(
         names,
         layers,
         tokens=ids,
         mask=mask,
-        labels=labels,
-        continues_lossy=_origin_of(cache).is_lossy,
+        labels=[_labels_for(cache, one) for one in labels or [{}] * len(names)],
+        continues_lossy=origin_of(cache).is_lossy,
         model=identity or model,
         **coding,
     )
@@ -198,7 +226,29 @@ def _candidates(
     former = None if identity else of_release_1_0(request.model)
     owners = [owner] if former is None else [owner, former]
     prefixes = [(archive.longest_prefix(text, model=one, exact=exact), one) for one in owners]
-    yield from sorted(((p, one) for p, one in prefixes if p), key=lambda pair: -pair[0].tokens)
+    best = sorted(((p, one) for p, one in prefixes if p), key=lambda pair: -pair[0].tokens)
+    yield from best
+    outline = request.outline
+    can_cut = not outline.rest.attributes and not any(
+        map(_torch_cache.is_sliding, outline.sample.layers)
+    )
+
+    def may_fit(session: Session) -> bool:
+        return not (exact and CROSSED_LABEL in session.labels) and not _torch_check.rope_differs(
+            request.model, session.tokens or 0, len(request.tokens), False
+        )
+
+    for prefix, one in best:
+        for other in runners_up(archive, one, text, prefix, exact, may_fit, can_cut):
+            archive.note_use(other.name)  # The archive counts only what it found itself.
+            yield other, one
+
+
+def _marked(cache: Any, origin: Origin) -> Any:
+    cache._kvtrie = origin
+    if type(cache) is _transformers.DynamicCache:
+        cache.__class__ = RestoredCache
+    return cache
 
 
 def restore(
@@ -214,17 +264,25 @@ def restore(
 ) -> Any:
     """A DynamicCache with the longest stored prefix of the tokens but the last. It may be empty.
 
-    Only this model's sessions are searched. `exact` passes over lossy ones. With `whole_windows`,
-    the cache keeps the rows that leave a sliding window, so that any prefix of it can be restored
-    later. `beams` is the number of sequences that `generate` will run, which is needed only for a
-    model with states.
+    Only this model's sessions are searched. `exact` passes over lossy and crossed ones.
+    With `whole_windows`, the cache keeps the rows that leave a sliding window, so that any prefix
+    of it can be restored later. `beams` is the number of sequences that `generate` will run.
     """
+    check_archive(archive)
     outline, ids = outline_of(model), as_tokens(tokens)
     if not whole(beams, "beams"):
         raise InvalidArgumentError("beams is 1 or more")
     prompt, owner = prompt_of(model, ids, media), native_of(identity or model)
     request = Request(archive, model, outline, ids.tolist(), prompt, whole_windows)
+    origin = Origin(
+        prompt_length=len(ids),
+        adapters=adapters_of(model),
+        fingerprint=None if identity else owner.fingerprint,
+    )
     for found, its_owner in _candidates(request, owner, identity, exact):
+        session = archive._find(found.name)
+        if exact and CROSSED_LABEL in session.labels:
+            continue
         try:
             cache = cache_of(request, found, its_owner)
         except Misfit as why:
@@ -235,14 +293,19 @@ def restore(
             if media is not None and has_media:
                 offset = position_offset(module, _torch.from_numpy(ids).long()[None], media)
             module.rope_deltas = offset
-        cache._kvtrie = _Origin(found.lossy, has_media, offset)
-        if type(cache) is _transformers.DynamicCache:
-            cache.__class__ = _RestoredCache
         if beams > 1:
             cache.reorder_cache(_torch.zeros(int(beams), dtype=_torch.long))
-        return cache
+        origin = dataclasses.replace(
+            origin,
+            is_lossy=found.lossy,
+            has_media=has_media,
+            rope_deltas=offset,
+            tokens=tuple(request.tokens[: found.tokens]),
+            crossed_from=crossed_from(session),
+        )
+        return _marked(cache, origin)
     warn_of_other_identity(archive, owner, request.tokens[: prompt.text])
-    return request.empty_cache()
+    return _marked(request.empty_cache(), origin)
 
 
 def inputs_for(model: Any, cache: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
@@ -251,7 +314,7 @@ def inputs_for(model: Any, cache: Any, inputs: Mapping[str, Any]) -> dict[str, A
     It also sets the offset of positions that models such as Qwen2-VL keep outside the cache. So
     call it right before `generate`, with the cache as `restore` returned it.
     """
-    origin = _origin_of(cache)
+    origin = origin_of(cache)
     if (module := position_owner(model)) is not None:
         module.rope_deltas = origin.rope_deltas
     return {k: v for k, v in inputs.items() if not (origin.has_media and is_media(k))}

@@ -1,0 +1,140 @@
+"""A cache that is not what it is said to be is refused by name, or is a miss."""
+
+from models import mlx_model, text, torch_model  # isort: skip
+import copy
+import json
+
+import kvtrie
+import kvtrie.engines
+import kvtrie.mlx as km
+import kvtrie.transformers as kt
+import mlx.core as mx
+import peft
+import pytest
+import tiny_transformers as tiny
+import torch
+import transformers
+from kvtrie._arrays import TensorFile
+from mlx_lm.models.cache import make_prompt_cache
+
+START, PROMPT = text(1, 60), text(1, 60) + text(2, 9)
+
+
+@pytest.fixture
+def archive():
+    with kvtrie.open("a.kvt", threads=1) as opened, torch.no_grad():
+        yield opened
+
+
+def filled(model, tokens):
+    cache = transformers.DynamicCache(config=model.config)
+    model(torch.tensor([tokens]), cache=cache)
+    return cache
+
+
+def generate(model, prompts, cache, **more):
+    return model.generate(torch.tensor(prompts), cache=cache, max_new_tokens=8, **more)
+
+
+def restored(archive, model, tokens, **more):
+    return kt.restore(archive, model, tokens, **more).get_seq_length()
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_a_beam_search_is_no_batch(archive, kind):
+    model = tiny.build(kind)
+    cache = kt.restore(archive, model, START)
+    output = generate(model, [START], cache, num_beams=3, num_return_sequences=3)
+    with pytest.raises(kvtrie.InvalidArgumentError, match="beam search"):
+        kt.save_batch(archive, "abc", model, output, cache, torch.ones_like(output))
+    with pytest.raises(kvtrie.InvalidArgumentError, match="save_batch"):
+        kt.save(archive, "s", model, output, cache)
+
+
+@pytest.mark.parametrize("more", [{"prompt_lookup_num_tokens": 3}, {"use_cache": False}])
+def test_a_prompt_is_not_run_on_top_of_itself(archive, more):
+    model = torch_model()
+    kt.save(archive, "s", model, START, filled(model, START))
+    with pytest.raises(kvtrie.InvalidArgumentError, match="holds already"):
+        generate(model, [PROMPT], kt.restore(archive, model, PROMPT), **more)
+
+
+@pytest.mark.parametrize("kind", ["llama", "lfm2"])
+def test_a_cache_is_not_given_to_another_prompt_of_a_batch(archive, kind):
+    model = tiny.build(kind)
+    kt.save(archive, "s", model, START, filled(model, START))
+    with pytest.raises(kvtrie.InvalidArgumentError, match="beams=2"):
+        generate(model, [PROMPT, text(3, 60) + PROMPT[60:]], kt.restore(archive, model, PROMPT))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_one_wrong_token_is_refused(archive, dtype):
+    model = torch_model(dtype=dtype)
+    with pytest.raises(kvtrie.InvalidArgumentError, match="differ at 40"):
+        kt.save(archive, "s", model, [*START[:40], 2, *START[41:]], filled(model, START))
+
+
+def test_a_cache_is_saved_only_under_its_adapters(archive):
+    config = peft.LoraConfig(target_modules=["q_proj"], task_type="CAUSAL_LM")
+    model = peft.get_peft_model(torch_model(), config).eval()
+    with model.disable_adapter():
+        cache = kt.restore(archive, model, START)
+        output = generate(model, [START], cache)
+    with pytest.raises(kvtrie.ModelMismatchError, match="adapters"):
+        kt.save(archive, "s", model, output, cache)
+
+
+@pytest.mark.parametrize("is_lossy", [False, True])
+def test_a_rope_that_differs_only_far_on_is_a_miss(archive, is_lossy):
+    model, ids = torch_model(), text(1, 600)
+    layers = [(layer.keys, layer.values) for layer in filled(model, ids).layers]
+    archive.add("s", layers, tokens=ids, model=model, continues_lossy=is_lossy)
+    assert restored(archive, model, [*ids, 5]) == 600
+    model.model.rotary_emb.inv_freq[10:] /= 8
+    with pytest.warns(UserWarning, match="is not restored"):
+        assert restored(archive, model, [*ids, 5]) == 0
+
+
+def test_exact_passes_over_a_crossed_session_and_what_continues_it(archive):
+    model = torch_model()
+    kt.save(archive, "own", model, START[:30], filled(model, START[:30]))
+    kt.save(archive, "s", model, START, filled(model, START), labels={"crossed-from": "chat"})
+    cache = copy.deepcopy(kt.restore(archive, model, PROMPT))
+    added = kt.save(archive, "next", model, generate(model, [PROMPT], cache), cache)
+    assert added.labels == {"crossed-from": "chat"}
+    assert restored(archive, model, PROMPT, exact=True) == 30
+
+
+def test_a_session_that_does_not_fit_hides_no_other(archive):
+    model = torch_model()
+    kt.save(archive, "short", model, START[:30], filled(model, START[:30]))
+    rows = {i: kvtrie.Layer(x.keys, x.values) for i, x in enumerate(filled(model, START).layers)}
+    for rest in ({"0": {"keys": "x"}}, {"999999999": {}}, {"0": {"other": 1}}):
+        source = TensorFile(rows, [], {"transformers.attributes": json.dumps(rest)})
+        archive.add("long", source, tokens=START, model=model, replace=True)
+        with pytest.warns(UserWarning, match="'long' is not restored"):
+            assert restored(archive, model, PROMPT) == 30
+
+
+def test_bad_input_is_named(archive):
+    model, other = torch_model(), mlx_model()
+    cache, rows, named = make_prompt_cache(other), filled(model, START), kvtrie.Model.named("m")
+    other(mx.array([START]), cache=cache)
+    for call, cause in (
+        (lambda: km.save(archive, "s", other, START, make_prompt_cache(other)), "empty"),
+        (lambda: km.save(archive, "s", other, START, cache[:2]), "2 layers"),
+        (lambda: km.save(archive, "s", other, START[:9], cache), "^the cache holds 60"),
+        (lambda: km.save(archive, "s", other, [*START[:40], 2, *START[41:]], cache), "at 40"),
+        (lambda: km.restore("a.kvt", other, START), "no archive"),
+        (lambda: kt.restore("a.kvt", model, START), "no archive"),
+        (lambda: kt.restore(archive, model, "text"), "input_ids"),
+        (lambda: kt.save(archive, "s", model, {"input_ids": START}, rows), "input_ids"),
+        (lambda: kt.save(archive, "s", named, START, rows, media={}), "loaded model"),
+        (lambda: kvtrie.engines.to_llama_cpp(archive, "s", "m.gguf", flags="-t 1"), "list"),
+        (lambda: kvtrie.open(None), "path"),
+    ):
+        with pytest.raises(kvtrie.InvalidArgumentError, match=cause):
+            call()
+    with pytest.raises(TypeError):
+        kvtrie.open(None)
+    assert not kvtrie._mlx_check.is_own(other, START, cache, {"kvtrie_logits": "{"}, False)
