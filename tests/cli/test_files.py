@@ -258,7 +258,7 @@ def test_every_target_and_thread_count_reads_what_another_wrote(monkeypatch):
 def test_every_command_has_help_and_is_in_the_manual():
     commands = re.findall(r"^  (\w+)  +[A-Z]", run("--help").stdout.decode(), re.MULTILINE)
     manual = (ROOT / "docs" / "commands.md").read_text()
-    assert len(commands) == 15
+    assert len(commands) == 19
     for command in commands:
         text = run(command, "--help").stdout.decode()
         assert f"Example:\n  kvtrie {command} " in text and f"`{command} " in manual
