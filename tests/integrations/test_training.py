@@ -8,6 +8,7 @@ import kvtrie.mlx as km
 import kvtrie.transformers as kt
 import mlx.core as mx
 import pytest
+import tiny_transformers
 import torch
 import transformers
 from harness import ask
@@ -25,9 +26,9 @@ def stages_in(errors):
     return set(re.findall(r"\x1b\[K([a-z][a-z ]*[a-z])", errors))
 
 
-def hybrid_of_transformers():
+def hybrid_of_transformers(layer_types=("linear_attention", "full_attention") * 2):
     torch.manual_seed(0)
-    settings = SHAPE | {"layer_types": ["linear_attention", "full_attention"] * 2}
+    settings = SHAPE | {"layer_types": list(layer_types), "num_hidden_layers": len(layer_types)}
     settings |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "initializer_range": 0.08}
     settings |= {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
     config = transformers.AutoConfig.for_model("qwen3_5_text", **settings)
@@ -61,6 +62,42 @@ def test_a_transformers_model_without_gradients_is_probed(make, capsys):
     divergence = (true.exp() * (true - ours)).sum(-1).mean().item()
     lossy_bytes = ask("inspect", "a.kvt")["bytes"]["lossy_rows"]
     assert 0 < divergence < MOST_KL and 0 < lossy_bytes < added.source_bytes / 5
+
+
+def deep_hybrid_in_bf16():
+    """It has more than ten states, so that the order of their names is not that of the layers."""
+    return hybrid_of_transformers(["linear_attention"] * 6 + ["full_attention"]).bfloat16()
+
+
+def mamba2_hybrid():
+    return tiny_transformers.build("granitemoehybrid", vocab_size=200, num_local_experts=0)
+
+
+@pytest.mark.parametrize("make", [deep_hybrid_in_bf16, mamba2_hybrid])
+def test_the_recurrent_states_of_transformers_are_lossy_too(make):
+    model, sizes = make(), {}
+    kt.train("p.kvp", model, Tokenizer(), TEXTS[:1], threads=1)
+    cache = transformers.DynamicCache(config=model.config)
+    with torch.no_grad():
+        model(torch.tensor([IDS[:600]]), cache=cache)
+    for codec in ("exact", "lossy"):
+        with kvtrie.open(f"{codec}.kvt", threads=1) as archive:
+            kt.save(archive, "s", model, IDS[:600], cache, codec=codec, profile="p.kvp")
+            restored = kt.restore(archive, model, IDS)
+        sizes[codec] = ask("inspect", f"{codec}.kvt")["bytes"]["states"]
+        assert restored.get_seq_length() == 600
+        for ours, theirs in zip(restored.layers, cache.layers, strict=True):
+            if hasattr(theirs, "recurrent_states"):
+                assert ours.conv_states[0].dtype == theirs.conv_states[0].dtype
+                is_same = torch.equal(ours.recurrent_states[0], theirs.recurrent_states[0])
+                assert is_same == (codec == "exact")
+    assert sizes["lossy"] < sizes["exact"] / 2
+    with torch.no_grad():
+        true, ours = (
+            model(torch.tensor([IDS[600:]]), cache=c).logits.float().log_softmax(-1)
+            for c in (cache, restored)
+        )
+    assert 0 < (true.exp() * (true - ours)).sum(-1).mean().item() < MOST_KL
 
 
 def test_a_hybrid_of_mlx_is_probed(capsys):

@@ -3,6 +3,9 @@
 The **rest** is whatever else the cache's layers hold, such as recurrent states, an indexer's keys
 and counters. No class of layer is known here. Each attribute that differs from an empty cache's is
 written as JSON, in which a tensor is the number N of a `states.N` (spec/interchange.md).
+
+The lossy codec takes a model's states only as an unbroken run of f32 arrays. So a counter is kept
+in the JSON itself, and a lossy session widens the states that have 16 bits.
 """
 
 import json
@@ -27,6 +30,9 @@ _OF_USE |= {"recurrent_states_history", "compression_history", "layers", "layer_
 _OF_USE |= {"offloading", "only_non_sliding", "prefetch_stream", "_kvtrie", "sliding_window"}
 # The attributes of the cache itself are kept as those of this layer.
 _WHOLE = -1
+# A recurrent layer has these attributes, in this order.
+STATE_FIELDS = ("conv_states", "recurrent_states")
+_NARROW_TYPES = {"float16": _torch.float16, "bfloat16": _torch.bfloat16}
 
 
 @dataclass
@@ -68,21 +74,43 @@ def rows_of(cache: Any, indices: Collection[int], length: int) -> dict[int, Laye
     return rows
 
 
-def _encoded(value: Any, states: list[Array], owner: str) -> Any:
+def states_in(cache: Any, name: str) -> list[Any]:
+    """Returns the tensors that the cache's layers have under one of the STATE_FIELDS."""
+    held = [getattr(layer, name, None) for layer in cache.layers]
+    listed = [s for one in held for s in (one.values() if isinstance(one, dict) else [one])]
+    return [state for state in listed if _torch.is_tensor(state)]
+
+
+def matrix_shape(cache: Any) -> tuple[int, int] | None:
+    """Returns the rows and columns of a head's recurrent state, if that is a matrix."""
+    matrices = [state for state in states_in(cache, "recurrent_states") if state.ndim == 4]
+    return tuple(max(matrices, key=_torch.numel).shape[2:]) if matrices else None
+
+
+def _name_of(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _encoded(value: Any, states: list[Array], owner: str, widens: bool = False) -> Any:
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if _torch.is_tensor(value):
+        if value.ndim == 0 and value.dtype == _torch.int64:
+            return {"counter": int(value)}
+        if widens and _name_of(value.dtype) in _NARROW_TYPES:
+            states.append(as_numpy(value.float()))
+            return {"widened": [len(states) - 1, _name_of(value.dtype)]}
         states.append(as_numpy(value))
         return {"state": len(states) - 1}
     if isinstance(value, _torch.dtype):
-        return {"dtype": str(value).removeprefix("torch.")}
+        return {"dtype": _name_of(value)}
     if isinstance(value, _torch.device):
         return {"device": None}
     if isinstance(value, list | tuple):
         kind = "list" if isinstance(value, list) else "tuple"
-        return {kind: [_encoded(item, states, owner) for item in value]}
+        return {kind: [_encoded(item, states, owner, widens) for item in value]}
     if isinstance(value, dict) and all(isinstance(key, int | str) for key in value):
-        return {"dict": [[key, _encoded(item, states, owner)] for key, item in value.items()]}
+        return {"dict": [[k, _encoded(item, states, owner, widens)] for k, item in value.items()]}
     raise UnsupportedError(f"{owner} is a {type(value).__name__}, which cannot be stored")
 
 
@@ -93,6 +121,10 @@ def _decoded(value: Any, states: list[Array], device: Any) -> Any:
     match kind:
         case "state":
             return tensor_of(states[content], device)[0]
+        case "widened":
+            return tensor_of(states[content[0]], device)[0].to(_NARROW_TYPES[content[1]])
+        case "counter" if isinstance(content, int) and abs(content) < 2**63:
+            return _torch.tensor(content, dtype=_torch.int64, device=device)
         case "dtype" if isinstance(getattr(_torch, content, None), _torch.dtype):
             return getattr(_torch, content)
         case "device":
@@ -131,9 +163,9 @@ def check_names(rest: Rest, sample: Any, rows: Collection[int]) -> None:
             raise ValueError(f"{unknown[0]!r} is no state of a {type(parts[index]).__name__}")
 
 
-def rest_of(cache: Any, empty: Any, rows: Collection[int]) -> Rest:
+def rest_of(cache: Any, empty: Any, rows: Collection[int], is_lossy: bool = False) -> Rest:
     """Returns all that `cache` holds beside those layers' rows. `empty` is a new cache."""
-    rest = Rest()
+    rest, widens = Rest(), is_lossy and matrix_shape(cache) is not None
     for index, part in [(_WHOLE, cache), *enumerate(cache.layers)]:
         is_known = index < len(empty.layers) or empty.layer_class_to_replicate is not None
         before = vars(_part(empty, index)) if is_known else {}
@@ -143,9 +175,10 @@ def rest_of(cache: Any, empty: Any, rows: Collection[int]) -> Rest:
             if name in skipped or (name in before and value is before[name]):
                 continue
             count = len(rest.states)
-            text = _encoded(value, rest.states, owner)
+            text = _encoded(value, rest.states, owner, widens and name in STATE_FIELDS)
             if (
                 len(rest.states) > count
+                or _torch.is_tensor(value)
                 or name not in before
                 or text != _encoded(before[name], [], owner)
             ):

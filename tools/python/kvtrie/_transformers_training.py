@@ -9,6 +9,7 @@ from . import _training
 from ._arrays import Array, as_numpy
 from ._errors import InvalidArgumentError, UnsupportedError, optional
 from ._rope import radians_in
+from ._torch_cache import STATE_FIELDS, matrix_shape
 from ._torch_identity import unwrapped
 from ._torch_probe import outline_of
 from ._torch_tensors import devices_of, tensor_of
@@ -26,11 +27,6 @@ _KNOWN_LAYERS = {
 }
 # A cache layer with this window keeps all its rows. The mask still has the model's own window.
 _ENDLESS_WINDOW = 2**30
-_STATE_FIELDS = ("conv_states", "recurrent_states")
-
-
-def _state_name(layer: int, field: str, number: int) -> str:
-    return f"{layer}.{field}.{number}"
 
 
 class _Runner(_training.Runner):
@@ -55,6 +51,16 @@ class _Runner(_training.Runner):
         self.keyword = "cache" if takes_cache else "past_key_values"
         self.devices = devices_of(model)
         self.random = _torch.Generator().manual_seed(0)
+        # By a state's layer, field and number, this has its name and its type. The states are
+        # kept as f32 and numbered in order, as in a lossy session.
+        self.state_forms: dict[tuple[int, str, int], tuple[str, Any]] = {}
+
+    def state_shape(self) -> tuple[int, int]:
+        outline = outline_of(self.model) if self.states else None
+        # Any other tensor in a session would give the states other places than they have here.
+        if outline is None or len(outline.rest.states) != len(self.states):
+            return 0, 0
+        return matrix_shape(outline.sample) or (0, 0)
 
     def tensor(self, layer: int, array: Array) -> Any:
         return tensor_of(array, self.devices.get(layer, self.model.device))
@@ -72,10 +78,10 @@ class _Runner(_training.Runner):
                 layer.update(*past[index])
             for number in range(getattr(layer, "number_of_states", 0)):
                 updates = (layer.update_conv_state, layer.update_recurrent_state)
-                for field, update in zip(_STATE_FIELDS, updates, strict=True):
-                    state = self.states.get(_state_name(index, field, number))
-                    if state is not None:
-                        update(self.tensor(index, state[0]), state_idx=number)
+                for field, update in zip(STATE_FIELDS, updates, strict=True):
+                    name, dtype = self.state_forms.get((index, field, number), ("", None))
+                    if name in self.states:
+                        update(self.tensor(index, self.states[name][0]).to(dtype), state_idx=number)
                         layer.has_previous_state[number] = True
             if hasattr(layer, "cumulative_length_linear"):
                 layer.cumulative_length_linear.fill_(self.length())
@@ -88,10 +94,12 @@ class _Runner(_training.Runner):
         for index, layer in enumerate(cache.layers):
             if getattr(layer, "keys", None) is not None and layer.keys.numel() != 0:
                 self.rows[index] = (as_numpy(layer.keys[0]), as_numpy(layer.values[0]))
-            for field in _STATE_FIELDS:
+            for field in STATE_FIELDS:
                 for number, state in getattr(layer, field, {}).items():
                     if state is not None:
-                        self.states[_state_name(index, field, number)] = as_numpy(state)
+                        form = (str(len(self.state_forms)), state.dtype)
+                        name, _ = self.state_forms.setdefault((index, field, number), form)
+                        self.states[name] = as_numpy(state.float())
         return as_numpy(logits)
 
     def gradients(self, tokens: list[int], temperature: float) -> _training.Pairs:

@@ -44,7 +44,7 @@ _transformers = optional("transformers", "kvtrie.transformers")
 __all__ = ["inputs_for", "restore", "save", "save_batch", "train"]
 
 
-def _parts_of(model: Any, cache: Any) -> tuple[dict[int, Layer], _torch_cache.Rest, int]:
+def _parts_of(model: Any, cache: Any, is_lossy: bool = False) -> tuple[dict[int, Layer], _torch_cache.Rest, int]:
     """Returns a cache's rows, the rest of it, and the number of tokens that it has seen."""
     # A decoder that could attend to an encoder makes such a pair, even if there is none.
     if hasattr(cache, "self_attention_cache") and not cache.cross_attention_cache.get_seq_length():
@@ -70,7 +70,7 @@ def _parts_of(model: Any, cache: Any) -> tuple[dict[int, Layer], _torch_cache.Re
         raise InvalidArgumentError(
             f"the cache has other layers than a {type(model).__name__} fills"
         )
-    return rows, _torch_cache.rest_of(cache, outline.empty_cache(model), rows), length
+    return rows, _torch_cache.rest_of(cache, outline.empty_cache(model), rows, is_lossy), length
 
 
 def _seen(tokens: Any, length: int) -> Array:
@@ -132,7 +132,7 @@ def save(
     `media` is what the processor returned for a prompt that has pictures, videos or sounds.
     """
     check_archive(archive)
-    rows, rest, length = _parts_of(model, cache)
+    rows, rest, length = _parts_of(model, cache, coding.get("codec") == "lossy")
     sequences = {len(layer.keys) for layer in rows.values()} or {
         len(state) for state in rest.states if state.ndim > 2
     }
