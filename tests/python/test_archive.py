@@ -15,7 +15,9 @@ import kvtrie
 import ml_dtypes
 import numpy as np
 import pytest
-from harness import PROGRAM, ROOT, STATES, ask, flip, kv, prose, run
+from harness import PROGRAM, ROOT, STATES, ask, flip, kv, prose, run, slot
+from kvtrie._archive import layers_of
+from kvtrie._arrays import file_of
 
 MODEL = kvtrie.Model.named("mine")
 
@@ -252,3 +254,17 @@ def test_unpacking_to_the_name_of_an_hdf5_file_writes_one(archive):
     assert archive.add("again", "s.h5").format == "hdf5" and same(archive.read("again"), kv(8))
     archive.unpack("again", "same.h5")
     assert Path("same.h5").read_bytes() == Path("s.h5").read_bytes()
+
+
+def test_a_file_that_hdf5_would_not_hold_whole_comes_back_as_it_was(archive):
+    archive.add("plain", kv(8), tokens=range(8))
+    archive.unpack("plain", "plain")
+    archive.add("named.h5", "plain")
+    archive.unpack("named.h5", "named.h5")
+    assert Path("named.h5").read_bytes() == Path("plain").read_bytes()
+    pieces = file_of(layers_of(kv(8)), [], {"note": "mine"})
+    for name, file in (("noted", b"".join(pieces)), ("slot", slot(8))):
+        archive.add(name, file)
+        with pytest.warns(UserWarning, match="not as HDF5"):
+            archive.unpack(name, "out.h5")
+        assert Path("out.h5").read_bytes() == file

@@ -1,6 +1,7 @@
 """An archive, local or behind fsspec."""
 
 import builtins
+import contextlib
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -24,7 +25,7 @@ from ._arrays import (
     as_tokens,
     file_of,
 )
-from ._errors import ArgumentTypeError, InvalidArgumentError
+from ._errors import ArgumentTypeError, InvalidArgumentError, UnsupportedError
 from ._model import native_or_none
 from ._remote import open_remote
 from ._reports import Added, Prefix, Session
@@ -97,6 +98,10 @@ def row_of(layer: Layer, row: int, mask: NDArray[np.bool_]) -> Layer:
     )
     values = None if layer.values is None else layer.values[row][:, taken]
     return Layer(layer.keys[row][:, taken], values, positions)
+
+
+def is_hdf5_name(path: Path) -> bool:
+    return os.fsdecode(path).lower().endswith((".h5", ".hdf5"))
 
 
 def range_of(tokens: slice | range | None) -> tuple[int, int]:
@@ -351,11 +356,21 @@ class Archive(Upkeep):
     def unpack(self, name: str, path: Path, *, model: Any = None) -> None:
         """Writes the file that was added, in place of any other. Arrays come as safetensors.
 
-        A path that ends in .h5 or .hdf5 gets HDF5, as from `convert`, unless the file was opaque.
+        Plain K and V come as HDF5 instead if the path ends in .h5 or .hdf5, and the session's own
+        name does not. Any other file comes back as it was, whatever the path.
         """
-        wants_hdf5 = os.fsdecode(path).lower().endswith((".h5", ".hdf5"))
-        if wants_hdf5 and self._find(name).format not in ("hdf5", "opaque"):
-            return self.convert(name, path, format="hdf5", model=model)
+        if is_hdf5_name(path) and not is_hdf5_name(name):
+            kind = self._find(name).format
+            if kind == "safetensors" and not any(self._states(name, model)):
+                # Not every such file can be converted.
+                with contextlib.suppress(UnsupportedError):
+                    return self.convert(name, path, format="hdf5", model=model)
+            if kind not in ("hdf5", "opaque"):
+                warnings.warn(
+                    f"{name!r} is unpacked as the {kind} file that was added, and not as HDF5;"
+                    ' convert(..., format="hdf5") writes that',
+                    stacklevel=2,
+                )
         self._store.unpack(encoded(name), path, native_or_none(model))
 
     def convert(
