@@ -1,6 +1,7 @@
 """Chunks go through the serde, and from one process to another through the real LMCache."""
 
 import dataclasses
+import hashlib
 import shutil
 from pathlib import Path
 
@@ -262,6 +263,21 @@ def test_a_chunk_with_the_name_that_release_1_0_gave_it_loads(lossy, chunks):
     content = np.asarray(Memory(chunks[1]).byte_array)
     _native.ChunkCodec(7, 1).encode(name, [("bf16", 8, 256, 128)], content, coded)
     assert is_same(loaded(lossy, torch.from_numpy(coded), chunks[1]), chunks[1])
+
+
+def test_a_chunk_that_the_writer_of_release_1_0_coded_loads():
+    """A chunk of 1.0 is an archive of one session, which is named after its key, shape and type.
+
+    The file is from 1.0's `kvtrie pack --level 2`. Its 4,096 bytes are a safetensors file, so that
+    they were coded as rows of bf16, as the serde's were. Never make it again.
+    """
+    frozen = Path(__file__).with_name("release_1_0.chunk").read_bytes()
+    coded = torch.frombuffer(bytearray(frozen + b"\xff" * 100), dtype=torch.uint8)
+    like = torch.zeros(2, 2, 16, 32, dtype=torch.bfloat16)
+    content = Memory(loaded(Serde(), coded, like)).byte_array
+    assert hashlib.sha256(content).hexdigest().startswith("38cfa6f5dc37c7b5")
+    with pytest.raises(kvtrie.CorruptError):
+        loaded(Serde(), coded, like, ObjectKey(b"\x02" * 16, "model", 0))
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,7 @@ from mlx_tiny import tiny_model
 
 
 def generate(model, ids, cache, count=12, **more):
+    more |= {"quantized_kv_start": 0}
     steps = list(generate_step(mx.array(ids), model, max_tokens=count, prompt_cache=cache, **more))
     return [token for token, _ in steps], np.array([np.array(odds) for _, odds in steps])
 
@@ -45,6 +46,7 @@ def test_generation_from_a_restored_cache_is_the_originals(kind, window, options
         cache = [caches.RotatingKVCache(window, 4) for _ in cache] if window else cache
         tokens = rest + generate(model, rest, cache, **options)[0]
         km.save(archive, "chat", model, tokens, cache)
+        assert hasattr(cache[0], "bits") == ("kv_bits" in options)
         asked = options | {"max_kv_size": window}
         assert km.restore(archive, mlx_model(kind, seed=1), tokens, **asked)[1] == tokens
         restored, rest = km.restore(archive, mlx_model(kind), tokens + text(2, 9), **asked)
@@ -126,6 +128,7 @@ def restored_tokens(archive, model, ids, **more):
 
 def test_a_sample_of_all_models_generates_as_with_no_cache():
     named = ["plamo2", "plamo3", "youtu_llm", "deepseek_v41", "llama4", "falcon_h1", "gemma4_text"]
+    named += ["qwen3_5", "lfm2", "granitemoehybrid"]
     walk = [sys.executable, Path(__file__).with_name("mlx_walk.py"), "log.json", "--sample=8"]
     paths = {"PYTHONPATH": str(Path(kvtrie.__file__).parents[1])}
     subprocess.run([*walk, *named], env=os.environ | paths, check=True, timeout=600)
@@ -146,12 +149,27 @@ def test_a_lesser_cache_is_only_for_those_who_ask(needs, labelled):
             km.save(archive, f"lesser {copy}", model, WORDS[:60], lesser)
             if not labelled:  # Release 1.0 wrote no label.
                 archive.label(f"lesser {copy}", labels={"mlx-needs": None})
-        assert restored_tokens(archive, model, WORDS[:70], exact=True) == 0
+        with pytest.warns(UserWarning, match=f"restored only with {next(iter(needs))}="):
+            assert restored_tokens(archive, model, WORDS[:70], exact=True) == 0
         assert km.restore(archive, model, WORDS[:70], max_kv_size=31, kv_bits=8)[1] == WORDS[:70]
         km.save(archive, "full", model, WORDS[:20] + [1] * 9, prefill(model, WORDS[:20] + [1] * 9))
         assert restored_tokens(archive, model, WORDS[:70]) == 20
         cache, rest = km.restore(archive, model, WORDS[:70], **needs)
         assert rest == WORDS[60:70] and type(cache[0]) is type(lesser[0])
+
+
+@pytest.mark.parametrize("kind", ["gemma3_text", "mamba"])
+def test_the_same_cache_is_saved_again_over_that_of_release_1_0(kind):
+    model = mlx_model(kind)
+    cache = prefill(model, WORDS[:100])
+    caches.save_prompt_cache("old.safetensors", cache)
+    with kvtrie.open("a.kvt") as archive:
+        archive.add("old", "old.safetensors", tokens=WORDS[:100], model=model)
+        for name in ("old", "new", "new"):
+            assert km.save(archive, name, model, WORDS[:100], cache).tokens == 100
+            assert km.restore(archive, model, WORDS[:101])[1] == WORDS[100:101]
+        with pytest.raises(kvtrie.InvalidArgumentError, match="replace=True"):
+            km.save(archive, "old", model, WORDS[:99], prefill(model, WORDS[:99]))
 
 
 def test_a_window_that_has_not_moved_and_a_full_cache_stand_for_each_other():

@@ -5,6 +5,7 @@ reply = [r.token for r in mlx_lm.stream_generate(model, tokenizer, rest, prompt_
 kvtrie.mlx.save(archive, "chat", model, tokens + reply, cache)
 """
 
+import contextlib
 import tempfile
 import warnings
 from collections.abc import Iterator, Mapping
@@ -62,11 +63,19 @@ def save(
     if coding.get("codec") == "lossy":
         stored, types = _mlx_cache.widened(stored)
         metadata |= {_STATE_TYPES: types} if types else {}
-    with tempfile.TemporaryDirectory(prefix="kvtrie-") as folder:
-        path = Path(folder, "cache.safetensors")
-        caches.save_prompt_cache(str(path), stored, metadata)
-        new = NewSession(name, path, tokens, labels, getattr(cache[0], _LOSSY_MARK, False))
-        return archive.add_many([new], model=identity_of(model, identity), **coding)[0]
+
+    def add(entries: list[Any], metadata: dict[str, str]) -> Added:
+        with tempfile.TemporaryDirectory(prefix="kvtrie-") as folder:
+            path = Path(folder, "cache.safetensors")
+            caches.save_prompt_cache(str(path), entries, metadata)
+            new = NewSession(name, path, tokens, labels, getattr(cache[0], _LOSSY_MARK, False))
+            return archive.add_many([new], model=identity_of(model, identity), **coding)[0]
+
+    if metadata and not coding.get("replace") and name in archive:
+        # Saving the same cache again needs no `replace`, and release 1.0 wrote no metadata.
+        with contextlib.suppress(InvalidArgumentError):
+            return add(_mlx_cache.loadable(cache), {})
+    return add(stored, metadata)
 
 
 def restore(
@@ -142,7 +151,14 @@ def _load(
         return None
     if not _mlx_cache.cut(stored, len(held), len(ids)):
         return None
+    needs = _mlx_cache.describe(stored, caches.make_prompt_cache(model))
     cache = _mlx_cache.fitted(stored, caches.make_prompt_cache(model, allowed.max_kv_size), allowed)
+    if not cache and needs not in allowed.descriptions():
+        warnings.warn(
+            f"{found.name!r} is passed over: it holds less than a full cache, and is restored only"
+            f" with {needs}",
+            stacklevel=3,
+        )
     if cache and not _mlx_check.is_own(model, ids.tolist(), cache, metadata, found.lossy):
         warnings.warn(
             f"{found.name!r} is passed over: it has this model's identity, but the model now"
