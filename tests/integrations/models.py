@@ -11,6 +11,10 @@ SHAPE = {"vocab_size": 200, "hidden_size": 128, "intermediate_size": 128, "num_h
 SHAPE |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
 WINDOW = 48
 
+# The threads of torch wait for one another after each tiny operation. On a busy machine, that makes
+# training several times slower than with one.
+torch.set_num_threads(1)
+
 
 class Tokenizer:
     def decode(self, tokens):

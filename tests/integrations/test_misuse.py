@@ -63,8 +63,10 @@ def test_a_prompt_is_not_run_on_top_of_itself(archive, more):
 def test_a_cache_is_not_given_to_another_prompt_of_a_batch(archive, kind):
     model = tiny.build(kind)
     kt.save(archive, "s", model, START, filled(model, START))
-    with pytest.raises(kvtrie.InvalidArgumentError, match="beams=2"):
-        generate(model, [PROMPT, text(3, 60) + PROMPT[60:]], kt.restore(archive, model, PROMPT))
+    prompts = [PROMPT, text(3, 60) + PROMPT[60:]]
+    for beams in (1, 3):
+        with pytest.raises(kvtrie.InvalidArgumentError, match=f"beams={2 * beams}"):
+            generate(model, prompts, kt.restore(archive, model, PROMPT), num_beams=beams)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -74,14 +76,52 @@ def test_one_wrong_token_is_refused(archive, dtype):
         kt.save(archive, "s", model, [*START[:40], 2, *START[41:]], filled(model, START))
 
 
-def test_a_cache_is_saved_only_under_its_adapters(archive):
-    config = peft.LoraConfig(target_modules=["q_proj"], task_type="CAUSAL_LM")
-    model = peft.get_peft_model(torch_model(), config).eval()
+def adapted(kind="llama", dtype=torch.float32):
+    """The adapter acts only on the last layer's keys, which no restore compares."""
+    settings = {
+        "target_modules": ["k_proj"],
+        "layers_to_transform": [3],
+        "init_lora_weights": False,
+    }
+    config = peft.LoraConfig(task_type="CAUSAL_LM", **settings)
+    return peft.get_peft_model(torch_model(kind, dtype), config).eval()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_cache_is_saved_only_under_its_adapters(archive, dtype):
+    model = adapted(dtype=dtype)
     with model.disable_adapter():
         cache = kt.restore(archive, model, START)
         output = generate(model, [START], cache)
     with pytest.raises(kvtrie.ModelMismatchError, match="adapters"):
         kt.save(archive, "s", model, output, cache)
+    # With an identity, the caller says whose rows they are.
+    assert kt.save(archive, "named", model, output, cache, identity=kvtrie.Model.named("base"))
+    with model.disable_adapter():
+        kt.save(archive, "base", model, output, cache)
+        cache = kt.restore(archive, model, PROMPT)
+    mixed = generate(model, [PROMPT], cache)
+    with pytest.raises(kvtrie.ModelMismatchError, match="adapters"):
+        kt.save(archive, "s", model, mixed, cache)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma3_text"])
+def test_a_change_that_leaves_the_rows_right_does_not_stop_a_save(archive, kind):
+    model, long = adapted(kind), text(4, 300)
+    with model.disable_adapter():
+        cache, batch = kt.restore(archive, model, long), kt.restore(archive, model, long)
+    output = generate(model, [long], cache)
+    assert kt.save(archive, "switched before the run", model, output, cache).tokens == 307
+    mask = torch.tensor([[1] * 60, [0] * 9 + [1] * 51])
+    both = generate(model, [START, START], batch, attention_mask=mask)
+    assert [a.tokens for a in kt.save_batch(archive, "ab", model, both, batch, mask)] == [67, 58]
+    cache = kt.restore(archive, model, output)
+    assert cache.get_seq_length() == 307
+    output = generate(model, output.tolist(), cache)
+    merged = model.merge_and_unload()
+    merged.config.note = "merged"
+    kt.save(archive, "merged after the run", merged, output, cache)
+    assert restored(archive, merged, output) == 315
 
 
 @pytest.mark.parametrize("is_lossy", [False, True])

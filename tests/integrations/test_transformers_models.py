@@ -139,6 +139,14 @@ def test_output_flags_and_wrappers_are_no_part_of_the_identity(archive):
     assert restored(archive, model, text(1, 30)) == 29
 
 
+def test_large_and_tied_weights_have_the_digests_that_release_1_0_gave_them():
+    model = tiny.build("llama", hidden_size=1024, intermediate_size=512, tie_word_embeddings=True)
+    assert kvtrie.Model(model) and kvtrie._identity_cache.remembered_digests(model) == [
+        (name, kvtrie._native.digest(weight.numpy().reshape(-1).view(np.uint8)))
+        for name, weight in model.state_dict().items()
+    ]
+
+
 @pytest.mark.parametrize("is_ordinary", [True, False])
 def test_what_release_1_0_stored_is_found(archive, is_ordinary):
     model = tiny.build("llama", output_hidden_states=not is_ordinary)
@@ -157,11 +165,12 @@ def test_what_release_1_0_stored_is_found(archive, is_ordinary):
     assert restored(archive, given, text(1, 30)) == 29
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma4_text", "qwen3_5_text"])
-def test_beams_go_on_from_a_hit(archive, kind):
+@pytest.mark.parametrize("kind", ["llama", "gemma4_text", "qwen3_5_text", "mamba2"])
+@pytest.mark.parametrize("told", [{}, {"beams": 3}])
+def test_beams_go_on_from_a_hit(archive, kind, told):
     model, prompt = tiny.build(kind), text(1, 30) + text(2, 5)
     save(archive, model, prompt[:30])
-    cache = kt.restore(archive, model, prompt, beams=3)
+    cache = kt.restore(archive, model, prompt, **told)
     assert cache.get_seq_length() == 30
     ours, fresh = (
         walk.generate(model, inputs_of(model, prompt), c, num_beams=3) for c in (cache, None)
@@ -169,6 +178,37 @@ def test_beams_go_on_from_a_hit(archive, kind):
     assert walk.distance(ours, fresh) < 1e-4
     with pytest.raises(kvtrie.InvalidArgumentError, match="3 sequences"):
         kt.save(archive, "beams", model, ours, cache)
+
+
+@pytest.mark.parametrize("kind", ["lfm2", "llava+picture", "qwen2_vl+picture"])
+def test_samples_go_on_from_a_hit_that_leaves_one_token(archive, kind):
+    model, picture = tiny.build(kind), 1 if "+" in kind else None
+    prompt = text(1, 9) + (tiny.picture_tokens(model) if picture else []) + text(2, 5)
+    save(archive, model, prompt[:-1], picture=picture)
+    inputs, outputs = inputs_of(model, prompt, picture), []
+    cache = kt.restore(archive, model, prompt, media=inputs)
+    assert cache.get_seq_length() == len(prompt) - 1
+    for given, past in ((kt.inputs_for(model, cache, inputs), cache), (inputs, None)):
+        torch.manual_seed(0)
+        outputs.append(walk.generate(model, given, past, do_sample=True, num_return_sequences=2))
+    assert walk.distance(*outputs) < 1e-4
+
+
+def test_a_first_restore_runs_only_the_layers_that_differ(archive):
+    model, runs = tiny.build("llama"), []
+    save(archive, tiny.build("llama"), text(1, 30))
+    for index, layer in enumerate(model.model.layers):
+        layer.register_forward_pre_hook(lambda *_, index=index: runs.append(index))
+    assert restored(archive, model, text(1, 30)) == 29 and max(runs) == 2
+
+
+@pytest.mark.parametrize("layers", [[3], [0, 1, 2, 3]])
+def test_a_layer_that_sees_later_tokens_is_refused_at_any_depth(archive, layers):
+    model = tiny.build("llama")
+    for index in layers:
+        model.model.layers[index].mlp.register_forward_hook(lambda _, __, x: x + x.mean(1))
+    with pytest.raises(kvtrie.UnsupportedError, match="otherwise than it does with none"):
+        kt.restore(archive, model, text(1, 30))
 
 
 def test_whole_windows_share_a_prefix(archive):

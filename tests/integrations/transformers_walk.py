@@ -25,6 +25,7 @@ import kvtrie.transformers as kt  # noqa: E402
 import tiny_transformers as tiny  # noqa: E402
 import torch  # noqa: E402
 import transformers  # noqa: E402
+from kvtrie._torch_probe import Outline, outline_of  # noqa: E402
 
 PAGE = ROOT / "docs" / "transformers-models.md"
 SECONDS = 40
@@ -72,6 +73,13 @@ def states_of(cache: Any) -> list[Any]:
     return [getattr(layer, name, None) for layer in cache.layers for name in names]
 
 
+def form_of(outline: Outline) -> object:
+    """Returns what a probe of the first layers must find just as one of all layers does."""
+    layers = [outline.sample.layers[index] for index in outline.rows]
+    rows = [(rows.shape, rows.dtype) for layer in layers for rows in (layer.keys, layer.values)]
+    return outline.rows, rows, outline.rest.attributes, outline.is_stepwise
+
+
 def judge(kind: str) -> Verdict:
     picture = 1 if "+" in kind else None
     try:
@@ -87,6 +95,7 @@ def judge(kind: str) -> Verdict:
         kvtrie.open(f"{folder}/a.kvt", threads=1) as archive,
     ):
         try:
+            first = outline_of(model, may_be_shallow=True)
             cache = kt.restore(archive, model, start, media=inputs, whole_windows=True)
         except kvtrie.UnsupportedError as error:
             name, _, why = str(error).partition(" is not supported: ")
@@ -94,6 +103,9 @@ def judge(kind: str) -> Verdict:
             return REFUSED, why
         output = generate(model, inputs, cache, use_cache=True, suppress_tokens=range(200, 300))
         stored = kt.save(archive, "s", model, output, cache, media=inputs).tokens
+        assert form_of(first) == form_of(outline_of(model)), (
+            "its first layers are not like the rest"
+        )
         again = kt.restore(archive, model, output.sequences, media=inputs, whole_windows=True)
         # A tiny model's logits may hardly show its states, so those are compared themselves.
         torch.testing.assert_close(states_of(again), states_of(cache), rtol=0, atol=0)

@@ -1,14 +1,22 @@
 """Remembers the identity of each loaded model, as hashing its weights takes long."""
 
 import json
+import os
 import weakref
-from collections.abc import Callable, Iterable
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from . import _native
 from ._arrays import as_numpy, bytes_of
 
 Digests = list[tuple[str, str]]  # of each weight, after its name
+
+# Hashing is bound by the memory's speed, so more threads than this gain little.
+_MOST_THREADS = 4
+# A smaller weight is hashed in less time than it takes to hand it to a thread.
+_LEAST_THREAD_BYTES = 1 << 20
 
 # By the id of a loaded model: what shows a change of it, its identity, and its weights' digests.
 _known: dict[int, tuple[object, _native.Model, Digests]] = {}
@@ -22,20 +30,44 @@ def identity_of(name: str, settings: object, digests: Iterable[tuple[str, str]])
     return _native.Model.with_id(json.dumps([_text_of(settings), sorted(digests)]), name[-200:])
 
 
+def _digests_of(weights: Mapping[str, Any], raw: Callable[[Any], Any]) -> Digests:
+    """Tied weights are one object, and are hashed once."""
+    threads = min(len(os.sched_getaffinity(0)), _MOST_THREADS)
+    digests: dict[int, str] = {}
+    running: deque[tuple[int, Future[str]]] = deque()
+    with ThreadPoolExecutor(threads, "kvtrie-hash") as pool:
+        for key, weight in {id(weight): weight for weight in weights.values()}.items():
+            data = bytes_of(as_numpy(raw(weight)))
+            if threads == 1 or data.size < _LEAST_THREAD_BYTES:
+                digests[key] = _native.digest(data)
+                continue
+            # A weight from another device is a copy, so only a few may wait.
+            if len(running) > threads:
+                done, digest = running.popleft()
+                digests[done] = digest.result()
+            running.append((key, pool.submit(_native.digest, data)))
+    digests |= {key: digest.result() for key, digest in running}
+    return [(name, digests[id(weight)]) for name, weight in weights.items()]
+
+
 def remembered(
     model: Any,
     name: str,
     settings: object,
     stamp: object,
-    weights: Callable[[], Iterable[tuple[str, Any]]],
+    weights: Mapping[str, Any],
+    raw: Callable[[Any], Any] = lambda weight: weight,
 ) -> _native.Model:
-    """Hashes the weights again only if the settings or the stamp have changed."""
+    """Hashes the weights again only if the settings or the stamp have changed.
+
+    `raw` gives an array of a weight's bytes.
+    """
     state = (_text_of(settings), stamp)
     if id(model) not in _known:
         weakref.finalize(model, _known.pop, id(model), None)
     elif _known[id(model)][0] == state:
         return _known[id(model)][1]
-    digests = [(key, _native.digest(bytes_of(as_numpy(array)))) for key, array in weights()]
+    digests = _digests_of(weights, raw)
     _known[id(model)] = (state, identity_of(name, settings, digests), digests)
     return _known[id(model)][1]
 

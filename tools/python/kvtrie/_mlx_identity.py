@@ -31,7 +31,7 @@ def of_mlx(model: Any) -> _native.Model:
     settings = {"mlx": getattr(arguments, "__dict__", arguments), "adapters": scales}
     stamp = Same([array for _, array in weights])
     return remembered(
-        model, str(getattr(model, "model_type", "mlx")), settings, stamp, lambda: weights
+        model, str(getattr(model, "model_type", "mlx")), settings, stamp, dict(weights)
     )
 
 

@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from . import _token_check, _torch_cache
+from . import _token_check
 from ._arrays import Array, Layer, StoredLayer, as_numpy
 from ._rope import radians_in
 from ._row_agreement import MOST_LOSSY_ANGLE, SINK_ROWS, rope_angle, row_errors
-from ._torch_probe import Outline, probe_tokens, run
+from ._torch_probe import Outline, is_precise, probe_tokens, run_until
 
 _CHECKED_TOKENS = 16
 _CHECKED_LAYERS = 3
@@ -24,13 +24,14 @@ _ANGLE_TOKENS = 32
 # about 0.01, and q4_0 about 0.1. Unrelated rows give 1.4.
 _EXACT_TOLERANCE = 0.05
 _QUANTISED_TOLERANCE = 0.25
+# A whole cache is compared with a prefill in runs of this many tokens. Rounding moves the deepest
+# rows of SmolLM2 in bf16 by an RMS of about 0.02.
+_PREFILL_TOKENS = 256
+_PREFILL_TOLERANCE_32_BITS = 0.001
+_PREFILL_TOLERANCE_FEWER_BITS = 0.04
 
 _SelfTest = Callable[[Any, Outline], bool]
 _verdicts: weakref.WeakKeyDictionary[Any, dict[_SelfTest, bool]] = weakref.WeakKeyDictionary()
-
-
-class _Enough(Exception):
-    """This ends a run once the layers that are compared have their rows."""
 
 
 def rope_limits(model: Any) -> Iterator[tuple[str, int]]:
@@ -62,25 +63,7 @@ def rope_differs(model: Any, stored_tokens: int, prompt_tokens: int, is_lossy: b
 def _live_rows(
     model: Any, outline: Outline, tokens: Sequence[int], positions: Sequence[int], last_layer: int
 ) -> dict[int, tuple[Any, Any]]:
-    cache, rows = outline.empty_cache(model), {}
-    update = cache.update
-
-    def record(key_states: Any, value_states: Any, layer_idx: int, *more: Any, **named: Any) -> Any:
-        rows[layer_idx] = (key_states, value_states)
-        if layer_idx == last_layer:
-            raise _Enough
-        return update(key_states, value_states, layer_idx, *more, **named)
-
-    cache.update = record
-    try:
-        run(model, tokens, cache, positions)
-    except _Enough:
-        return rows
-    finally:
-        del cache.update
-    # Some models go to their cache's layers directly.
-    filled = [(i, layer) for i, layer in enumerate(cache.layers) if _torch_cache.has_rows(layer)]
-    return {i: (layer.keys, layer.values) for i, layer in filled} | rows
+    return run_until(model, tokens, outline.empty_cache(model), last_layer, positions)
 
 
 def _first_layer(
@@ -146,6 +129,32 @@ def check_tokens(
     if wrong.size:
         raise _token_check.refusal(first + int(cells[wrong[0]]))
     return True
+
+
+def matches_prefill(
+    model: Any, outline: Outline, layers: Mapping[int, Layer], tokens: Sequence[int]
+) -> bool:
+    """Returns whether a prefill of these first tokens gives one sequence's rows, in all layers."""
+    limit = _PREFILL_TOLERANCE_32_BITS if is_precise(model) else _PREFILL_TOLERANCE_FEWER_BITS
+    cache, errors = outline.empty_cache(model), []
+    for start in range(0, len(tokens), _PREFILL_TOKENS):
+        end = min(start + _PREFILL_TOKENS, len(tokens))
+        try:
+            live = run_until(model, tokens[start:end], cache, len(cache.layers))
+        except (IndexError, RuntimeError):
+            return False
+        for index, layer in layers.items():
+            first = 0 if layer.positions is None else int(layer.positions[0])
+            if (count := end - max(start, first)) <= 0:
+                continue
+            for array, tensor in zip(layer, live[index], strict=True):
+                if array is not None:
+                    ours = array[:, end - first - count : end - first].astype(np.float32)
+                    truth = as_numpy(tensor[0, :, -count:].float())
+                    if ours.shape != truth.shape:
+                        return False
+                    errors.append(np.sqrt(np.mean(row_errors(ours, truth) ** 2)))
+    return bool(errors and np.max(errors) <= limit)
 
 
 def _errors(stored: StoredLayer, cells: list[int], live: Sequence[Array]) -> Iterator[Array]:

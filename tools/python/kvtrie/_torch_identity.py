@@ -95,7 +95,8 @@ def of_torch(model: Any) -> _native.Model:
         _name_of(model),
         _with_usual_flags(_settings_of(model)),
         stamp,
-        lambda: ((key.replace(WRAPPER, ""), raw(t)) for key, t in tensors.items()),
+        {key.replace(WRAPPER, ""): tensor for key, tensor in tensors.items()},
+        raw,
     )
 
 

@@ -2,6 +2,9 @@
 
 That is done once for each loaded model. It also proves that the model goes on from a cache that was
 taken apart and put together as it does with none. Any other model is refused.
+
+Where the later layers only repeat the first ones, a restore makes do with a run of those. That may
+accept a model and never refuses one, and `save` always runs all layers.
 """
 
 import contextlib
@@ -16,6 +19,7 @@ from typing import Any
 from . import _torch_cache
 from ._errors import Error, InvalidArgumentError, UnsupportedError, optional
 from ._torch_identity import unwrapped
+from ._torch_layers import first_twins
 from ._torch_media import media_token_ids, position_owner
 from ._torch_tensors import devices_of
 
@@ -28,6 +32,11 @@ _CACHED_TOKENS = 5
 # bits it is about 0.01, and more where rounding chooses another expert.
 _TOLERANCE_32_BITS = 0.005
 _TOLERANCE_FEWER_BITS = 0.3
+# A shallow probe runs at least this many layers whole, and compares the rows of the next. Its
+# limits can be tight, as the whole probe follows if it fails.
+_LEAST_DEPTH = 2
+_SHALLOW_TOLERANCE_32_BITS = 1e-4
+_SHALLOW_TOLERANCE_FEWER_BITS = 0.03
 # A few tokens of text do not show these.
 _KNOWN_FAULTS = {
     "moshi": "its cache has a sliding window, and its prefill has none",
@@ -48,12 +57,17 @@ class Outline:
     # The model goes on from a cache rightly only if it is given one token at a time. That is so for
     # Mamba, whose scan of several tokens begins with an empty state.
     is_stepwise: bool = False
+    is_shallow: bool = False  # Only the first layers were run, and the sample repeats their rows.
 
     def empty_cache(self, model: Any) -> Any:
         return self.kind() if self.kind else _transformers.DynamicCache(config=model.config)
 
 
 _outlines: weakref.WeakKeyDictionary[Any, tuple[object, Outline]] = weakref.WeakKeyDictionary()
+
+
+class _Enough(Exception):
+    """This ends a run once the layers that are wanted have their rows."""
 
 
 def device_of(model: Any) -> Any:
@@ -95,8 +109,36 @@ def run(model: Any, tokens: Sequence[int], cache: Any, positions: Sequence[int] 
         return model(**tensors, **{keyword: cache}, use_cache=True, return_dict=True)
 
 
+def run_until(
+    model: Any, tokens: Sequence[int], cache: Any, last_layer: int, positions: Sequence[int] = ()
+) -> dict[int, tuple[Any, Any]]:
+    """Returns the new K and V of each layer, from a run that ends when `last_layer` has them."""
+    rows, update = {}, cache.update
+
+    def record(key_states: Any, value_states: Any, layer_idx: int, *more: Any, **named: Any) -> Any:
+        rows[layer_idx] = (key_states, value_states)
+        if layer_idx == last_layer:
+            raise _Enough
+        return update(key_states, value_states, layer_idx, *more, **named)
+
+    cache.update = record
+    try:
+        run(model, tokens, cache, positions)
+    except _Enough:
+        return rows
+    finally:
+        del cache.update
+    # Some models go to their cache's layers directly.
+    filled = [(i, layer) for i, layer in enumerate(cache.layers) if _torch_cache.has_rows(layer)]
+    return {i: (layer.keys, layer.values) for i, layer in filled} | rows
+
+
+def _takes_usual_cache(model: Any) -> bool:
+    return bool(getattr(model, "_supports_default_dynamic_cache", lambda: True)())
+
+
 def _own_kind(model: Any, tokens: Sequence[int]) -> type | None:
-    if getattr(model, "_supports_default_dynamic_cache", lambda: True)():
+    if _takes_usual_cache(model):
         return None
     output = run(model, tokens, None)
     cache = next((output[k] for k in ("cache", "past_key_values") if k in output), None)
@@ -133,14 +175,22 @@ def _rebuilt(model: Any, outline: Outline) -> Any:
     return cache
 
 
-def _agree(model: Any, found: Any, expected: Any) -> bool:
-    moved = (found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-30)
-    is_precise = (
+def is_precise(model: Any) -> bool:
+    """Returns whether the model computes in 32 bits or more."""
+    return bool(
         model.dtype.itemsize >= 4
         and not _torch.is_autocast_enabled(device_of(model).type)
         and not getattr(model.config, "quantization_config", None)
     )
-    if is_precise:
+
+
+def _moved(found: Any, expected: Any) -> Any:
+    return (found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-30)
+
+
+def _agree(model: Any, found: Any, expected: Any) -> bool:
+    moved = _moved(found, expected)
+    if is_precise(model):
         return bool(moved.max() <= _TOLERANCE_32_BITS)
     return bool(moved.median() <= _TOLERANCE_FEWER_BITS)
 
@@ -187,15 +237,60 @@ def _probe(model: Any) -> Outline:
     raise UnsupportedError("it goes on from a cache otherwise than it does with none")
 
 
-def outline_of(model: Any) -> Outline:
+def _shallow_probe(model: Any) -> Outline | None:
+    """Returns what `_probe` would, if a run of the first layers shows that."""
+    _check_settings(model)
+    blank = Outline(None, None, (), _torch_cache.Rest())
+    sample, tokens = blank.empty_cache(model), probe_tokens(model)
+    twins = first_twins(_innermost(unwrapped(model)), sample) if _takes_usual_cache(model) else None
+    if not twins or (depth := max(max(twins) + 1, _LEAST_DEPTH)) >= len(twins):
+        return None
+    first = run_until(model, tokens[:_CACHED_TOKENS], sample, depth)
+    expected = run_until(model, tokens, blank.empty_cache(model), depth)
+    indices = tuple(range(len(twins)))
+    if (
+        list(first) != list(range(depth + 1))
+        or sample.get_seq_length() != _CACHED_TOKENS
+        or any(
+            rows.ndim != 4 or rows.shape[2] != _CACHED_TOKENS for p in first.values() for rows in p
+        )
+        or any(keys.shape[:3] != values.shape[:3] for keys, values in first.values())
+        or _torch_cache.rest_of(sample, blank.empty_cache(model), indices).attributes
+    ):
+        return None
+    for index in indices[depth:]:
+        _torch_cache.put_rows(sample, index, *first[twins[index]], _CACHED_TOKENS)
+    outline = dataclasses.replace(blank, sample=sample, rows=indices, is_shallow=True)
+    found = run_until(model, tokens[_CACHED_TOKENS:], _rebuilt(model, outline), depth)
+    limit = _SHALLOW_TOLERANCE_32_BITS if is_precise(model) else _SHALLOW_TOLERANCE_FEWER_BITS
+    for before, after, whole in zip(first[depth], found[depth], expected[depth], strict=True):
+        by_token = (
+            r.transpose(1, 2).flatten(2).float() for r in (_torch.cat([before, after], 2), whole)
+        )
+        if not _moved(*by_token).max() <= limit:
+            return None
+    return outline
+
+
+def _first_outline(model: Any, may_be_shallow: bool) -> Outline:
+    # The whole probe says why a model fails.
+    with contextlib.suppress(Exception):
+        if may_be_shallow and (outline := _shallow_probe(model)):
+            return outline
+    return _probe(model)
+
+
+def outline_of(model: Any, may_be_shallow: bool = False) -> Outline:
     """Raises UnsupportedError, with the model's class, if its caches cannot be restored."""
     if not isinstance(model, _torch.nn.Module) or not hasattr(model, "config"):
         raise InvalidArgumentError(f"a {type(model).__name__} is no transformers model")
     stamp = (model.dtype, _torch.is_autocast_enabled(device_of(model).type))
-    if model not in _outlines or _outlines[model][0] != stamp:
+    known = _outlines.get(model)
+    if known is None or known[0] != stamp or (known[1].is_shallow and not may_be_shallow):
         try:
-            _outlines[model] = (stamp, _probe(model))
+            _outlines[model] = (stamp, _first_outline(model, may_be_shallow))
         except Exception as error:
+            _outlines.pop(model, None)
             why = error if isinstance(error, Error) else f"it fails to run with a cache ({error!r})"
             name = type(_innermost(unwrapped(model))).__name__
             raise UnsupportedError(f"{name} is not supported: {why}") from error

@@ -1,6 +1,8 @@
 """The cache that `restore` returns, which knows where it came from and refuses to be misused."""
 
 import dataclasses
+import sys
+from types import FrameType
 from typing import Any
 
 from . import _torch_cache
@@ -36,12 +38,41 @@ def origin_of(cache: Any) -> Origin:
 def _check_batch(held: Any, new: Any) -> None:
     if _torch.is_tensor(held) and held.numel() and len(held) != len(new):
         raise InvalidArgumentError(
-            f"the model runs {len(new)} sequences, and the cache holds {len(held)}; for beams or"
-            f" samples of one prompt, call restore(..., beams={len(new)})"
+            f"the model runs {len(new)} sequences, and the cache holds {len(held)}; if all begin"
+            f" with the restored prompt, call restore(..., beams={len(new)})"
         )
 
 
+def _sequences_of_one_prompt(caller: FrameType) -> int:
+    """Returns how many beams or samples `generate` makes of its only prompt, or else 1.
+
+    A cache never sees the tokens of its past, so its calls cannot tell beams from other prompts.
+    Only the arguments of the step of `generate` that takes the cache do. Should transformers change
+    that step, the cache is not repeated, and refuses the batch.
+    """
+    if caller.f_code.co_name != "_prepare_cache_for_generation":
+        return 1
+    arguments = caller.f_locals
+    settings = arguments.get("generation_config")
+    counts = [getattr(settings, name, None) or 1 for name in ("num_beams", "num_return_sequences")]
+    return max(counts) if arguments.get("batch_size") == 1 else 1
+
+
 class RestoredCache(_transformers.DynamicCache):  # type: ignore[name-defined,misc]
+    @property
+    def _is_user_defined(self) -> bool:
+        """`generate` sets this on the cache that it is given, before it runs the model."""
+        return bool(vars(self).get("_is_user_defined", False))
+
+    @_is_user_defined.setter
+    def _is_user_defined(self, value: bool) -> None:
+        self.__dict__["_is_user_defined"] = value
+        count = _sequences_of_one_prompt(sys._getframe(1))
+        held = [layer.keys for layer in self.layers if _torch_cache.has_rows(layer)]
+        held += _torch_cache.states_in(self, "conv_states")
+        if count > 1 and {len(tensor) for tensor in held} == {1}:
+            super().reorder_cache(_torch.zeros(count, dtype=_torch.long))
+
     def update(
         self, key_states: Any, value_states: Any, layer_idx: int, *more: Any, **named: Any
     ) -> Any:

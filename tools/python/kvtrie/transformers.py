@@ -15,12 +15,13 @@ from typing import Any, Unpack
 import numpy as np
 
 from . import _native, _torch_cache, _torch_check
-from ._archive import Archive, Coding, NewSession
+from ._archive import Archive, Coding, NewSession, layers_of, row_of
 from ._arrays import Array, Layer, TensorFile, as_numpy, as_tokens
 from ._candidates import check_archive, runners_up
 from ._errors import InvalidArgumentError, ModelMismatchError, UnsupportedError, optional
 from ._model import native_of
 from ._reports import Added, Prefix, Session
+from ._row_agreement import SINK_ROWS
 from ._torch_identity import adapters_of, of_release_1_0
 from ._torch_media import is_media, media_token_ids, position_offset, position_owner, prompt_of
 from ._torch_probe import outline_of
@@ -44,7 +45,9 @@ _transformers = optional("transformers", "kvtrie.transformers")
 __all__ = ["inputs_for", "restore", "save", "save_batch", "train"]
 
 
-def _parts_of(model: Any, cache: Any, is_lossy: bool = False) -> tuple[dict[int, Layer], _torch_cache.Rest, int]:
+def _parts_of(
+    model: Any, cache: Any, is_lossy: bool = False
+) -> tuple[dict[int, Layer], _torch_cache.Rest, int]:
     """Returns a cache's rows, the rest of it, and the number of tokens that it has seen."""
     # A decoder that could attend to an encoder makes such a pair, even if there is none.
     if hasattr(cache, "self_attention_cache") and not cache.cross_attention_cache.get_seq_length():
@@ -81,23 +84,54 @@ def _seen(tokens: Any, length: int) -> Array:
     return ids[..., :length] if ids.ndim and ids.shape[-1] == length + 1 else ids
 
 
-def _check_source(
-    model: Any, identity: Any, cache: Any, first_layer: Layer | None, ids: Array, wanted: Array
+def _has_changed(model: Any, identity: Any, origin: Origin) -> bool:
+    """Returns whether the model is no longer as it was when the cache was restored."""
+    return origin.adapters not in (None, adapters_of(model)) or (
+        not identity and origin.fingerprint not in (None, native_of(model).fingerprint)
+    )
+
+
+def _check_changed_model(
+    model: Any, origin: Origin, layers: dict[int, Layer], ids: Array, mask: Array, wanted: Array
 ) -> None:
-    """Refuses a cache that this model did not compute from the batch `ids`, where it is wanted."""
-    origin, is_checked = origin_of(cache), False
-    if isinstance(model, _torch.nn.Module):
-        if origin.adapters not in (None, adapters_of(model)) or (
-            not identity and origin.fingerprint not in (None, native_of(model).fingerprint)
-        ):
+    """The change may have come before the run, or leave the rows as they are. A prefill tells."""
+    outline, batch = outline_of(model), layers_of(layers)
+    for row, kept in enumerate(mask):
+        tokens = ids[row][kept].tolist()[: SINK_ROWS if origin.is_lossy else None]
+        rows = {index: row_of(layer, row, kept) for index, layer in batch.items()}
+        # States and the rows of media are not compared.
+        can_tell = not outline.rest.attributes and wanted[row][kept].all()
+        if not can_tell or not _torch_check.matches_prefill(model, outline, rows, tokens):
             raise ModelMismatchError(
                 "the model's adapters, weights or settings are not those for which the cache was"
                 " restored; restore, run and save under the same ones"
             )
+
+
+def _check_source(
+    model: Any,
+    identity: Any,
+    cache: Any,
+    layers: dict[int, Layer],
+    ids: Array,
+    mask: Array,
+    is_text: Array,
+) -> None:
+    """Refuses a cache that this model did not compute from the batch `ids`.
+
+    `mask` is false at padding, and `is_text` from the first picture on.
+    """
+    origin, is_checked, wanted = origin_of(cache), False, mask & is_text
+    is_loaded = isinstance(model, _torch.nn.Module)
+    if is_loaded and _has_changed(model, identity, origin):
+        # With an identity, the caller has said whose rows they are.
+        if not identity:
+            _check_changed_model(model, origin, layers, ids, mask, wanted)
+    elif is_loaded:
         # Restored rows may be lossy, and are known to be those of the restored tokens.
         restored = origin.tokens[: ids.shape[1]]
         wanted[:, : len(restored)] &= ids[:, : len(restored)] != restored
-        is_checked = _torch_check.check_tokens(model, outline_of(model), first_layer, ids, wanted)
+        is_checked = _torch_check.check_tokens(model, outline_of(model), layers.get(0), ids, wanted)
     if origin.is_reordered and len(ids) > 1 and not is_checked:
         raise InvalidArgumentError("the cache of a beam search cannot be saved")
 
@@ -149,7 +183,8 @@ def save(
         raise InvalidArgumentError("media needs the loaded model; give its name as `identity`")
     prompt = prompt_of(model, ids, media) if is_loaded else None
     is_text = np.arange(length) < (prompt.text if prompt else 0)
-    _check_source(model, identity, cache, rows.get(0), ids[None], is_text[None])
+    mask = np.ones((1, length), bool)
+    _check_source(model, identity, cache, rows, ids[None], mask, is_text[None])
     metadata = {REST_KEY: json.dumps(rest.attributes)} if rest.attributes else {}
     if prompt and prompt.digest:
         ids, owner = prompt.keyed, _identity_for_media(owner, identity)
@@ -198,7 +233,7 @@ def save_batch(
     if mask.shape == ids.shape:  # add_batch refuses any other.
         media = media_token_ids(model.config) if isinstance(model, _torch.nn.Module) else ()
         is_text = np.isin(ids, list(media)).cumsum(axis=1) == 0
-        _check_source(model, identity, cache, layers.get(0), ids, is_text & (mask != 0))
+        _check_source(model, identity, cache, layers, ids, mask != 0, is_text)
     return archive.add_batch(
         names,
         layers,
@@ -266,10 +301,11 @@ def restore(
 
     Only this model's sessions are searched. `exact` passes over lossy and crossed ones.
     With `whole_windows`, the cache keeps the rows that leave a sliding window, so that any prefix
-    of it can be restored later. `beams` is the number of sequences that `generate` will run.
+    of it can be restored later. `beams` repeats the cache for that many sequences, as it does by
+    itself for the beams or samples of one prompt in `generate`.
     """
     check_archive(archive)
-    outline, ids = outline_of(model), as_tokens(tokens)
+    outline, ids = outline_of(model, may_be_shallow=True), as_tokens(tokens)
     if not whole(beams, "beams"):
         raise InvalidArgumentError("beams is 1 or more")
     prompt, owner = prompt_of(model, ids, media), native_of(identity or model)
