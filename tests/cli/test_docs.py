@@ -1,4 +1,4 @@
-"""The manual's commands, run as written, a page at a time, on a tiny model."""
+"""The manual's commands, run as written, a page at a time, and the demo, on a tiny model."""
 
 import contextlib
 import json
@@ -8,6 +8,8 @@ import shutil
 import signal
 import subprocess
 import sys
+import tarfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import pytest
@@ -15,6 +17,7 @@ from harness import (
     PROGRAM,
     ROOT,
     Server,
+    ask,
     cache,
     code_blocks,
     free_port,
@@ -30,6 +33,8 @@ from safetensors.numpy import save
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("spec/**/*.md"))]
 # These pages begin with an archive in hand.
 WITH_ARCHIVE = {"archives.md", "codecs.md", "conversations.md", "model.md", "python.md"}
+# This page's commands need a server that goes on running, so it has a test of its own.
+TUTORIAL = ROOT / "docs" / "getting-started.md"
 
 
 def own_commands(page):
@@ -62,21 +67,30 @@ def lay_out_tensors():
     write("models/my-model/model.safetensors", save({"weight": keys}))
 
 
-def serve(command, port):
+@contextlib.contextmanager
+def serving(command: str, port: int) -> Iterator[Server]:
     with subprocess.Popen(["sh", "-c", f"exec {command}"]) as proxy:
         try:
             wait_until(Server(port).is_healthy, proxy)
-            assert len(Server(port).complete(prose(6, 200), 3)["tokens"]) == 3
+            yield Server(port)
             proxy.send_signal(signal.SIGINT)
             assert proxy.wait(120) == 0
         finally:
             proxy.kill()
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if own_commands(p)], ids=lambda p: p.name)
-def test_a_page_runs_as_written(page, tiny, monkeypatch):
+@pytest.fixture
+def shell(monkeypatch: pytest.MonkeyPatch) -> None:
+    """The environment of a reader who has installed kvtrie."""
     monkeypatch.setenv("PATH", f"{PROGRAM.parent}:{os.environ['PATH']}")
     monkeypatch.setenv("no_proxy", "localhost")
+
+
+@pytest.mark.usefixtures("shell")
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if own_commands(p) and p != TUTORIAL], ids=lambda p: p.name
+)
+def test_a_page_runs_as_written(page, tiny):
     model, text = tiny("llama", "--layers", "2"), "\n".join(own_commands(page))
     lay_out_files(model)
     lay_out_tensors()
@@ -94,10 +108,68 @@ def test_a_page_runs_as_written(page, tiny, monkeypatch):
         for command in re.sub("808[01]", lambda found: ports[found[0]], text).splitlines():
             print(f"$ {command}", flush=True)
             if command.startswith("kvtrie serve"):
-                serve(command, port)
+                with serving(command, port) as proxy:
+                    assert len(proxy.complete(prose(6, 200), 3)["tokens"]) == 3
                 continue
             result = subprocess.run(command, shell=True, check=True, stdout=subprocess.PIPE)
             assert not command.startswith("curl") or "error" not in json.loads(result.stdout)
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", TUTORIAL], ids=lambda p: p.name)
+def test_unpacking_a_package_as_written_puts_kvtrie_on_the_path(page: Path) -> None:
+    (commands,) = [block for block in code_blocks(page, "sh") if "tar xf" in block]
+    name = "kvtrie-0.0.0-linux-x86_64"
+    write(f"{name}/bin/kvtrie", f'#!/bin/sh\nexec "{PROGRAM}" "$@"\n'.encode()).chmod(0o755)
+    with tarfile.open(f"{name}.tar.gz", "w:gz") as package:
+        package.add(name)
+    home = Path("a home").resolve()
+    script = ["sh", "-ec", commands + "command -v kvtrie"]
+    printed = subprocess.check_output(script, env=os.environ | {"HOME": str(home)}, text=True)
+    assert Path(printed.splitlines()[-1]).is_relative_to(home)
+
+
+@pytest.mark.usefixtures("shell")
+def test_getting_started_restores_finds_and_forgets_a_chat(tiny: Callable[..., Path]) -> None:
+    Path("model.gguf").symlink_to(tiny("llama", "--layers", "2"))
+    (request,) = code_blocks(TUTORIAL, "json")
+    write("request.json", request.encode())
+    port, timings = free_port(), []
+    with contextlib.ExitStack() as first_terminal:
+        for command in own_commands(TUTORIAL):
+            print(f"$ {command}", flush=True)
+            command = command.replace("8080", str(port))
+            if command.startswith("kvtrie serve"):
+                first_terminal.close()
+                first_terminal.enter_context(serving(command, port))
+                continue
+            printed = subprocess.check_output(command, shell=True)
+            if command.startswith("curl"):
+                timings.append(json.loads(printed)["timings"])
+            elif command.startswith(("kvtrie list", "kvtrie forget")):
+                assert b"I run a small bakery" in printed
+    before, after = timings
+    assert before["cache_n"] == 0
+    assert (after["cache_n"], after["prompt_n"]) == (before["prompt_n"] - 1, 1)
+    assert ask("list", "chats.kvt")["sessions"] == []
+
+
+def run_demo(*flags: str | Path) -> str:
+    command = [sys.executable, ROOT / "samples" / "demo" / "demo.py", "--under", ".", *flags]
+    printed = subprocess.check_output(command, text=True, errors="replace")
+    assert "docs/getting-started.md" in printed.splitlines()[-1]
+    run("verify", "demo/chats.kvt")
+    return printed
+
+
+def test_the_demo_goes_on_with_a_chat_after_a_restart(tiny: Callable[..., Path]) -> None:
+    printed = run_demo("--model", tiny("llama", "--layers", "2"))
+    before, after = re.findall(r"reused (\d+) tokens, and prefilled (\d+)", printed)
+    assert int(before[0]) == 0
+    assert int(after[0]) >= int(before[1])
+
+
+def test_the_demo_runs_with_no_model() -> None:
+    assert "equal to the originals" in run_demo()
 
 
 def test_the_reference_decoder_runs_as_written():
