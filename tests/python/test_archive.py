@@ -263,8 +263,27 @@ def test_a_file_that_hdf5_would_not_hold_whole_comes_back_as_it_was(archive):
     archive.unpack("named.h5", "named.h5")
     assert Path("named.h5").read_bytes() == Path("plain").read_bytes()
     pieces = file_of(layers_of(kv(8)), [], {"note": "mine"})
-    for name, file in (("noted", b"".join(pieces)), ("slot", slot(8))):
+    scaled = b"".join(file_of(layers_of(kv(8)), [np.ones(3, np.float32)]))
+    scaled = scaled.replace(b'"states.0"', b'"my_scale"')
+    for name, file in (("noted", b"".join(pieces)), ("scaled", scaled), ("slot", slot(8))):
         archive.add(name, file)
         with pytest.warns(UserWarning, match="not as HDF5"):
             archive.unpack(name, "out.h5")
         assert Path("out.h5").read_bytes() == file
+
+
+def test_weights_are_hashed_at_exit_and_where_no_affinity_is_known():
+    program = """if True:
+        import atexit, os, numpy
+        from kvtrie._identity_cache import _digests_of
+        del os.sched_getaffinity
+        os.cpu_count = lambda: 2
+        weights = {name: numpy.full(1 << 20, ord(name), numpy.uint8) for name in "abcde"}
+        early = _digests_of(weights, lambda weight: weight)
+        atexit.register(lambda: print(_digests_of(weights, lambda weight: weight) == early))
+    """
+    paths = {"PYTHONPATH": str(Path(kvtrie.__file__).parents[1])}
+    printed = subprocess.check_output(
+        [sys.executable, "-c", program], env=os.environ | paths, text=True, timeout=60
+    )
+    assert printed == "True\n"

@@ -3,6 +3,7 @@
 import builtins
 import contextlib
 import os
+import tempfile
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -24,6 +25,7 @@ from ._arrays import (
     as_numpy,
     as_tokens,
     file_of,
+    has_only_rows,
 )
 from ._errors import ArgumentTypeError, InvalidArgumentError, UnsupportedError
 from ._model import native_or_none
@@ -154,6 +156,16 @@ class Archive(Upkeep):
             for key, dtype, shape, data in tensors
         }
         return states, metadata
+
+    def _is_plain(self, name: str, model: Any) -> bool:
+        """Returns whether a safetensors file has nothing that a conversion would leave out."""
+        if any(self._states(name, model)):
+            return False
+        # Only the file's own header lists the tensors that are neither rows nor states.
+        with tempfile.TemporaryDirectory(prefix="kvtrie-") as folder:
+            path = os.path.join(folder, "cache.safetensors")
+            self._store.unpack(encoded(name), path, native_or_none(model))
+            return has_only_rows(path)
 
     def list(self) -> builtins.list[Session]:
         with self._warning() as store:
@@ -361,7 +373,7 @@ class Archive(Upkeep):
         """
         if is_hdf5_name(path) and not is_hdf5_name(name):
             kind = self._find(name).format
-            if kind == "safetensors" and not any(self._states(name, model)):
+            if kind == "safetensors" and self._is_plain(name, model):
                 # Not every such file can be converted.
                 with contextlib.suppress(UnsupportedError):
                     return self.convert(name, path, format="hdf5", model=model)

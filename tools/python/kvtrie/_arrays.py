@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -166,6 +167,18 @@ def file_of(
     header = json.dumps(entries, separators=(",", ":")).encode()
     header += b" " * (-len(header) % 8)
     return [np.frombuffer(len(header).to_bytes(8, "little") + header, np.uint8), *pieces]
+
+
+def has_only_rows(path: str) -> bool:
+    """Returns whether a sound safetensors file has only one sequence in the plain layout."""
+    with open(path, "rb") as file:
+        entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+    return all(
+        re.fullmatch(r"tokens|layers\.\d+\.(keys|values|positions)", name)
+        and entry["shape"][:-3] in ([], [1])
+        for name, entry in entries.items()
+        if name != "__metadata__"
+    )
 
 
 def layers_in(file: bytes) -> dict[int, Layer]:

@@ -30,9 +30,14 @@ def identity_of(name: str, settings: object, digests: Iterable[tuple[str, str]])
     return _native.Model.with_id(json.dumps([_text_of(settings), sorted(digests)]), name[-200:])
 
 
+def _cores() -> int:
+    """Only Linux says which cores this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def _digests_of(weights: Mapping[str, Any], raw: Callable[[Any], Any]) -> Digests:
     """Tied weights are one object, and are hashed once."""
-    threads = min(len(os.sched_getaffinity(0)), _MOST_THREADS)
+    threads = min(_cores(), _MOST_THREADS)
     digests: dict[int, str] = {}
     running: deque[tuple[int, Future[str]]] = deque()
     with ThreadPoolExecutor(threads, "kvtrie-hash") as pool:
@@ -45,7 +50,11 @@ def _digests_of(weights: Mapping[str, Any], raw: Callable[[Any], Any]) -> Digest
             if len(running) > threads:
                 done, digest = running.popleft()
                 digests[done] = digest.result()
-            running.append((key, pool.submit(_native.digest, data)))
+            try:
+                running.append((key, pool.submit(_native.digest, data)))
+            except RuntimeError:
+                # No thread starts once the main one has ended, as in a handler of `atexit`.
+                digests[key], threads = _native.digest(data), 1
     digests |= {key: digest.result() for key, digest in running}
     return [(name, digests[id(weight)]) for name, weight in weights.items()]
 
