@@ -124,6 +124,33 @@ def test_a_change_that_leaves_the_rows_right_does_not_stop_a_save(archive, kind)
     assert restored(archive, merged, output) == 315
 
 
+@pytest.mark.parametrize("identity", [None, kvtrie.Model.named("mine")])
+def test_a_wrong_token_is_refused_after_a_change_too(archive, identity):
+    model = adapted()
+    layers = [(layer.keys, layer.values) for layer in filled(model, START).layers]
+    archive.add("s", layers, tokens=START, model=identity or model, continues_lossy=True)
+    cache = kt.restore(archive, model, PROMPT, identity=identity)
+    output = generate(model, [PROMPT], cache)
+    merged, output[0, 65] = model.merge_and_unload(), 2
+    with pytest.raises(kvtrie.InvalidArgumentError, match="differ at 65"):
+        kt.save(archive, "next", merged, output, cache, identity=identity)
+
+
+def test_a_change_in_a_window_that_cannot_be_compared_is_refused(archive):
+    config = torch_model("gemma3_text").config
+    config.layer_types.reverse()
+    settings = {"target_modules": ["k_proj"], "layers_to_transform": [3]}
+    adapter = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, **settings)
+    model = peft.get_peft_model(transformers.AutoModelForCausalLM.from_config(config), adapter)
+    layers = [(layer.keys, layer.values) for layer in filled(model.eval(), START[:30]).layers]
+    archive.add("s", layers, tokens=START[:30], model=model, continues_lossy=True)
+    cache = kt.restore(archive, model, PROMPT)
+    assert cache.get_seq_length() == 30
+    output = generate(model, [PROMPT], cache)
+    with model.disable_adapter(), pytest.raises(kvtrie.ModelMismatchError):
+        kt.save(archive, "next", model, output, cache)
+
+
 @pytest.mark.parametrize("is_lossy", [False, True])
 def test_a_rope_that_differs_only_far_on_is_a_miss(archive, is_lossy):
     model, ids = torch_model(), text(1, 600)
@@ -154,6 +181,53 @@ def test_a_session_that_does_not_fit_hides_no_other(archive):
         archive.add("long", source, tokens=START, model=model, replace=True)
         with pytest.warns(UserWarning, match="'long' is not restored"):
             assert restored(archive, model, PROMPT) == 30
+
+
+def test_a_cache_from_embeddings_is_only_for_those_who_ask(archive):
+    model, embeddings = torch_model(), torch.randn(1, 69, 128)
+    cache = transformers.DynamicCache(config=model.config)
+    model(inputs_embeds=embeddings[:, :60], cache=cache)
+    with pytest.raises(kvtrie.InvalidArgumentError, match="made_up_tokens=True"):
+        kt.save(archive, "s", model, START, cache)
+    # Release 1.0 saved it so.
+    archive.add("old", [(x.keys, x.values) for x in cache.layers], tokens=START, model=model)
+    again = kt.restore(archive, model, PROMPT, made_up_tokens=True)
+    assert again.get_seq_length() == 60
+    logits = model(inputs_embeds=embeddings[:, 60:], cache=again).logits
+    torch.testing.assert_close(logits, model(inputs_embeds=embeddings).logits[:, 60:])
+    archive.remove("old")
+    ids, mask = torch.tensor([START]), torch.ones(1, 60)
+    for added in (
+        kt.save(archive, "longer", model, PROMPT, again),
+        kt.save(archive, "s", model, START, cache, made_up_tokens=True),
+        *kt.save_batch(archive, "b", model, ids, cache, mask, made_up_tokens=True),
+    ):
+        assert added.labels == {"made-up-tokens": "yes"}
+    assert restored(archive, model, [*PROMPT, 999], made_up_tokens=True) == 69
+    with pytest.warns(UserWarning, match="only with made_up_tokens=True"):
+        assert restored(archive, model, PROMPT) == 0
+
+
+def test_made_up_tokens_are_not_run_step_by_step(archive):
+    model = tiny.build("mamba")
+    kt.save(archive, "s", model, START, filled(model, START), made_up_tokens=True)
+    assert restored(archive, model, PROMPT[:61], made_up_tokens=True) == 60
+    with pytest.warns(UserWarning, match="token by token"):
+        assert restored(archive, model, PROMPT, made_up_tokens=True) == 0
+
+
+def test_an_mlx_cache_from_embeddings_is_only_for_those_who_ask(archive):
+    model = mlx_model()
+    cache = make_prompt_cache(model)
+    model(mx.array([START]), cache=cache, input_embeddings=mx.random.normal((1, 60, 128)))
+    with pytest.raises(kvtrie.InvalidArgumentError, match="made_up_tokens=True"):
+        km.save(archive, "s", model, START, cache)
+    km.save(archive, "s", model, START, cache, made_up_tokens=True)
+    with pytest.warns(UserWarning, match="only with made_up_tokens=True"):
+        assert km.restore(archive, model, PROMPT)[1] == PROMPT
+    again, rest = km.restore(archive, model, PROMPT, made_up_tokens=True)
+    assert rest == PROMPT[60:] and mx.array_equal(again[3].state[0], cache[3].state[0])
+    assert km.save(archive, "again", model, START, again).labels == {"made-up-tokens": "yes"}
 
 
 def test_bad_input_is_named(archive):

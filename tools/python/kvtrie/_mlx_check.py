@@ -55,7 +55,7 @@ def witness(model: Any, tokens: Sequence[int], cache: list[Any]) -> dict[str, st
     return {"kvtrie_logits": json.dumps(logits.astype(mx.float32).tolist())}
 
 
-def check_source(model: Any, tokens: Sequence[int], cache: list[Any], is_lossy: bool) -> None:
+def check_source(model: Any, tokens: Sequence[int], cache: list[Any], shows_tokens: bool) -> None:
     """Refuses a cache that this model did not compute from these tokens, as far as that shows."""
     if len(cache) != len(usual := caches.make_prompt_cache(model)):
         raise InvalidArgumentError(f"the cache has {len(cache)} layers, and the model {len(usual)}")
@@ -70,7 +70,7 @@ def check_source(model: Any, tokens: Sequence[int], cache: list[Any], is_lossy: 
         )
     first = cache[0]
     is_plain = {kind_of(first), kind_of(usual[0])} <= {"KVCache", "RotatingKVCache"}
-    if is_lossy or not is_plain or not tokens or first_rows(first) != len(tokens):
+    if not shows_tokens or not is_plain or not tokens or first_rows(first) != len(tokens):
         return
 
     def values_of(some: list[int]) -> Array:

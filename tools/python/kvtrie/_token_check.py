@@ -15,6 +15,10 @@ from ._row_agreement import row_errors
 # This returns the first layer's V for some tokens, as f32 heads x tokens x channels.
 ValuesOf = Callable[[list[int]], Array]
 
+# A session has this label if its tokens only name its rows, which came from embeddings.
+MADE_UP_LABEL = "made-up-tokens"
+MADE_UP_MISFIT = "its tokens are made up, so it is restored only with made_up_tokens=True"
+
 _TOKENS_PER_RUN = 256
 # Rounding moves a row by about 0.01 of its size, and another token's row is about 1 away.
 _TOLERANCE = 0.3
@@ -40,5 +44,6 @@ def wrong_cells(values_of: ValuesOf, tokens: Array, values: Array) -> Array:
 def refusal(position: int) -> InvalidArgumentError:
     return InvalidArgumentError(
         f"this model did not compute the cache from these tokens: they differ at {position}. Give"
-        " the very tokens that it ran; the cache of a beam search cannot be saved"
+        " the very tokens that it ran, or made_up_tokens=True if it ran on embeddings; the cache of"
+        " a beam search cannot be saved"
     )

@@ -136,6 +136,11 @@ def matches_prefill(
 ) -> bool:
     """Returns whether a prefill of these first tokens gives one sequence's rows, in all layers."""
     limit = _PREFILL_TOLERANCE_32_BITS if is_precise(model) else _PREFILL_TOLERANCE_FEWER_BITS
+    if any(
+        layer.positions is not None and layer.positions[0] >= len(tokens)
+        for layer in layers.values()
+    ):
+        return False  # A window has moved past all of these tokens.
     cache, errors = outline.empty_cache(model), []
     for start in range(0, len(tokens), _PREFILL_TOKENS):
         end = min(start + _PREFILL_TOKENS, len(tokens))

@@ -15,6 +15,7 @@ from ._arrays import StoredLayer
 from ._engines import keys_for_transformers
 from ._errors import CorruptError, ModelMismatchError, UnsupportedError, optional
 from ._reports import Prefix, Session
+from ._token_check import MADE_UP_LABEL, MADE_UP_MISFIT
 from ._torch_media import Prompt
 from ._torch_probe import Outline, device_of, run
 from ._torch_tensors import devices_of, tensor_of
@@ -47,6 +48,7 @@ class Request:
     tokens: list[int]  # the whole prompt, with its placeholders
     prompt: Prompt
     whole_windows: bool
+    made_up_tokens: bool
 
     def empty_cache(self) -> Any:
         cache = self.outline.empty_cache(self.model)
@@ -121,9 +123,12 @@ def cache_of(request: Request, found: Prefix, identity: _native.Model) -> Any:
     """Raises Misfit unless the cache is one that the model could have computed for the prompt."""
     archive, model, outline = request.archive, request.model, request.outline
     session = archive._find(found.name)
+    if MADE_UP_LABEL in session.labels and not request.made_up_tokens:
+        raise Misfit(MADE_UP_MISFIT)
     if _torch_check.rope_differs(model, session.tokens or 0, len(request.tokens), found.lossy):
         raise Misfit("the model's RoPE changes with the length, and may differ for this prompt")
-    if outline.is_stepwise and len(request.tokens) - found.tokens > _MOST_STEPS:
+    most_steps = 1 if request.made_up_tokens else _MOST_STEPS  # The last step is the caller's.
+    if outline.is_stepwise and len(request.tokens) - found.tokens > most_steps:
         raise Misfit("the model would have to run the rest of the prompt token by token")
     tensors, metadata = archive._states(found.name, identity)
     if found.tokens > request.prompt.text and metadata.get(MEDIA_KEY) != request.prompt.digest:
@@ -136,7 +141,7 @@ def cache_of(request: Request, found: Prefix, identity: _native.Model) -> Any:
     is_coarse = crossed_from(session) is not None or any(
         layer.keys.itemsize == 1 for layer in rows.values()
     )
-    text = min(found.tokens, request.prompt.text)
+    text = 0 if request.made_up_tokens else min(found.tokens, request.prompt.text)
     with _running():
         difference = _torch_check.difference_from_live(
             model, outline, rows, request.tokens, text, is_lossy=found.lossy, is_coarse=is_coarse

@@ -29,6 +29,7 @@ class Origin:
     adapters: str | None = None
     fingerprint: str | None = None  # It is the model's own, and unknown if `identity` was given.
     is_reordered: bool = False
+    made_up_tokens: bool = False
 
 
 def origin_of(cache: Any) -> Origin:

@@ -24,11 +24,13 @@ from ._mlx_cache import Allowed, caches, mx
 from ._mlx_identity import identity_of, is_mlx_model
 from ._mlx_training import train
 from ._reports import Added, Prefix, Session
+from ._token_check import MADE_UP_LABEL, MADE_UP_MISFIT
 from ._upkeep import whole
 
 __all__ = ["restore", "save", "train"]
 
 _LOSSY_MARK = "_kvtrie_lossy"
+_MADE_UP_MARK = "_kvtrie_made_up"
 # A session has this label if it holds less than its model's usual cache, so that a search can pass
 # over it without decoding it. Its value is the keywords with which `restore` takes it.
 _NEEDS_LABEL = "mlx-needs"
@@ -44,21 +46,26 @@ def save(
     *,
     labels: Mapping[str, str] | None = None,
     identity: Any = None,
+    made_up_tokens: bool = False,
     **coding: Unpack[Coding],
 ) -> Added:
     """Stores it as mlx-lm's own file. `tokens` are all that the model has run.
 
     Here and below, `identity` stands for the model's own, such as its folder or a `Model.named`.
+    `made_up_tokens` says that the model ran on embeddings, for which the tokens are only names.
     """
     check_archive(archive)
     _mlx_cache.check_classes(cache)
     labels, metadata = dict(labels or {}), {}
+    if made_up_tokens := made_up_tokens or any(hasattr(entry, _MADE_UP_MARK) for entry in cache):
+        labels[MADE_UP_LABEL] = "yes"
     if is_mlx_model(model):
         if needs := _mlx_cache.describe(cache, caches.make_prompt_cache(model)):
             labels[_NEEDS_LABEL] = needs
         ids = [] if tokens is None else as_tokens(tokens).tolist()
-        _mlx_check.check_source(model, ids, cache, getattr(cache[0], _LOSSY_MARK, False))
-        metadata = _mlx_check.witness(model, ids, cache)
+        is_lossy = any(getattr(entry, _LOSSY_MARK, False) for entry in cache)
+        _mlx_check.check_source(model, ids, cache, not (is_lossy or made_up_tokens))
+        metadata = {} if made_up_tokens else _mlx_check.witness(model, ids, cache)
     stored = _mlx_cache.loadable(cache)
     if coding.get("codec") == "lossy":
         stored, types = _mlx_cache.widened(stored)
@@ -88,12 +95,14 @@ def restore(
     max_kv_size: int | None = None,
     kv_bits: int | None = None,
     kv_group_size: int = 64,
+    made_up_tokens: bool = False,
 ) -> tuple[list[Any], list[int]]:
     """A prompt cache with the longest stored prefix of the tokens but the last, and the rest.
 
     Only this model's sessions are searched. `exact` passes over lossy ones. A rotating or quantised
     cache is restored only for the `max_kv_size`, or `kv_bits` and `kv_group_size`, that it was made
-    with. If none is found, the cache is a new one, with `max_kv_size`.
+    with. If none is found, the cache is a new one, with `max_kv_size`. With `made_up_tokens`, the
+    tokens only name embeddings, so the rows are not compared with the model's, here or in `save`.
     """
     check_archive(archive)
     if not is_mlx_model(model):
@@ -104,12 +113,19 @@ def restore(
     _mlx_cache.check_classes(empty)
     if len(ids) <= _mlx_check.most_tokens(model):
         for tried, found in enumerate(_candidates(archive, known, ids[:-1], exact, allowed)):
-            if cache := _load(archive, model, known, found, ids[: found.tokens], allowed):
+            prefix = ids[: found.tokens]
+            if cache := _load(archive, model, known, found, prefix, allowed, made_up_tokens):
                 if tried != 0:  # The archive counts only the session that it found itself.
                     archive.note_use(found.name)
                 setattr(cache[0], _LOSSY_MARK, found.lossy)
-                return cache, ids[found.tokens :].tolist()
-    return empty, ids.tolist()
+                return _marked(cache, made_up_tokens), ids[found.tokens :].tolist()
+    return _marked(empty, made_up_tokens), ids.tolist()
+
+
+def _marked(cache: list[Any], made_up_tokens: bool) -> list[Any]:
+    for entry in cache if made_up_tokens else ():
+        setattr(entry, _MADE_UP_MARK, True)
+    return cache
 
 
 def _candidates(
@@ -134,8 +150,12 @@ def _load(
     found: Prefix,
     ids: NDArray[np.int32],
     allowed: Allowed,
+    made_up_tokens: bool,
 ) -> list[Any] | None:
     """Returns the session's cache, cut to these tokens, or None if it does not fit."""
+    if not made_up_tokens and MADE_UP_LABEL in archive._find(found.name).labels:
+        warnings.warn(f"{found.name!r} is passed over: {MADE_UP_MISFIT}", stacklevel=3)
+        return None
     with tempfile.TemporaryDirectory(prefix="kvtrie-") as folder:
         path = Path(folder, "cache.safetensors")
         archive.unpack(found.name, path, model=known)
@@ -159,6 +179,8 @@ def _load(
             f" with {needs}",
             stacklevel=3,
         )
+    if made_up_tokens:
+        return cache
     if cache and not _mlx_check.is_own(model, ids.tolist(), cache, metadata, found.lossy):
         warnings.warn(
             f"{found.name!r} is passed over: it has this model's identity, but the model now"

@@ -22,6 +22,7 @@ from ._errors import InvalidArgumentError, ModelMismatchError, UnsupportedError,
 from ._model import native_of
 from ._reports import Added, Prefix, Session
 from ._row_agreement import SINK_ROWS
+from ._token_check import MADE_UP_LABEL
 from ._torch_identity import adapters_of, of_release_1_0
 from ._torch_media import is_media, media_token_ids, position_offset, position_owner, prompt_of
 from ._torch_probe import outline_of
@@ -84,10 +85,10 @@ def _seen(tokens: Any, length: int) -> Array:
     return ids[..., :length] if ids.ndim and ids.shape[-1] == length + 1 else ids
 
 
-def _has_changed(model: Any, identity: Any, origin: Origin) -> bool:
+def _has_changed(model: Any, origin: Origin) -> bool:
     """Returns whether the model is no longer as it was when the cache was restored."""
     return origin.adapters not in (None, adapters_of(model)) or (
-        not identity and origin.fingerprint not in (None, native_of(model).fingerprint)
+        origin.fingerprint not in (None, native_of(model).fingerprint)
     )
 
 
@@ -123,11 +124,10 @@ def _check_source(
     """
     origin, is_checked, wanted = origin_of(cache), False, mask & is_text
     is_loaded = isinstance(model, _torch.nn.Module)
-    if is_loaded and _has_changed(model, identity, origin):
-        # With an identity, the caller has said whose rows they are.
-        if not identity:
-            _check_changed_model(model, origin, layers, ids, mask, wanted)
-    elif is_loaded:
+    # With an identity, the caller has said whose rows they are.
+    if is_loaded and not identity and _has_changed(model, origin):
+        _check_changed_model(model, origin, layers, ids, mask, wanted)
+    if is_loaded:
         # Restored rows may be lossy, and are known to be those of the restored tokens.
         restored = origin.tokens[: ids.shape[1]]
         wanted[:, : len(restored)] &= ids[:, : len(restored)] != restored
@@ -136,9 +136,10 @@ def _check_source(
         raise InvalidArgumentError("the cache of a beam search cannot be saved")
 
 
-def _labels_for(cache: Any, labels: Mapping[str, str] | None) -> dict[str, str]:
+def _labels_for(cache: Any, labels: Mapping[str, str] | None, is_made_up: bool) -> dict[str, str]:
     source = origin_of(cache).crossed_from
-    return ({} if source is None else {CROSSED_LABEL: source}) | dict(labels or {})
+    ours = {} if source is None else {CROSSED_LABEL: source}
+    return ours | dict(labels or {}) | ({MADE_UP_LABEL: "yes"} if is_made_up else {})
 
 
 def _identity_for_media(identity: _native.Model, given: Any) -> _native.Model:
@@ -158,12 +159,14 @@ def save(
     labels: Mapping[str, str] | None = None,
     identity: Any = None,
     media: Mapping[str, Any] | None = None,
+    made_up_tokens: bool = False,
     **coding: Unpack[Coding],
 ) -> Added:
     """Stores the cache of one sequence. `tokens` may be what `generate` returned.
 
     Here and below, `identity` stands for the model's own, such as its folder or a `Model.named`.
     `media` is what the processor returned for a prompt that has pictures, videos or sounds.
+    `made_up_tokens` says that the model ran on embeddings, for which the tokens are only names.
     """
     check_archive(archive)
     rows, rest, length = _parts_of(model, cache, coding.get("codec") == "lossy")
@@ -182,7 +185,8 @@ def save(
     if media is not None and not is_loaded:
         raise InvalidArgumentError("media needs the loaded model; give its name as `identity`")
     prompt = prompt_of(model, ids, media) if is_loaded else None
-    is_text = np.arange(length) < (prompt.text if prompt else 0)
+    made_up_tokens = made_up_tokens or origin_of(cache).made_up_tokens
+    is_text = np.arange(length) < (prompt.text if prompt and not made_up_tokens else 0)
     mask = np.ones((1, length), bool)
     _check_source(model, identity, cache, rows, ids[None], mask, is_text[None])
     metadata = {REST_KEY: json.dumps(rest.attributes)} if rest.attributes else {}
@@ -190,7 +194,8 @@ def save(
         ids, owner = prompt.keyed, _identity_for_media(owner, identity)
         metadata[MEDIA_KEY] = prompt.digest
     source = TensorFile(rows, rest.states, metadata)
-    new = NewSession(name, source, ids, _labels_for(cache, labels), origin_of(cache).is_lossy)
+    labels = _labels_for(cache, labels, made_up_tokens)
+    new = NewSession(name, source, ids, labels, origin_of(cache).is_lossy)
     return archive.add_many([new], model=owner, **coding)[0]
 
 
@@ -204,6 +209,7 @@ def save_batch(
     *,
     labels: Sequence[Mapping[str, str]] | None = None,
     identity: Any = None,
+    made_up_tokens: bool = False,
     **coding: Unpack[Coding],
 ) -> list[Added]:
     """Stores each sequence of a padded batch, in one commit. The mask may be the prompt's alone.
@@ -230,16 +236,17 @@ def save_batch(
     mask = np.pad(
         mask[:, :length], [(0, 0), (0, max(length - mask.shape[1], 0))], constant_values=1
     )
+    made_up_tokens = made_up_tokens or origin_of(cache).made_up_tokens
     if mask.shape == ids.shape:  # add_batch refuses any other.
         media = media_token_ids(model.config) if isinstance(model, _torch.nn.Module) else ()
-        is_text = np.isin(ids, list(media)).cumsum(axis=1) == 0
+        is_text = (np.isin(ids, list(media)).cumsum(axis=1) == 0) & (not made_up_tokens)
         _check_source(model, identity, cache, layers, ids, mask != 0, is_text)
     return archive.add_batch(
         names,
         layers,
         tokens=ids,
         mask=mask,
-        labels=[_labels_for(cache, one) for one in labels or [{}] * len(names)],
+        labels=[_labels_for(cache, one, made_up_tokens) for one in labels or [{}] * len(names)],
         continues_lossy=origin_of(cache).is_lossy,
         model=identity or model,
         **coding,
@@ -269,6 +276,8 @@ def _candidates(
     )
 
     def may_fit(session: Session) -> bool:
+        if MADE_UP_LABEL in session.labels and not request.made_up_tokens:
+            return False
         return not (exact and CROSSED_LABEL in session.labels) and not _torch_check.rope_differs(
             request.model, session.tokens or 0, len(request.tokens), False
         )
@@ -296,24 +305,27 @@ def restore(
     media: Mapping[str, Any] | None = None,
     whole_windows: bool = False,
     beams: int = 1,
+    made_up_tokens: bool = False,
 ) -> Any:
     """A DynamicCache with the longest stored prefix of the tokens but the last. It may be empty.
 
     Only this model's sessions are searched. `exact` passes over lossy and crossed ones.
     With `whole_windows`, the cache keeps the rows that leave a sliding window, so that any prefix
     of it can be restored later. `beams` repeats the cache for that many sequences, as it does by
-    itself for the beams or samples of one prompt in `generate`.
+    itself for the beams or samples of one prompt in `generate`. With `made_up_tokens`, the tokens
+    only name embeddings, so the rows are not compared with the model's, here or in `save`.
     """
     check_archive(archive)
     outline, ids = outline_of(model, may_be_shallow=True), as_tokens(tokens)
     if not whole(beams, "beams"):
         raise InvalidArgumentError("beams is 1 or more")
     prompt, owner = prompt_of(model, ids, media), native_of(identity or model)
-    request = Request(archive, model, outline, ids.tolist(), prompt, whole_windows)
+    request = Request(archive, model, outline, ids.tolist(), prompt, whole_windows, made_up_tokens)
     origin = Origin(
         prompt_length=len(ids),
         adapters=adapters_of(model),
         fingerprint=None if identity else owner.fingerprint,
+        made_up_tokens=made_up_tokens,
     )
     for found, its_owner in _candidates(request, owner, identity, exact):
         session = archive._find(found.name)
