@@ -1,9 +1,11 @@
 cmake_minimum_required(VERSION 3.25)
-project(kvtrie VERSION 1.0.0 LANGUAGES C CXX)
+project(kvtrie VERSION 1.1.0 LANGUAGES C CXX)
 
-option(KVTRIE_WITH_LLAMA "Build the engine behind capture and resume" ON)
+option(KVTRIE_WITH_LLAMA "Link llama.cpp, if it is found, so that no llama-server is needed" ON)
 set(KVTRIE_LLAMA_DIR "" CACHE PATH "Where your own llama.cpp is installed, to link it instead")
-option(KVTRIE_PYTHON "Build the Python module" ON)
+option(KVTRIE_PYTHON "Build the Python module, if Python and nanobind are found" ${UNIX})
+option(KVTRIE_HDF5 "Read and write HDF5 files" ${LINUX})
+option(KVTRIE_BUNDLE "Use none of the system's libraries, as a package of `./run release` does" OFF)
 option(KVTRIE_BUILD_TESTS "Build the tests" ON)
 option(KVTRIE_CORE_ONLY "Build only what decodes the frozen vectors, for `./run matrix`" OFF)
 set(KVTRIE_SANITIZE "" CACHE STRING "address, thread, or fuzz (with Clang; it ignores checksums)")
@@ -38,10 +40,20 @@ if(KVTRIE_SANITIZE STREQUAL "fuzz")
   add_compile_definitions(FUZZING_BUILD_MODE_UNSAFE_FOR_PRODUCTION)
 endif()
 
-find_package(fmt REQUIRED)
-find_package(hwy REQUIRED)
-find_package(zstd REQUIRED)
-find_package(Threads REQUIRED)
+if(WIN32)
+  # GCC does not align the stack for AVX there (its bug 54412), and MSVC has no 128-bit integers.
+  if(NOT CMAKE_CXX_COMPILER_ID STREQUAL "Clang" OR MSVC)
+    message(FATAL_ERROR "On Windows, build with llvm-mingw's Clang, or with tools/release/release.py")
+  endif()
+  # Windows 10 is the first that can replace a file which others have open.
+  add_compile_definitions(_WIN32_WINNT=0x0A00 NOMINMAX WIN32_LEAN_AND_MEAN)
+endif()
+
+# A wheel holds the same tree as an installation does, inside the Python package.
+if(SKBUILD)
+  set(KVTRIE_INSTALL_ROOT kvtrie/)
+endif()
+include(tools/cmake/dependencies.cmake)
 
 # Nearly every file includes these, and they take most of a small one's time. Any further arguments
 # are headers that most of the target's files include.
@@ -74,4 +86,4 @@ if(KVTRIE_BUILD_TESTS)
   add_subdirectory(tests)
   add_subdirectory(samples/cpp)
 endif()
-include(tools/install.cmake)
+include(tools/cmake/install.cmake)

@@ -44,12 +44,12 @@ def key_of(source: Path, command: str) -> str:
     return hashlib.sha256("\0".join(texts).encode()).hexdigest()
 
 
-def passes(source: Path, command: str) -> bool:
+def passes(source: Path, build: Path, command: str) -> bool:
     mark = PASSED / key_of(source, command)
     if mark.exists():
         return True
     done = subprocess.run(
-        ["clang-tidy", "--quiet", "-p", BUILD, source], capture_output=True, text=True
+        ["clang-tidy", "--quiet", "-p", build, source], capture_output=True, text=True
     )
     if done.returncode == 0:
         mark.touch()
@@ -59,12 +59,18 @@ def passes(source: Path, command: str) -> bool:
 
 
 def main() -> None:
-    entries = json.loads((BUILD / "compile_commands.json").read_text())
-    commands = {Path(entry["file"]).resolve(): entry["command"] for entry in entries}
+    # A source that this machine's build has is checked as that compiles it.
+    commands = {
+        Path(entry["file"]).resolve(): (build, entry.get("command") or " ".join(entry["arguments"]))
+        for build in (BUILD / "other_systems", BUILD)
+        for entry in json.loads((build / "compile_commands.json").read_text())
+    }
     sources = [Path(word).resolve() for word in sys.argv[1:]]
     PASSED.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        results = list(pool.map(lambda source: passes(source, commands.get(source, "")), sources))
+        results = list(
+            pool.map(lambda source: passes(source, *commands.get(source, (BUILD, ""))), sources)
+        )
     sys.exit(0 if all(results) else f"clang-tidy failed on {results.count(False)} files")
 
 

@@ -1,10 +1,10 @@
 add_library(kvtrie_fmt fmt_library.cpp)
 target_include_directories(kvtrie_fmt SYSTEM PUBLIC $<TARGET_PROPERTY:fmt::fmt,INTERFACE_INCLUDE_DIRECTORIES>)
 
-sources_below(sources "^(fmt_library|train/(linear_algebra|panel_fit|regression))\\.cpp$")
+sources_below(sources "^(fmt_library|train/(panel_fit|regression|backends/.*))\\.cpp$")
 add_library(kvtrie_codec ${sources})
 target_include_directories(kvtrie_codec PUBLIC ${PROJECT_SOURCE_DIR})
-target_link_libraries(kvtrie_codec PUBLIC kvtrie_fmt Threads::Threads PRIVATE hwy::hwy zstd::libzstd_shared)
+target_link_libraries(kvtrie_codec PUBLIC kvtrie_fmt Threads::Threads PRIVATE hwy::hwy kvtrie::zstd)
 
 # Targets that would run the same instructions as another, and those of no fixed vector width.
 target_compile_definitions(kvtrie_codec PRIVATE
@@ -18,13 +18,32 @@ set_source_files_properties(${simd_sources} PROPERTIES SKIP_PRECOMPILE_HEADERS O
 if(KVTRIE_CORE_ONLY)
   return()
 endif()
-set(BLA_VENDOR OpenBLAS)
-find_package(LAPACK REQUIRED)
-find_package(xtensor REQUIRED)
-find_package(xtensor-blas REQUIRED)
-add_library(kvtrie_regression SHARED aligned.cpp
-  train/linear_algebra.cpp train/panel_fit.cpp train/regression.cpp)
+set(sources train/panel_fit.cpp train/regression.cpp)
+if(LAPACK_FOUND)
+  add_library(kvtrie_regression SHARED aligned.cpp ${sources} train/backends/openblas.cpp)
+  # Without HAVE_CBLAS, xtensor-blas silently multiplies with loops of its own.
+  target_compile_definitions(kvtrie_regression PRIVATE HAVE_CBLAS=1)
+  target_link_libraries(kvtrie_regression PRIVATE xtensor-blas LAPACK::LAPACK)
+else()
+  # Eigen chooses its instructions as it is compiled, so on x86-64 it is compiled twice. The variant
+  # for AVX2 goes last: of an inline function that both have, the linker keeps the first.
+  add_library(kvtrie_regression STATIC ${sources} train/backends/eigen.cpp)
+  set(variants baseline)
+  if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+    list(APPEND variants avx2)
+  endif()
+  foreach(variant IN LISTS variants)
+    add_library(kvtrie_eigen_${variant} OBJECT train/backends/eigen_routines.cpp)
+    target_include_directories(kvtrie_eigen_${variant} PRIVATE ${PROJECT_SOURCE_DIR})
+    target_compile_definitions(kvtrie_eigen_${variant} PRIVATE
+      KVTRIE_ROUTINES=${variant}_routines Eigen=eigen_${variant})
+    target_link_libraries(kvtrie_eigen_${variant} PRIVATE kvtrie::eigen)
+    target_sources(kvtrie_regression PRIVATE $<TARGET_OBJECTS:kvtrie_eigen_${variant}>)
+  endforeach()
+  if(TARGET kvtrie_eigen_avx2)
+    target_compile_options(kvtrie_eigen_avx2 PRIVATE -mavx2 -mfma)
+  endif()
+  target_link_libraries(kvtrie_regression PRIVATE kvtrie_codec)
+endif()
 target_include_directories(kvtrie_regression PRIVATE ${PROJECT_SOURCE_DIR})
-# Without HAVE_CBLAS, xtensor-blas silently multiplies with loops of its own.
-target_compile_definitions(kvtrie_regression PRIVATE HAVE_CBLAS=1)
-target_link_libraries(kvtrie_regression PRIVATE xtensor xtensor-blas LAPACK::LAPACK kvtrie_fmt)
+target_link_libraries(kvtrie_regression PRIVATE xtensor kvtrie_fmt)

@@ -31,7 +31,6 @@ target_compile_options(kvtrie_api_driver PRIVATE -O0)
 add_subdirectory(conformance)
 add_subdirectory(release)
 
-find_package(Catch2 3 REQUIRED)
 sources_below(sources)
 list(FILTER sources INCLUDE REGEX "_test\\.cpp$")
 add_executable(kvtrie_tests ${sources} serve/fake_server.cpp)

@@ -6,10 +6,11 @@
 #include <algorithm>
 #include <cmath>
 #include <numbers>
-#include <xtensor-blas/xlapack.hpp>
+#include <xtensor/misc/xmanipulation.hpp>
 #include <xtensor/views/xview.hpp>
 
 #include "codec/kernels/loops.h"
+#include "codec/train/backends/dense_algebra.h"
 
 namespace kvtrie {
 namespace {
@@ -31,21 +32,14 @@ constexpr double kFinestStep = 0x1p-13;
 constexpr double kOverfitBits = 1.5 * std::numbers::log2e;
 constexpr size_t kMostDepths = 8;
 
-int size_of(size_t count) { return static_cast<int>(count); }
+using Part = MatrixPart<const double>;
 
-// A Part points into a matrix. add_product computes to += factor * a' * b on such parts, which
-// xt::blas::gemm would copy.
-struct Part {
-  const double* first;
-  size_t stride;
-};
-
+// Adds factor * a' * b to `to`.
 void add_product(double factor, Part a, Part b, size_t depth, size_t rows, size_t columns,
                  double* to, size_t to_stride) {
   if (depth == 0) return;
-  cxxblas::gemm<int>(cxxblas::ColMajor, cxxblas::Trans, cxxblas::NoTrans, size_of(rows),
-                     size_of(columns), size_of(depth), factor, a.first, size_of(a.stride), b.first,
-                     size_of(b.stride), 1.0, to, size_of(to_stride));
+  dense_algebra().add_transposed_product({.rows = rows, .depth = depth, .columns = columns}, factor,
+                                         a, b, {.first = to, .stride = to_stride});
 }
 
 // Returns the lower Cholesky factor, with the least ridge that makes the matrix positive definite.
@@ -53,7 +47,7 @@ Matrix cholesky(const Matrix& symmetric, double ridge) {
   for (;; ridge *= 10) {
     Matrix factor = symmetric;
     for (size_t i = 0; i < factor.shape(0); ++i) factor(i, i) += ridge;
-    if (xt::lapack::potr(factor, 'L') == 0) return factor;
+    if (dense_algebra().factorise(factor.data(), factor.shape(0))) return factor;
     if (ridge > 1e6) fail(ErrorKind::kUnsupported, "these rows cannot be fitted");
   }
 }

@@ -1,7 +1,7 @@
 #pragma once
 
-#include <xtensor-blas/xblas.hpp>
 #include <xtensor/containers/xtensor.hpp>
+#include <xtensor/generators/xbuilder.hpp>
 
 #include "codec/train/regression.h"
 

@@ -3,9 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "codec/train/backends/dense_algebra.h"
 #include "codec/train/panel_fit.h"
-
-extern "C" void openblas_set_num_threads(int threads);
 
 namespace kvtrie {
 namespace {
@@ -34,13 +33,11 @@ class Moments final : public Regression {
     rows_ += count;
     for (size_t p = 0; p < panels_.size(); ++p) {
       const Panel& panel = panels_[p];
-      const auto inputs = static_cast<int>(panel.reach + panel.width);
-      // BLAS is called with pointers, since xt::blas::gemm would copy these strided views.
-      cxxblas::gemm<int>(cxxblas::RowMajor, cxxblas::Trans, cxxblas::NoTrans,
-                         static_cast<int>(panel.width), inputs, static_cast<int>(count), 1.0F,
-                         &rows[panel.first], static_cast<int>(places_),
-                         &rows[panel.first - panel.reach], static_cast<int>(places_), 1.0F,
-                         products_[p].data(), inputs);
+      const size_t inputs = panel.reach + panel.width;
+      dense_algebra().multiply({.rows = panel.width, .depth = count, .columns = inputs},
+                               {.first = &rows[panel.first], .stride = places_, .transposed = true},
+                               {.first = &rows[panel.first - panel.reach], .stride = places_},
+                               {.first = products_[p].data(), .stride = inputs}, true);
     }
   }
 
@@ -104,6 +101,6 @@ class Moments final : public Regression {
 }  // namespace kvtrie
 
 kvtrie::Regression* kvtrie_make_regression(std::span<const kvtrie::Panel> panels, size_t threads) {
-  openblas_set_num_threads(static_cast<int>(threads));
+  kvtrie_linear_algebra(threads);
   return new kvtrie::Moments(panels);
 }

@@ -90,8 +90,11 @@ void ArchiveWriter::punch_holes() {
   transact([] {});
   for (const ByteRange& range : freed.ranges) {
     const ByteRange hole = range.whole_sectors();
-    for (uint64_t at = hole.begin; (at = file_->skip_hole(at)) < hole.end; at += kPunchBytes) {
-      if (!file_->punch_hole(at, std::min(kPunchBytes, hole.end - at))) return;
+    for (uint64_t at = hole.begin; (at = file_->skip_hole(at)) < hole.end;) {
+      // NTFS frees only whole units of 64 KiB, so no piece ends inside one.
+      const uint64_t end = std::min(hole.end, (at / kPunchBytes + 1) * kPunchBytes);
+      if (!file_->punch_hole(at, end - at)) return;
+      at = end;
     }
   }
 }

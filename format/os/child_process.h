@@ -46,11 +46,12 @@ class ChildProcess {
 
   // Returns how the program ended, or nothing while it runs. It does not wait.
   std::optional<ProcessEnd> poll();
-  // Asks the program to end, and does not wait.
+  // Asks the program to end, and does not wait. Windows has no way to ask, so there it is killed.
   void request_stop();
 
  private:
   int64_t id_ = 0;
+  [[maybe_unused]] int64_t job_ = 0;  // On Windows, this holds the program and its children.
   std::optional<ProcessEnd> end_;
 };
 

@@ -1,10 +1,10 @@
 #pragma once
 
-// This folder holds every call to the operating system that kvtrie depends on, so a port to another
-// one changes only its .cpp files. These are written for Linux. No header that other folders
-// include has a system type.
+// This folder holds every call to the operating system that kvtrie depends on. Its headers have no
+// system type, and are implemented in windows/, and in posix/ with linux/ or macos/.
 //
 //   file.h           files and file systems, as interfaces that tests replace to inject faults;
+//   file_names.h     which names a file can have;
 //   output_stream.h  standard output and error, pipes and devices;
 //   spool.h          turns a file that is written in any order into a stream;
 //   child_process.h  finds and runs other programs;
@@ -15,9 +15,9 @@
 //   resources.h      the memory, threads and descriptors that a server has to share out;
 //   socket.h         the calls that the HTTP library leaves to its user.
 //
-// descriptor.h, local_file.h, file_lock.h and temporary_file.h are private to the folder.
+// internal.h, background_sync.h and the headers of the folders below are private to it.
 //
-// The archive's safety rests on three promises of a File, which a port must keep. A new file
+// The archive's safety rests on three promises of a File, which each system must keep. A new file
 // appears under its name whole or not at all. What `sync` has returned for is on the disk. And the
 // lock excludes other writers, stops no reader, and ends with its process.
 
@@ -104,8 +104,8 @@ class FileSystem {
 
   // Opens a regular file, and throws for any other kind.
   virtual std::unique_ptr<File> open(const std::filesystem::path& path, Access access) = 0;
-  // Creates a private file that has no name until it is published as `path`, and vanishes if it
-  // never is.
+  // Creates a private file that has no name, or a temporary one, until it is published as `path`.
+  // It vanishes if it never is.
   virtual std::unique_ptr<File> create(const std::filesystem::path& path) = 0;
   // Follows symbolic links, and returns nothing if there is no such file.
   virtual std::optional<FileStatus> status(const std::filesystem::path& path) = 0;
@@ -118,7 +118,7 @@ class FileSystem {
 };
 
 FileSystem& local_file_system();
-// Returns where to create a file that never gets a name: in $TMPDIR, or else /var/tmp.
+// Returns where to create a file that is never published: in $TMPDIR, or else /var/tmp or %TEMP%.
 std::filesystem::path scratch_path();
 
 class MemorySource final : public Source {

@@ -3,7 +3,9 @@
 #include <chrono>
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <string_view>
+#include <system_error>
 
 namespace kvtrie {
 
@@ -17,6 +19,16 @@ std::optional<int> free_loopback_port();
 
 // Lets the socket bind a port that a closed server has just left, but not one that is in use.
 void allow_address_reuse(SocketHandle socket);
+
+// Returns why a socket has just failed to bind that address. Call it before anything sets errno.
+std::errc bind_failure(const std::string& host, int port);
+// Makes a connection to this machine fail at once if nothing listens.
+void prepare_to_connect(SocketHandle socket);
+// Accepts a connection that no child inherits, or returns -1 and sets errno. That is EINTR if the
+// client has left meanwhile, which is no fault of the listener.
+SocketHandle accept_connection(SocketHandle listener);
+// Ends the connection, and any call that is blocked on it.
+void break_connection(SocketHandle socket);
 
 // Sends a short message without waiting, and tells the peer that no more will come.
 void send_last_message(SocketHandle socket, std::string_view message);

@@ -1,10 +1,8 @@
 #include "format/os/spool.h"
 
-#include <sys/mman.h>
-
 #include <algorithm>
 
-#include "format/os/local_file.h"
+#include "format/os/internal.h"
 
 namespace kvtrie {
 namespace {
@@ -14,13 +12,6 @@ namespace {
 constexpr uint64_t kMaxMemoryBytes = uint64_t{32} << 20;
 // A piece takes a few milliseconds to send, so a cancellation is seen at once.
 constexpr uint64_t kPieceBytes = uint64_t{8} << 20;
-
-// Returns null if the system refuses, as it does past the limit on a file's size.
-std::unique_ptr<File> create_memory_file(uint64_t size_bytes) {
-  Descriptor file(memfd_create("kvtrie", MFD_CLOEXEC));
-  if (!file || ftruncate(file.get(), static_cast<off_t>(size_bytes)) != 0) return nullptr;
-  return adopt_file(std::move(file), "a file in memory");
-}
 
 }  // namespace
 

@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <filesystem>
 #include <string>
 
 namespace kvtrie {
@@ -14,7 +15,11 @@ namespace kvtrie {
 void set_environment(const char* name, const char* value);
 void set_environment_default(const char* name, const char* value);
 
-// Makes allocations fail once the process has `size_bytes` in all.
+// Returns where this user's programs keep what only saves time, or an empty path.
+std::filesystem::path user_cache_folder();
+
+// A helper program limits itself with these. Windows has no helper, and does not define them.
+// The first makes allocations fail once the process has `size_bytes` in all.
 void limit_own_memory(uint64_t size_bytes);
 void disable_core_dumps();
 // Ends the process after `time`, unless this is called again before then.

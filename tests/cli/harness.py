@@ -34,6 +34,10 @@ def run(*words, status=0, **options):
     return result
 
 
+def start(*words):
+    return subprocess.Popen([PROGRAM, *map(str, words), "--quiet"], stderr=subprocess.PIPE)
+
+
 def ask(*words, status=0):
     return json.loads(run(*words, "--json", status=status).stdout)
 

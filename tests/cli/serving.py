@@ -12,7 +12,7 @@ from pathlib import Path
 import harness
 import openai
 import pytest
-from harness import CURRENT_SERVER, PROGRAM, SMALL_SERVER, Server, prose, wait_until
+from harness import CURRENT_SERVER, SMALL_SERVER, Server, prose, wait_until
 
 ARCHIVE = "a.kvt"
 SERVER = CURRENT_SERVER or "llama-server"
@@ -61,7 +61,7 @@ class Proxy(Chats):
             start = log.tell()
             command = [
                 *before,
-                PROGRAM,
+                harness.PROGRAM,
                 "serve",
                 ARCHIVE,
                 "--port",

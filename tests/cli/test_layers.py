@@ -31,16 +31,20 @@ CONFINED = {
     "ggml": "_ggml.cpp",
     "httplib.h": "http.cpp",
     "hdf5.h": "hdf5_main.cpp",
+    "Eigen/": "eigen_routines.cpp",
     "nanobind/": "bindings.h",
-    "xtensor": ("linear_algebra.cpp", "regression.cpp", "panel_fit.cpp", "panel_fit.h"),
+    "xtensor": ("openblas.cpp", "regression.cpp", "panel_fit.cpp", "panel_fit.h"),
 }
-SYSTEM_HEADER = r"sys/.*|linux/.*|csignal|(unistd|fcntl|dlfcn|poll|spawn|sched|signal|pthread)\.h"
+SYSTEM_HEADER = (
+    r"(?:sys|linux|mach-o)/.*|csignal|"
+    r"(?:unistd|fcntl|dlfcn|poll|spawn|sched|signal|pthread|windows|winsock2)\.h"
+)
 
 SOURCES = {
     path.relative_to(ROOT).as_posix(): path.read_text()
     for top in ("codec", "format", "tools")
     for path in (ROOT / top).rglob("*")
-    if path.suffix in (".h", ".cpp")
+    if path.suffix in (".h", ".cpp") and ".pixi" not in path.parts
 }
 
 

@@ -1,4 +1,4 @@
-"""What users install works outside the checkout. Each wheel takes minutes to build."""
+"""What users install works outside the checkout. tests/packages has the wheel of a release."""
 
 import os
 import shutil
@@ -6,18 +6,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
 from harness import ROOT
 
 CACHES = [ROOT / "samples" / "caches" / name for name in ("loans.slot", "loans-then-fines.slot")]
-USES_MODULES = """
-import numpy as np, kvtrie
-rows = np.random.default_rng(0).standard_normal((2, 2, 2, 3000, 16)).astype("f2")
-with kvtrie.open("b.kvt") as archive:
-    archive.add("s", rows)
-    archive.train("p.kvp")
-    assert archive.add("h", "s.h5").format == "hdf5"
-"""
 
 
 def call(*words, **more):
@@ -41,8 +32,12 @@ def check_program(program):
     )
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_pip_gives_the_module_and_the_command(source, tiny):
+def check_resuming(program, model, *flags, **variables):
+    words = ["-m", model, "--prompt", "Hello", "-n", "4", "--ignore-eos", *flags]
+    assert call(program, "resume", "a.kvt", *words, **variables)
+
+
+def test_pip_builds_the_module_and_the_command(tiny):
     # The system's Python, if it will do, has the system's older libstdc++.
     own = shutil.which("python3", path="/usr/bin:/usr/local/bin")
     fits = (
@@ -53,9 +48,7 @@ def test_pip_gives_the_module_and_the_command(source, tiny):
         == 0
     )
     call(own if fits else sys.executable, "-m", "venv", "venv")
-    if source == "wheel":
-        call("venv/bin/pip", "wheel", "--no-deps", ROOT)
-    call("venv/bin/pip", "install", next(Path().glob("*.whl"), f"git+file://{ROOT}"))
+    call("venv/bin/pip", "install", f"git+file://{ROOT}")
     package = next(Path("venv").glob("lib/*/site-packages/kvtrie"))
     for binary in [
         package / "bin" / "kvtrie",
@@ -64,26 +57,21 @@ def test_pip_gives_the_module_and_the_command(source, tiny):
     ]:
         assert ".pixi" not in call("ldd", binary)
     check_program("venv/bin/kvtrie")
-    call("venv/bin/python", "-c", USES_MODULES)
-    engine = str(ROOT / "build" / "lib" / "libkvtrie_llama.so")
-    words = [
-        "venv/bin/kvtrie",
-        "resume",
-        "a.kvt",
-        "-m",
-        tiny("llama"),
-        "--prompt",
-        "Hello",
-        "-n",
-        "4",
-        "--ignore-eos",
-    ]
-    assert call(*words, KVTRIE_ENGINE=engine)
+    call("venv/bin/python", ROOT / "tests" / "packages" / "uses_module.py")
+    server = ROOT / "build" / "lib" / "llama-server"
+    check_resuming("venv/bin/kvtrie", tiny("llama"), "--server", server)
 
 
-def test_another_cmake_project_links_the_installed_library():
-    call(ROOT / "run", "install", "prefix")
+def test_an_installation_needs_no_checkout_and_another_project_links_its_library(tiny):
+    call(ROOT / "run", "install", "a prefix")
+    Path("a prefix").rename("prefix")
+    for binary in [*Path("prefix").glob("lib/*.so"), *Path("prefix").glob("*/**/*kvtrie*")]:
+        if binary.is_file() and binary.read_bytes().startswith(b"\x7fELF"):
+            assert str(ROOT) not in call("ldd", binary)
+    assert str(ROOT) not in call("ldd", "prefix/lib/kvtrie/llama-server")
     check_program("prefix/bin/kvtrie")
+    check_resuming("prefix/bin/kvtrie", tiny("llama"))
+    check_resuming("prefix/bin/kvtrie", tiny("llama"), KVTRIE_ENGINE="none")
     assert "_kvtrie" in Path("prefix/share/bash-completion/completions/kvtrie").read_text()
     shutil.copytree(ROOT / "samples" / "cpp", "project")
     tools = ROOT / ".pixi" / "envs" / "default" / "bin"

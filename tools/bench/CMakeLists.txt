@@ -24,6 +24,6 @@ add_dependencies(kvtrie_bench kvtrie kvtrie_loops kvtrie_judge kvtrie_memory kvt
 if(KVTRIE_BUILD_TESTS)
   add_dependencies(kvtrie_bench kvtrie_bombs)
 endif()
-if(KVTRIE_PYTHON)
+if(TARGET kvtrie_python)
   add_dependencies(kvtrie_bench kvtrie_python)
 endif()

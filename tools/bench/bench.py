@@ -87,7 +87,7 @@ PARTS: dict[str, Callable[[Setting], None]] = {
 }
 QUICK_PARTS = ["train", "documents", "restore", "agent", "near-copies", "loops"]
 # These give every figure of the README.
-HEADLINE_PARTS = ["lossy-sizes", "exact-speed", "agent", "restore", "serve", "memory"]
+HEADLINE_PARTS = ["lossy-sizes", "agent", "serve"]
 PARTS_BESIDE_RELEASE = ["lossy-release", "profile-release", "states-turns"]
 
 

@@ -1,8 +1,6 @@
-find_package(Boost REQUIRED CONFIG COMPONENTS program_options)
-
 sources_below(sources "^main\\.cpp$")
 add_library(kvtrie_cli ${sources})
-target_compile_definitions(kvtrie_cli PRIVATE KVTRIE_VERSION="${PROJECT_VERSION}")
+set_source_files_properties(cli.cpp PROPERTIES COMPILE_DEFINITIONS KVTRIE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(kvtrie_cli
   PUBLIC kvtrie_engine kvtrie_serve nlohmann_json::nlohmann_json
   PRIVATE Boost::program_options)
@@ -12,3 +10,7 @@ precompile_common_headers(kvtrie_cli <nlohmann/json.hpp> ${PROJECT_SOURCE_DIR}/t
 
 add_executable(kvtrie main.cpp)
 target_link_libraries(kvtrie PRIVATE kvtrie_cli)
+if(WIN32)
+  enable_language(RC)
+  target_sources(kvtrie PRIVATE windows/kvtrie.rc)
+endif()

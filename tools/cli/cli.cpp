@@ -15,30 +15,38 @@ struct CommandEntry {
   std::string_view name;
   std::string_view summary;
   std::unique_ptr<Command> (*make)();
+  std::string_view common_flags;  // `--help` lists these first.
 };
 
 std::unique_ptr<Command> make_completion();
 
 constexpr std::array<CommandEntry, 19> kCommands{{
-    {"pack", "Add cache files to an archive", make_pack},
-    {"unpack", "Get the files back, byte for byte", make_unpack},
-    {"list", "List the sessions, or the conversations", make_list},
+    {"pack", "Add cache files to an archive", make_pack,
+     "model name codec quality profile replace remove-source"},
+    {"unpack", "Get the files back, byte for byte", make_unpack, "output force prefix"},
+    {"list", "List the sessions, or the conversations", make_list, "conversations grep json"},
     {"show", "Print the text of a conversation or a session", make_show},
-    {"label", "Record a session's model, or label it", make_label},
-    {"inspect", "Draw an archive's trie, or show a cache file's layout", make_inspect},
-    {"verify", "Check that sessions decode to what was packed", make_verify},
-    {"capture", "Prefill a text with a model, and store its cache", make_capture},
-    {"resume", "Restore a cache, and generate from it", make_resume},
-    {"cross", "Convert another engine's session for a GGUF model", make_cross},
-    {"serve", "Save and restore a llama-server's slots as clients use it", make_serve},
+    {"label", "Record a session's model, or label it", make_label, "model meta"},
+    {"inspect", "Draw an archive's trie, or show a cache file's layout", make_inspect, "html all"},
+    {"verify", "Check that sessions decode to what was packed", make_verify, "quick against model"},
+    {"capture", "Prefill a text with a model, and store its cache", make_capture,
+     "model prompt file system name server"},
+    {"resume", "Restore a cache, and generate from it", make_resume,
+     "model prompt chat n-predict temp save server"},
+    {"cross", "Convert another engine's session for a GGUF model", make_cross,
+     "model name tokenizer server"},
+    {"serve", "Save and restore a llama-server's slots as clients use it", make_serve,
+     "max-size codec quality dashboard upstream model port"},
     {"stats", "Tell what serving has saved, and why prompts have missed", make_stats},
-    {"train", "Fit a profile, which makes a model's caches smaller", make_train},
+    {"train", "Fit a profile, which makes a model's caches smaller", make_train,
+     "output model codec server force"},
     {"remove", "Remove sessions", make_remove},
-    {"forget", "Remove whole conversations, and erase their bytes", make_forget},
-    {"copy", "Copy sessions to a new archive, or into another", make_copy},
-    {"compact", "Give back the space of removed sessions, evict to a size, or recode",
-     make_compact},
-    {"repair", "Save all that a damaged archive still holds", make_repair},
+    {"forget", "Remove whole conversations, and erase their bytes", make_forget,
+     "grep older-than dry-run"},
+    {"copy", "Copy sessions to a new archive, or into another", make_copy, "output into grep"},
+    {"compact", "Give back the space of removed sessions, evict to a size, or recode", make_compact,
+     "max-size pin dry-run codec profile"},
+    {"repair", "Save all that a damaged archive still holds", make_repair, "output force"},
     {"completion", "Print a script that completes these commands in a shell", make_completion},
 }};
 
@@ -95,7 +103,8 @@ std::string overview() {
   for (const CommandEntry& entry : kCommands)
     text += fmt::format("  {:12}{}\n", entry.name, entry.summary);
   return text + fmt::format(
-                    "\nExample:\n  kvtrie pack chats.kvt slots/ --model model.gguf\n\n"
+                    "\nExamples:\n  kvtrie serve chats.kvt -- llama-server -m model.gguf\n"
+                    "  kvtrie pack chats.kvt slots/ --model model.gguf\n\n"
                     "`kvtrie COMMAND --help` tells more.\n{}",
                     kExitStatuses);
 }
@@ -121,9 +130,10 @@ void run_command(const CommandEntry& entry, const std::vector<std::string>& argu
   const std::vector<std::string> operands = options.parse(arguments);
   const Usage usage = command->usage();
   if (help) {
-    return context.print(fmt::format(
-        "{}.\n\nUsage: kvtrie {} {}\n\n{}\n\nOptions:\n{}\nExample:\n  {}\n\n{}", entry.summary,
-        entry.name, usage.operands, usage.details, options.help(), usage.example, kExitStatuses));
+    return context.print(fmt::format("{}.\n\nUsage: kvtrie {} {}\n\n{}\n\n{}\nExample:\n  {}\n\n{}",
+                                     entry.summary, entry.name, usage.operands, usage.details,
+                                     options.help(entry.common_flags), usage.example,
+                                     kExitStatuses));
   }
   if (version) return print_version(context, context.wants_json());
   if (operands.size() < usage.least_operands || operands.size() > usage.most_operands) {

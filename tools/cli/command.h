@@ -28,6 +28,11 @@ struct Usage {
   std::string_view example;
 };
 
+// Throws a usage error with that text unless the condition holds.
+inline void require(bool holds, std::string_view otherwise) {
+  if (!holds) fail(ErrorKind::kInvalidArgument, "{}", otherwise);
+}
+
 // A command's flags are its members. It fails by throwing an Error.
 class Command {
  public:

@@ -3,6 +3,7 @@
 #include <cstdlib>
 
 #include "format/os/child_process.h"
+#include "format/os/file_names.h"
 #include "format/os/this_process.h"
 #include "tools/cli/flags/server_flags.h"
 
@@ -37,12 +38,13 @@ std::string find_real_server(const std::string& program) {
       fail(ErrorKind::kIo, "KVTRIE_SERVER is {}, which is no program, or is kvtrie itself", given);
     return path;
   }
-  for (const std::string& name : {find_program(program) + ".real", std::string(kServerName)}) {
+  const std::string own = own_name(program);
+  for (const std::string& name : {own + ".real", std::string(kServerName)}) {
     if (std::string path = find_other_program(name); !path.empty()) return path;
   }
   fail(ErrorKind::kIo,
-       "the real llama-server is neither at {}.real nor on the PATH; set KVTRIE_SERVER to it",
-       program);
+       "the real llama-server is neither at {}.real{} nor on the PATH; set KVTRIE_SERVER to it",
+       own, kProgramSuffix);
 }
 
 std::vector<std::string> serve_arguments(const std::string& archive) {

@@ -1,17 +1,31 @@
-find_program(KVTRIE_LLAMA_SERVER llama-server)
-
 sources_below(sources "^linked/")
 add_library(kvtrie_engine ${sources})
 target_link_libraries(kvtrie_engine PUBLIC kvtrie_repository kvtrie_http nlohmann_json::nlohmann_json)
-target_compile_definitions(kvtrie_engine PRIVATE KVTRIE_LLAMA_SERVER="${KVTRIE_LLAMA_SERVER}"
-  KVTRIE_REGRESSION_MODULE="$<TARGET_FILE_NAME:kvtrie_regression>")
-add_dependencies(kvtrie_engine kvtrie_regression)
+if(LAPACK_FOUND)
+  set_source_files_properties(module.cpp PROPERTIES COMPILE_DEFINITIONS KVTRIE_REGRESSION_IS_MODULE)
+  add_dependencies(kvtrie_engine kvtrie_regression)
+else()
+  target_link_libraries(kvtrie_engine PRIVATE kvtrie_regression)
+endif()
 precompile_common_headers(kvtrie_engine)
 
-if(KVTRIE_WITH_LLAMA)
+# The linked engine is a module, which only Linux builds. Elsewhere a llama-server does its work.
+if(NOT KVTRIE_WITH_LLAMA OR NOT LINUX OR KVTRIE_BUNDLE)
+  return()
+endif()
+find_package(llama QUIET)
+if(NOT llama_FOUND AND NOT KVTRIE_LLAMA_DIR)
+  message(STATUS "llama.cpp was not found, so kvtrie will use the llama-server on the PATH")
+else()
+  # This server stands in where the PATH has none.
+  find_program(KVTRIE_LLAMA_SERVER llama-server)
+  if(KVTRIE_LLAMA_SERVER)
+    file(MAKE_DIRECTORY ${CMAKE_LIBRARY_OUTPUT_DIRECTORY})
+    file(CREATE_LINK ${KVTRIE_LLAMA_SERVER} ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/llama-server SYMBOLIC)
+  endif()
   add_library(kvtrie_llama MODULE linked/attention_ggml.cpp linked/backward_ggml.cpp
     linked/llama_engine.cpp linked/tape_ggml.cpp
-    ${PROJECT_SOURCE_DIR}/format/os/library.cpp ${PROJECT_SOURCE_DIR}/format/os/this_process.cpp)
+    ${PROJECT_SOURCE_DIR}/format/os/posix/library.cpp ${PROJECT_SOURCE_DIR}/format/os/posix/this_process.cpp)
   target_include_directories(kvtrie_llama PRIVATE ${PROJECT_SOURCE_DIR})
   # Later builds deprecate calls that earlier ones have no other form of.
   target_compile_options(kvtrie_llama PRIVATE -Wno-deprecated-declarations -Wno-shadow)
@@ -28,7 +42,6 @@ if(KVTRIE_WITH_LLAMA)
     cmake_path(GET own_llama PARENT_PATH own_lib)
     string(PREPEND CMAKE_CXX_FLAGS "-Wl,-rpath,${own_lib} ")
   else()
-    find_package(llama REQUIRED)
     target_link_libraries(kvtrie_llama PRIVATE llama)
   endif()
   add_dependencies(kvtrie_engine kvtrie_llama)

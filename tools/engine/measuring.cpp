@@ -49,7 +49,7 @@ Fidelity measure_session(ModelRunner& run, Archive& archive, const std::string& 
 
   progress.begin("measuring", judging.original != nullptr ? 0 : count, WorkUnit::kTokens);
 
-  const auto scratch = ArchiveWriter::draft(std::filesystem::temp_directory_path() / "kvtrie");
+  const auto scratch = ArchiveWriter::draft(scratch_path());
   const auto keep = [&](const Source& file, const std::string& key) {
     StoredState state =
         pack_for_measuring(*scratch, runtime, file, key, stored.session.info.identity.rotation);

@@ -21,16 +21,6 @@ constexpr std::array<Limits, 3> kLimits{{{.errors = {.mean = 0.04, .worst = 0.15
 // The lossy codec leaves large errors in the pairs that the model does not read.
 constexpr double kMostLossyAngle = 0.15;
 
-double relative_error(std::span<const float> values, std::span<const float> truth) {
-  double error = 0;
-  double energy = 0;
-  for (size_t i = 0; i < truth.size(); ++i) {
-    error += std::pow(double{values[i]} - truth[i], 2);
-    energy += std::pow(double{truth[i]}, 2);
-  }
-  return error == 0 ? 0 : std::sqrt(error / energy);
-}
-
 // Pair i is the channels i * stride and i * stride + distance of each head.
 double angle_of_pairing(std::span<const float> keys, std::span<const float> truth, size_t channels,
                         size_t pairs, size_t stride, size_t distance) {
@@ -65,6 +55,16 @@ Coarseness coarseness_of_rows(ElementType type) {
 bool RowErrors::are_within(Coarseness coarseness) const {
   const RowErrors& most = kLimits[static_cast<size_t>(coarseness)].errors;
   return mean <= most.mean && worst <= most.worst;
+}
+
+double relative_error(std::span<const float> values, std::span<const float> truth) {
+  double error = 0;
+  double energy = 0;
+  for (size_t i = 0; i < truth.size(); ++i) {
+    error += std::pow(double{values[i]} - truth[i], 2);
+    energy += std::pow(double{truth[i]}, 2);
+  }
+  return error == 0 ? 0 : std::sqrt(error / energy);
 }
 
 RowErrors compare_rows(const FloatPlanes& rows, const FloatPlanes& truth) {

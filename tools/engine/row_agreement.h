@@ -19,6 +19,9 @@ constexpr std::array kCoarsenessNames{"float", "8 bits", "coarse"};
 Coarseness coarseness_of_weights(const GgufModel& model);
 Coarseness coarseness_of_rows(ElementType type);
 
+// Returns the RMS of the difference, divided by that of `truth`.
+double relative_error(std::span<const float> values, std::span<const float> truth);
+
 // These are relative RMS errors of the planes.
 struct RowErrors {
   double mean = 0;

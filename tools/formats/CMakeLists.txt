@@ -17,8 +17,10 @@ set_source_files_properties(tensors/hdf5_file.cpp gguf/model_folder.cpp tensors/
   text/chat_detection.cpp text/chat_file.cpp gguf/model_vocabulary.cpp
   PROPERTIES COMPILE_OPTIONS -O1 SKIP_PRECOMPILE_HEADERS ON)
 
-find_package(HDF5 2 REQUIRED COMPONENTS C)
-add_executable(kvtrie-hdf5 tensors/hdf5_main.cpp ${PROJECT_SOURCE_DIR}/format/os/this_process.cpp)
+if(NOT KVTRIE_HDF5)
+  return()
+endif()
+add_executable(kvtrie-hdf5 tensors/hdf5_main.cpp ${PROJECT_SOURCE_DIR}/format/os/posix/this_process.cpp)
 target_include_directories(kvtrie-hdf5 PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(kvtrie-hdf5 PRIVATE HDF5::HDF5 nlohmann_json::nlohmann_json)
 target_compile_options(kvtrie-hdf5 PRIVATE -O1)

@@ -1,5 +1,7 @@
 #include "tools/http/http.h"
 
+#include "format/os/socket.h"
+
 // httplib 0.43 percent-decodes the values of headers, which would change a key on its way through.
 // Its parser finds this before the function of that name in the outer namespace.
 namespace httplib::detail {
@@ -7,6 +9,19 @@ namespace httplib::detail {
   return value;
 }
 }  // namespace httplib::detail
+
+// On macOS and Windows, httplib stops listening for good if a client leaves before it is accepted.
+// It finds these before the system's functions of the same names.
+namespace httplib {
+[[maybe_unused]] static int accept(int listener, auto... /*unused*/) {
+  return static_cast<int>(kvtrie::accept_connection(listener));
+}
+// NOLINTNEXTLINE(readability-identifier-naming)
+[[maybe_unused]] static uintptr_t WSAAccept(uintptr_t listener, auto... /*unused*/) {
+  return static_cast<uintptr_t>(
+      kvtrie::accept_connection(static_cast<kvtrie::SocketHandle>(listener)));
+}
+}  // namespace httplib
 
 #define CPPHTTPLIB_LISTEN_BACKLOG 512
 #include <httplib.h>
@@ -66,6 +81,12 @@ class Exchange {
     client_.set_write_timeout(request.timeout);
     client_.set_read_timeout(request.timeout);
     client_.set_payload_max_length(SIZE_MAX);
+    client_.set_socket_options(
+        [this, is_watched = request.is_abandoned != nullptr](socket_t socket) {
+          prepare_to_connect(socket);
+          const std::scoped_lock lock(mutex_);
+          if (is_watched) breaker_.attach(socket);
+        });
     if (request.is_abandoned) watch(request.is_abandoned);
     httplib::Headers headers(request.headers.begin(), request.headers.end());
     headers.emplace("Connection", "close");
@@ -86,10 +107,6 @@ class Exchange {
 
  private:
   void watch(const Abandoned& is_abandoned) {
-    client_.set_socket_options([this](socket_t socket) {
-      const std::scoped_lock lock(mutex_);
-      breaker_.attach(socket);
-    });
     watcher_ = std::jthread([this, is_abandoned](const std::stop_token& stop) {
       std::condition_variable_any never;
       std::unique_lock lock(mutex_);
@@ -175,7 +192,7 @@ class LimitedServer final : public httplib::Server {
   void end_connections() {
     {
       const std::scoped_lock lock(mutex_);
-      for (const socket_t socket : sockets_) httplib::detail::shutdown_socket(socket);
+      for (const socket_t socket : sockets_) break_connection(socket);
     }
     threads_.join();
   }
@@ -340,10 +357,11 @@ HttpServer::HttpServer(const std::string& host, int port) : state_(std::make_uni
                  : server.bind_to_port(host, port) ? port
                                                    : -1;
   if (state_->port < 0) {
+    const std::errc cause = bind_failure(host, port);
     fail(ErrorKind::kIo, Remedy::kChooseAddress, "cannot listen on {}, port {}: {}", host, port,
-         errno == EADDRINUSE ? "it is in use"
-         : errno == EACCES   ? "permission denied"
-                             : "that is no address of this machine");
+         cause == std::errc::address_in_use      ? "it is in use"
+         : cause == std::errc::permission_denied ? "permission denied"
+                                                 : "that is no address of this machine");
   }
 }
 

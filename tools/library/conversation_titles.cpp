@@ -1,12 +1,13 @@
 #include "tools/library/conversation_titles.h"
 
+#include "tools/library/transcript.h"
+
 namespace kvtrie {
 namespace {
 
 constexpr size_t kTitleCharacters = 60;
 // A title that begins further on goes back by up to this much, to the start of a line or a word.
 constexpr size_t kLeadBytes = 30;
-constexpr size_t kLongestTag = 32;
 constexpr size_t kLongestHtmlName = 6;  // Those that people type, such as <b> and <strong>, stay.
 constexpr std::string_view kSpace = " \t\r\n";
 

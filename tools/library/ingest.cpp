@@ -149,7 +149,7 @@ class Ingest {
   void remove_stale_sidecars(const NewSession& session) {
     for (const SessionEntry& sidecar : sidecars_of(archive_, session.name)) {
       const bool is_beside = session.bytes == nullptr &&
-                             repository_.files().status(session.path.native() +
+                             repository_.files().status(session.path.string() +
                                                         sidecar.name.substr(session.name.size()));
       if (!names_.contains(sidecar.name) && !is_beside) writer_->remove(sidecar.name);
     }

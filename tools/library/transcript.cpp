@@ -18,7 +18,6 @@ using Role = Transcript::Role;
 constexpr size_t kFreeTextBytes = 16 << 20;
 constexpr size_t kMostBytesPerToken = 16;
 // A marker is at most two tags around a role's name.
-constexpr size_t kLongestTag = 32;
 constexpr size_t kLongestMarker = 3 * kLongestTag;
 
 constexpr auto kRoleNames = std::to_array<std::pair<std::string_view, Role>>({

@@ -6,6 +6,9 @@
 
 namespace kvtrie {
 
+// No tag of a chat template, such as <|im_start|>, has more bytes.
+constexpr size_t kLongestTag = 32;
+
 // A transcript is the text of a list of tokens, with the places at which its messages begin. No
 // chat template is at hand, so those are found by the markers that the usual templates write, such
 // as `<|im_start|>user`, `<|user|>` and `[INST]`. A text with none of those has no messages.

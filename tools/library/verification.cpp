@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "format/os/file_names.h"
 #include "format/session/token_index.h"
 #include "format/trie/section_path.h"
 #include "tools/library/repository.h"
@@ -37,7 +38,8 @@ std::vector<DamagedSession> compare(Repository& repository, Archive& archive,
   for (const SessionEntry& entry : sessions) {
     const fs::path path = original_of(against, entry.name);
     const bool is_missing =
-        is_folder(against) && (!is_safe_name(entry.name) || !files.status(path));
+        is_folder(against) &&
+        (!is_safe_name(entry.name) || !is_literal_path(entry.name) || !files.status(path));
     std::string cause = is_missing ? fmt::format("{} has no such file", against.string())
                                    : difference(archive, reader, repository.runtime(), entry,
                                                 *files.open(path, Access::kRead));

@@ -1,17 +1,31 @@
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
-execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
-  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
-find_package(nanobind CONFIG REQUIRED)
+find_package(Python 3.11 COMPONENTS Interpreter Development.Module OPTIONAL_COMPONENTS Development.SABIModule)
+if(Python_FOUND)
+  execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+    OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+  find_package(nanobind CONFIG QUIET)
+endif()
+if(NOT nanobind_FOUND)
+  message(STATUS "The Python module is left out: it needs Python 3.11 or later, with nanobind")
+  return()
+endif()
 
 sources_below(sources)
-nanobind_add_module(kvtrie_python NB_SUPPRESS_WARNINGS ${sources})
-target_compile_options(nanobind-static PRIVATE -w)
+if(KVTRIE_BUNDLE)
+  # With the stable ABI, one module serves Python 3.12 and all later versions.
+  nanobind_add_module(kvtrie_python STABLE_ABI NB_SUPPRESS_WARNINGS ${sources})
+  set(nanobind nanobind-static-abi3)
+  target_link_options(kvtrie_python PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+else()
+  nanobind_add_module(kvtrie_python NB_SUPPRESS_WARNINGS ${sources})
+  set(nanobind nanobind-static)
+  target_link_options(kvtrie_python PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL>)
+endif()
+target_compile_options(${nanobind} PRIVATE -w)
 # Debian's pyconfig.h includes a file in /usr/include, where conda-forge's compiler does not look.
 list(GET Python_INCLUDE_DIRS 0 headers)
 cmake_path(GET headers PARENT_PATH above)
-target_compile_options(nanobind-static PUBLIC -idirafter${above})
+target_compile_options(${nanobind} PUBLIC -idirafter${above})
 target_link_libraries(kvtrie_python PRIVATE kvtrie_api kvtrie_engine)
-target_link_options(kvtrie_python PRIVATE LINKER:--exclude-libs,ALL)
 target_compile_definitions(kvtrie_python PRIVATE KVTRIE_VERSION="${PROJECT_VERSION}")
 
 # build/python is the package as a wheel has it, made of links.

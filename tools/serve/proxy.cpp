@@ -130,7 +130,7 @@ HttpReply Proxy::answer(HttpRequest& request, const HttpServer::ReadBody& read_b
   const LlamaClient client =
       LlamaClient(options_.upstream, request.headers).until(request.is_abandoned);
   const Clock::time_point start = Clock::now();
-  const bool takes_slot = request.method == "POST" && concerns_slots(route);
+  const bool takes_slot = concerns_slots(request, route);
   const bool is_large = request.most_body_bytes > kSmallBodyBytes;
   ServerCheck check = takes_slot || is_large || must_check_server(request, route)
                           ? check_server(request, client)
@@ -191,7 +191,7 @@ Proxy::ServerCheck Proxy::check_server(const HttpRequest& request, const LlamaCl
 }
 
 HttpReply Proxy::pass_on(HttpRequest& request, std::string_view route) {
-  if (options_.isolates_keys && request.method == "POST" && concerns_slots(route))
+  if (options_.isolates_keys && concerns_slots(request, route))
     return error_reply(kHttpUnavailable,
                        "this client cannot be kept apart from others unless its body is JSON, and "
                        "names a model that is running");
@@ -202,7 +202,7 @@ HttpReply Proxy::answer_for_router(HttpRequest& request, std::string_view route,
                                    const LlamaClient& router, std::optional<ServerProps> props) {
   const bool manages = manages_models(request, route);
   const std::string model = model_named_by(request);
-  const bool takes_slot = request.method == "POST" && concerns_slots(route);
+  const bool takes_slot = concerns_slots(request, route);
   if (!manages && model.empty() && !takes_slot) return send_request(options_.upstream, request);
   if (!props) {
     ServerCheck check = check_server(request, router);

@@ -35,10 +35,6 @@ void write_word(File& file, Word word, int64_t value) {
   file.write(word * sizeof(int64_t), bytes_of(std::array{value}));
 }
 
-fs::path folder_of(const fs::path& archive) {
-  return fs::weakly_canonical(fs::absolute(archive)) += ".serving";
-}
-
 // Returns the files of the running proxies but `own`. With `sweeps`, those of the others are
 // removed, together with their slot files. Throws if one is another user's.
 std::vector<std::unique_ptr<File>> running_proxies(const fs::path& folder, const fs::path& own,
@@ -70,8 +66,12 @@ std::vector<std::unique_ptr<File>> running_proxies(const fs::path& folder, const
 
 }  // namespace
 
+fs::path serving_folder(const fs::path& archive) {
+  return fs::weakly_canonical(fs::absolute(archive)) += ".serving";
+}
+
 ProxyFile::ProxyFile(const fs::path& archive, const fs::path& slot_folder) {
-  const fs::path folder = folder_of(archive);
+  const fs::path folder = serving_folder(archive);
   std::random_device random;
   const fs::path path = folder / fmt::format("{:08x}{:08x}.proxy", random(), random());
   running_proxies(folder, path, true);
@@ -80,7 +80,7 @@ ProxyFile::ProxyFile(const fs::path& archive, const fs::path& slot_folder) {
       std::error_code ignored;
       fs::create_directory(folder, ignored);
       file_ = local_file_system().create(path);
-      file_->write(kPathOffset, bytes_of(slot_folder.native()));
+      file_->write(kPathOffset, bytes_of(slot_folder.string()));
       file_->lock(true);
       file_->publish(true);
       return;
@@ -138,10 +138,10 @@ bool ProxyFile::is_forgetting() const {
 }
 
 ClearingOrder::ClearingOrder(const fs::path& archive)
-    : number_(now_ns()), files_(running_proxies(folder_of(archive), {}, true)) {
+    : number_(now_ns()), files_(running_proxies(serving_folder(archive), {}, true)) {
   remove_stale_slot_files(archive.string() + ".slots");
   std::error_code ignored;
-  if (files_.empty()) fs::remove(folder_of(archive), ignored);
+  if (files_.empty()) fs::remove(serving_folder(archive), ignored);
 }
 
 ClearingOrder::~ClearingOrder() {

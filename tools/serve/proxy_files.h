@@ -9,6 +9,8 @@
 
 namespace kvtrie {
 
+std::filesystem::path serving_folder(const std::filesystem::path& archive);
+
 // This is how a proxy has cleared its server.
 enum class Cleared : uint8_t { kFailed, kRestarted, kSlotsErased };
 

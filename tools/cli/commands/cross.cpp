@@ -45,7 +45,8 @@ class Cross final : public Command {
     Repository& repository = context.open(operands[0]);
     if (only_checks_tokens_) return check_tokens(repository, operands[1], context);
 
-    const std::string stem = std::filesystem::path(model.settings().path.value_or("")).stem();
+    const std::string stem =
+        std::filesystem::path(model.settings().path.value_or("")).stem().string();
     const CrossingRequest request{.source = operands[1],
                                   .name = name_.value_or(operands[1] + "." + stem),
                                   .tokenizer = tokenizer_,

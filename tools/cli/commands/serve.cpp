@@ -109,9 +109,6 @@ class Serve final : public Command {
 
  private:
   void check_usage() const {
-    const auto require = [](bool holds, std::string_view otherwise) {
-      if (!holds) fail(ErrorKind::kInvalidArgument, "{}", otherwise);
-    };
     require(coding_.codec().keeps_rows, "--codec tokens keeps no cache to restore; choose another");
     require(!store_.is_lossy_when_full || store_.max_bytes != UINT64_MAX,
             "--when-full lossy needs a --max-size at which the archive is full");

@@ -1,5 +1,6 @@
 #include <set>
 
+#include "format/os/file_names.h"
 #include "format/os/spool.h"
 #include "format/session/session_reader.h"
 #include "format/session/verify.h"
@@ -64,12 +65,13 @@ fs::path path_in(const fs::path& folder, const std::string& name,
          printable(name), folder.string(), why);
   };
   if (!is_safe_name(name)) refuse(ErrorKind::kUnsupported, "its name leads elsewhere");
+  if (!is_literal_path(name)) refuse(ErrorKind::kUnsupported, "no file can have that name here");
   fs::path inner;
   for (const fs::path& part : fs::path(name)) {
     std::error_code ignored;
     if (part.native().size() > kLongestFileName)
       refuse(ErrorKind::kUnsupported, "its name is too long for a file");
-    if (all_names.contains(inner.native()))
+    if (all_names.contains(inner.generic_string()))
       refuse(ErrorKind::kUnsupported, "another session has the name of its folder");
     if (!inner.empty() && fs::is_symlink(folder / inner, ignored))
       refuse(ErrorKind::kIo, "a symbolic link is in the way");
@@ -116,7 +118,8 @@ class Unpack final : public Command {
       return stream(archive, operands[1], output, to_stdout, context);
 
     const std::vector<SessionEntry> sessions = select_sessions(archive, operands.subspan(1), true);
-    const bool to_folder = !one || fs::is_directory(output, ignored) || output.ends_with('/');
+    const bool to_folder =
+        !one || fs::is_directory(output, ignored) || !fs::path(output).has_filename();
     std::set<std::string> names;
     for (const SessionEntry& session : sessions) names.insert(session.name);
     std::vector<Output> outputs;

@@ -25,7 +25,8 @@ class InputList {
                   [&](const fs::path& file) { return is_archive(context_.files().status(file)); });
     if (files.empty()) fail(ErrorKind::kInvalidArgument, "{} has no files to pack", path.string());
     for (const fs::path& file : files) {
-      add_with_sidecars(file, (name ? *name + "/" : "") + file.lexically_relative(path).string());
+      add_with_sidecars(file,
+                        (name ? *name + "/" : "") + file.lexically_relative(path).generic_string());
     }
   }
 
@@ -47,7 +48,7 @@ class InputList {
   void add_with_sidecars(const fs::path& path, const std::string& name) {
     add_file(path, name, "");
     for (const std::string_view suffix : kSidecarSuffixes) {
-      const fs::path sidecar = path.native() + std::string(suffix);
+      const fs::path sidecar = path.string() + std::string(suffix);
       std::error_code ignored;
       if (fs::is_regular_file(sidecar, ignored) && fs::file_size(sidecar, ignored) != 0 &&
           !is_archive(context_.files().status(sidecar))) {

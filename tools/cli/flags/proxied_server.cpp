@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "format/os/this_process.h"
+#include "tools/cli/command.h"
 #include "tools/serve/llama/server_guards.h"
 
 namespace kvtrie {
@@ -15,10 +16,6 @@ constexpr double kUsualSaveIdleSeconds = 10;
 constexpr double kStandInSaveIdleSeconds = 1;
 // Slots are saved within this part of the time after which the server sleeps.
 constexpr double kSavedWithinSleep = 0.3;
-
-void require(bool holds, std::string_view otherwise) {
-  if (!holds) fail(ErrorKind::kInvalidArgument, "{}", otherwise);
-}
 
 }  // namespace
 
@@ -147,7 +144,7 @@ ServerCommand ProxiedServer::command(const ServiceOptions& options, Context& con
   }
   if (!is_wrapped_)
     words.insert(words.end(),
-                 {"--model", fs::absolute(model_.given().settings().path.value_or(""))});
+                 {"--model", fs::absolute(model_.given().settings().path.value_or("")).string()});
   words.insert(words.end(), model_.arguments().begin(), model_.arguments().end());
   // A wrapped command may begin with another program, such as nice, so the additions come last.
   words.insert(words.end(), arguments_.begin(), arguments_.end());
@@ -155,7 +152,7 @@ ServerCommand ProxiedServer::command(const ServiceOptions& options, Context& con
   if (!flags.value({"--port"}))
     words.insert(words.end(), {"--port", std::to_string(options.stations.upstream.port)});
   if (!flags.value({"--slot-save-path"}))
-    words.insert(words.end(), {"--slot-save-path", options.slot_folder});
+    words.insert(words.end(), {"--slot-save-path", options.slot_folder.string()});
   return {.command = std::move(words),
           .may_download = is_wrapped_ && flags.may_download(),
           .stands_in = stands_in_};

@@ -1,6 +1,7 @@
 #include "tools/cli/flags/selection_flags.h"
 
 #include "tools/cli/terminal/text.h"
+#include "tools/serve/proxy_files.h"
 
 namespace kvtrie {
 namespace {
@@ -38,7 +39,7 @@ ConversationFilter SelectionFlags::filter(Operands ids, const ModelFlags& model)
 void refuse_if_nothing_stored(const std::string& archive) {
   std::error_code ignored;
   if (!std::filesystem::exists(archive, ignored) &&
-      std::filesystem::exists(archive + ".serving", ignored))
+      std::filesystem::exists(serving_folder(archive), ignored))
     fail(ErrorKind::kIo,
          "nothing is stored in {} yet; `serve` saves a chat once it has been idle for some seconds",
          archive);

@@ -4,6 +4,7 @@
 #include <fstream>
 #include <ranges>
 
+#include "tools/cli/command.h"
 #include "tools/cli/flags/server_flags.h"
 #include "tools/engine/server/command_servers.h"
 #include "tools/engine/server/server_process.h"
@@ -72,9 +73,6 @@ void ServerChoice::declare(Options& options) {
 }
 
 std::vector<std::string> ServerChoice::take_own_flags() {
-  const auto require = [](bool holds, std::string_view otherwise) {
-    if (!holds) fail(ErrorKind::kInvalidArgument, "{}", otherwise);
-  };
   require(!upstream_ || slot_folder_, "--upstream needs --slot-dir, the server's --slot-save-path");
   require(!upstream_ || (arguments_.empty() && !program_),
           "with --upstream no server is started; leave out --server and the arguments after --");
@@ -137,7 +135,7 @@ std::shared_ptr<ServerAccess> ServerChoice::open(const ModelFlags& model,
   }
   std::vector<std::string> start{find_program_or_refuse(program_),
                                  "--model",
-                                 std::filesystem::absolute(options.engine.model),
+                                 std::filesystem::absolute(options.engine.model).string(),
                                  "--host",
                                  kLoopback,
                                  "-np",
@@ -147,7 +145,8 @@ std::shared_ptr<ServerAccess> ServerChoice::open(const ModelFlags& model,
                            const ContextOptions& wanted, int port,
                            const std::filesystem::path& folder) {
     std::vector<std::string> words = start;
-    words.insert(words.end(), {"--port", std::to_string(port), "--slot-save-path", folder});
+    words.insert(words.end(),
+                 {"--port", std::to_string(port), "--slot-save-path", folder.string()});
     std::ranges::copy(flags_for(wanted, engine), std::back_inserter(words));
     words.insert(words.end(), rest.begin(), rest.end());
     return words;

@@ -7,7 +7,8 @@ namespace {
 
 PageContent content_of(Repository& repository, const Dashboard::Query& query,
                        const ServingRecord& unwritten) {
-  PageContent page{.title = repository.path().filename(), .summary = "Nothing is stored yet"};
+  PageContent page{.title = repository.path().filename().string(),
+                   .summary = "Nothing is stored yet"};
   if (!repository.exists()) {
     page.serving = unwritten;
     return page;

@@ -7,6 +7,7 @@
 #include <charconv>
 #include <cmath>
 #include <map>
+#include <ranges>
 #include <sstream>
 
 #include "codec/error.h"
@@ -17,12 +18,15 @@ namespace po = boost::program_options;
 
 namespace {
 
+constexpr unsigned kHelpColumns = 100;
+constexpr unsigned kLeastTextColumns = 60;
+
 std::string long_name(std::string_view name) { return std::string(name.substr(0, name.find(','))); }
 
 }  // namespace
 
 struct Options::State {
-  po::options_description description{100, 60};
+  po::options_description description{kHelpColumns, kLeastTextColumns};
   std::map<std::string, std::string> aliases;
   std::vector<Flag> flags;
   std::function<bool()> takes_rest;
@@ -145,9 +149,26 @@ std::vector<std::string> Options::parse(const std::vector<std::string>& argument
 
 const std::vector<Options::Flag>& Options::flags() const { return state_->flags; }
 
-std::string Options::help() const {
+std::string Options::help(std::string_view common) const {
+  po::options_description first("Common options", kHelpColumns, kLeastTextColumns);
+  po::options_description rest(common.empty() ? "Options" : "Other options", kHelpColumns,
+                               kLeastTextColumns);
+  auto options = state_->description.options();
+  for (const auto word : std::views::split(common, ' ')) {
+    const auto option = std::ranges::find(options, std::string(word.begin(), word.end()),
+                                          [](const auto& known) { return known->long_name(); });
+    if (option == options.end()) throw std::logic_error("a common flag was never declared");
+    first.add(*option);
+    options.erase(option);
+  }
+  for (const auto& option : options) rest.add(option);
+  const unsigned width = state_->description.get_option_column_width();
   std::ostringstream text;
-  text << state_->description;
+  if (!common.empty()) {
+    first.print(text, width);
+    text << '\n';
+  }
+  rest.print(text, width);
   return text.str();
 }
 

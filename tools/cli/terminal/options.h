@@ -53,7 +53,8 @@ class Options {
 
   // Returns the operands. Throws on a usage error.
   std::vector<std::string> parse(const std::vector<std::string>& arguments);
-  std::string help() const;
+  // Lists the flags. Those named in `common`, with spaces between them, come first.
+  std::string help(std::string_view common) const;
   const std::vector<Flag>& flags() const;
 
   static double parse_number(std::string_view name, const std::string& word, double least,

@@ -4,6 +4,7 @@
 #include <thread>
 
 #include "codec/error.h"
+#include "format/os/module_path.h"
 #include "format/os/socket.h"
 
 namespace kvtrie {
@@ -12,6 +13,7 @@ namespace {
 using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
 
+constexpr const char* kServerName = "llama-server";
 // The server gets this long to end before it is killed. Its slots have been saved by then.
 constexpr auto kStopTimeout = 10s;
 // The server listens before it loads its model, and answers 503 meanwhile. So it is never silent
@@ -24,16 +26,16 @@ constexpr uint64_t kSearchedLogBytes = 64 << 10;
 }  // namespace
 
 std::string find_server(const std::optional<std::string>& given) {
-  const std::string name = given.value_or("llama-server");
+  const std::string name = given.value_or(kServerName);
   std::string program = find_other_program(name);
-  if (program.empty() && !given) program = find_program(KVTRIE_LLAMA_SERVER);
+  if (program.empty() && !given) program = find_program(module_path(kServerName).string());
   if (program.empty()) fail(ErrorKind::kIo, Remedy::kGiveServer, "there is no program {}", name);
   return program;
 }
 
 bool is_bundled_server(const std::string& program) {
   std::error_code ignored;
-  return std::filesystem::equivalent(program, KVTRIE_LLAMA_SERVER, ignored);
+  return std::filesystem::equivalent(program, module_path(kServerName), ignored);
 }
 
 int free_server_port() {

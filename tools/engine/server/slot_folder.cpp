@@ -30,7 +30,7 @@ uint64_t whole_sectors(uint64_t bytes) {
 void remove_stale(const fs::path& folder) {
   std::error_code ignored;
   for (const fs::directory_entry& entry : fs::directory_iterator(folder, ignored)) {
-    if (!entry.path().filename().native().starts_with(kPrefix) ||
+    if (!entry.path().filename().string().starts_with(kPrefix) ||
         entry.path().extension() != ".slot")
       continue;
     try {
@@ -73,13 +73,13 @@ SlotFile::~SlotFile() {
 }
 
 std::string SlotFile::publish() {
-  if (is_published_) return link_.filename();
+  if (is_published_) return link_.filename().string();
   is_published_ = file_->publish(false);
   if (!is_published_) fail(ErrorKind::kIo, "{} exists already", file_->path().string());
   std::error_code error;
   if (link_ != file_->path()) fs::create_symlink(file_->path(), link_, error);
   if (error) fail(ErrorKind::kIo, "cannot create {}: {}", link_.string(), error.message());
-  return link_.filename();
+  return link_.filename().string();
 }
 
 void SlotFile::trim_claim() {

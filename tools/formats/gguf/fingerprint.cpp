@@ -3,6 +3,7 @@
 #include <chrono>
 #include <cstdlib>
 
+#include "format/os/this_process.h"
 #include "format/records/limits.h"
 #include "tools/formats/gguf/model_folder.h"
 
@@ -16,11 +17,8 @@ constexpr uint64_t kPieceBytes = uint64_t{1} << 20;
 constexpr std::chrono::milliseconds kSettledAfter{20};
 
 fs::path cache_folder() {
-  const char* const cache = std::getenv("XDG_CACHE_HOME");
-  if (cache != nullptr && *cache != '\0') return fs::path(cache) / "kvtrie" / "fingerprints";
-  const char* const home = std::getenv("HOME");
-  return home != nullptr && *home != '\0' ? fs::path(home) / ".cache" / "kvtrie" / "fingerprints"
-                                          : fs::path();
+  const fs::path caches = user_cache_folder();
+  return caches.empty() ? caches : caches / "kvtrie" / "fingerprints";
 }
 
 Bytes cache_entry(const FileStatus& status, Digest digest) {

@@ -110,7 +110,7 @@ std::vector<std::filesystem::path> gguf_files(const std::filesystem::path& first
   const auto suffix = [&](uint32_t part) {
     return fmt::format("-{:05}-of-{:05}.gguf", part, count);
   };
-  const std::string& name = first.native();
+  const std::string name = first.string();
   if (count > 1 && !name.ends_with(suffix(1))) {
     fail(ErrorKind::kInvalidArgument, "{} is part of a split model; give the file that ends in {}",
          name, suffix(1));

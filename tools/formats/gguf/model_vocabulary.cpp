@@ -113,7 +113,7 @@ std::optional<Vocabulary> read_vocabulary(const std::filesystem::path& path,
   Vocabulary vocabulary =
       model.is_folder ? hugging_face_vocabulary(read_text_file(path / "tokenizer.json"))
                       : gguf_vocabulary(*local_file_system().open(path, Access::kRead), model);
-  if (!model.is_folder) vocabulary.file_name = path.stem();
+  if (!model.is_folder) vocabulary.file_name = path.stem().string();
   return vocabulary.size() != 0 ? std::optional(std::move(vocabulary)) : std::nullopt;
 } catch (const Error& error) {
   if (error.kind() == ErrorKind::kInterrupted) throw;

@@ -42,10 +42,19 @@ Result checked(Result result) {
   return result;
 }
 
+// HDF5 has a name for this type only from version 2 on. It is the upper half of an f32.
+hid_t bfloat16_type() {
+  const hid_t type = checked(H5Tcopy(H5T_IEEE_F32LE));
+  checked(H5Tset_fields(type, /*spos=*/15, /*epos=*/7, /*esize=*/8, /*mpos=*/0, /*msize=*/7));
+  checked(H5Tset_precision(type, 16));
+  checked(H5Tset_size(type, 2));
+  return type;
+}
+
 // Returns the types that are read and written, by their names in safetensors.
 const std::map<std::string, hid_t>& types() {
   static const std::map<std::string, hid_t> kTypes{
-      {"F32", H5T_IEEE_F32LE}, {"F16", H5T_IEEE_F16LE}, {"BF16", H5T_FLOAT_BFLOAT16LE},
+      {"F32", H5T_IEEE_F32LE}, {"F16", H5T_IEEE_F16LE}, {"BF16", bfloat16_type()},
       {"F64", H5T_IEEE_F64LE}, {"I16", H5T_STD_I16LE},  {"I32", H5T_STD_I32LE},
       {"I64", H5T_STD_I64LE},  {"U8", H5T_STD_U8LE},    {"U16", H5T_STD_U16LE},
       {"U32", H5T_STD_U32LE},  {"U64", H5T_STD_U64LE}};

@@ -87,7 +87,7 @@ std::string read_text_file(const std::filesystem::path& path) {
   };
   const auto close = [](FILE* file) { return file == stdin ? 0 : std::fclose(file); };
   const std::unique_ptr<FILE, decltype(close)> file(
-      path == "-" ? stdin : std::fopen(path.c_str(), "rbe"), close);
+      path == "-" ? stdin : std::fopen(path.string().c_str(), "rb"), close);
   if (!file) fail_io();
   Bytes bytes;
   for (Bytes piece(1 << 16); std::feof(file.get()) == 0;) {

@@ -125,11 +125,11 @@ std::vector<Token> read_token_list(const fs::path& path) {
     const std::unique_ptr<File> file = local_file_system().open(path, Access::kRead);
     Bytes start(std::min<uint64_t>(kNpyMagic.size(), file->size()));
     file->read(0, start);
-    if (text_of(start) == kNpyMagic) return parse_npy(*file, path.native());
+    if (text_of(start) == kNpyMagic) return parse_npy(*file, path.string());
   }
   const std::string text = read_text_file(path);
   const Json json = Json::parse(text, nullptr, false);
-  return json.is_structured() ? tokens_in(json, path.native()) : parse_numbers(text, path.native());
+  return json.is_structured() ? tokens_in(json, path.string()) : parse_numbers(text, path.string());
 }
 
 std::vector<ManifestEntry> read_manifest(const fs::path& path) {
@@ -144,7 +144,7 @@ std::vector<ManifestEntry> read_manifest(const fs::path& path) {
                                fmt::format("line {} of {}", number, path.string())));
     entries.back().line = number;
   }
-  if (entries.empty()) refuse(path.native(), "names no file");
+  if (entries.empty()) refuse(path.string(), "names no file");
   return entries;
 }
 

@@ -35,7 +35,7 @@ std::string LlamaBackend::signature_of(const ServerProps& props, const LlamaClie
 
 void LlamaBackend::probe(const LlamaClient& client, const std::string& known_signature, Met& met) {
   const ServerProps props = client.props();
-  met_model_ = std::filesystem::path(props.model_path).filename();
+  met_model_ = std::filesystem::path(props.model_path).filename().string();
   met.signature = signature_of(props, client);
   met.is_known = met.signature == known_signature;
   if (met.is_known) return;

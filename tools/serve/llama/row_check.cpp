@@ -5,6 +5,7 @@
 
 #include "format/codecs/lossy/lossy_rows.h"
 #include "format/records/row_io.h"
+#include "tools/engine/row_agreement.h"
 #include "tools/formats/gguf/weight_types.h"
 
 namespace kvtrie {
@@ -30,16 +31,6 @@ std::vector<float> values_of(const Source& file, const Section& section, size_t 
   Bytes bytes(size_t{rows} * plane.shape.row_bytes);
   gather_rows(file, section, plane, 0, bytes);
   return widen(plane.shape.type, bytes);
-}
-
-double relative_error(std::span<const float> values, std::span<const float> truth) {
-  double error = 0;
-  double energy = 0;
-  for (size_t i = 0; i < truth.size(); ++i) {
-    error += std::pow(double{values[i]} - truth[i], 2);
-    energy += std::pow(double{truth[i]}, 2);
-  }
-  return error == 0 ? 0 : std::sqrt(error / energy);
 }
 
 }  // namespace

@@ -159,7 +159,8 @@ void read_prompt(std::string_view route, const std::string& text, const JsonShap
 
 }  // namespace
 
-bool concerns_slots(std::string_view route) {
+bool concerns_slots(const HttpRequest& request, std::string_view route) {
+  if (request.method != "POST") return false;
   route = without_version(route);
   return std::ranges::count(kPromptRoutes, route) + std::ranges::count(kOtherRoutes, route) != 0 ||
          route.starts_with(kSlotRoute);

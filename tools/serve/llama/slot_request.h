@@ -7,8 +7,8 @@
 
 namespace kvtrie {
 
-// Returns whether a POST to this route may change a slot.
-bool concerns_slots(std::string_view route);
+// Returns whether a request for this route may change a slot.
+bool concerns_slots(const HttpRequest& request, std::string_view route);
 
 // This is what reading a request takes.
 struct RequestReader {

@@ -61,7 +61,7 @@ void TrainingProgress::clear_all(const fs::path& archive) {
   for (const fs::directory_entry& entry :
        fs::directory_iterator(fs::absolute(archive).parent_path(), ignored)) {
     const fs::path& file = entry.path();
-    if (file.filename().native().starts_with(start) &&
+    if (file.filename().string().starts_with(start) &&
         (file.extension() == ".kvp" || file.extension() == ".json"))
       fs::remove(file, ignored);
   }
