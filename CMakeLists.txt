@@ -46,7 +46,7 @@ if(WIN32)
     message(FATAL_ERROR "On Windows, build with llvm-mingw's Clang, or with tools/release/release.py")
   endif()
   # Windows 10 is the first that can replace a file which others have open.
-  add_compile_definitions(_WIN32_WINNT=0x0A00 NOMINMAX WIN32_LEAN_AND_MEAN)
+  add_compile_definitions(_WIN32_WINNT=0x0a00 NOMINMAX WIN32_LEAN_AND_MEAN)
 endif()
 
 # A wheel holds the same tree as an installation does, inside the Python package.

@@ -15,6 +15,14 @@ get_target_property(simd_sources kvtrie_codec SOURCES)
 list(FILTER simd_sources INCLUDE REGEX "_simd.cpp$")
 set_source_files_properties(${simd_sources} PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
 
+# tools/release/targets.py sets this. Unless it is told, Zig lowers -O3 and keeps a frame pointer.
+if(KVTRIE_ZIG AND NOT APPLE)
+  target_compile_options(kvtrie_codec PRIVATE -fomit-frame-pointer "SHELL:-Xclang -O3")
+  add_library(kvtrie_compare_bytes ${PROJECT_SOURCE_DIR}/tools/release/compare_bytes.c)
+  target_compile_options(kvtrie_compare_bytes PRIVATE -fno-builtin)
+  target_link_libraries(kvtrie_codec PRIVATE kvtrie_compare_bytes)
+endif()
+
 if(KVTRIE_CORE_ONLY)
   return()
 endif()

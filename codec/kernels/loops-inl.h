@@ -82,6 +82,10 @@ inline void take_residual(const FitRow& fit_row, size_t width, const float* prev
                           const float* reference_gains, float* residual,
                           float* __restrict sums) noexcept {
   const FitRow fit = fit_row;
+  // The residual may take the row's own place. Clang would take that for an overlap, and go scalar.
+#ifdef __clang__
+#pragma clang loop vectorize(assume_safety)
+#endif
   for (size_t c = 0; c < width; ++c) {
     const float size =
         std::fabs(fit.row[c] - previous_gains[c] * fit.previous_weight * fit.previous[c] -

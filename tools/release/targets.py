@@ -64,6 +64,7 @@ def write_toolchain(target: Target, folder: Path) -> Path:
         "RC_COMPILER": "rc",
     }
     lines = [
+        "set(KVTRIE_ZIG ON)",
         # Zig's linker writes no list of what it read, and strips a program by itself.
         "set(CMAKE_LINK_DEPENDS_USE_LINKER OFF)",
         'set(CMAKE_EXE_LINKER_FLAGS_INIT "-s")',
