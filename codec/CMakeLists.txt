@@ -27,7 +27,7 @@ if(KVTRIE_CORE_ONLY)
   return()
 endif()
 set(sources train/panel_fit.cpp train/regression.cpp)
-if(LAPACK_FOUND)
+if(KVTRIE_OPENBLAS)
   add_library(kvtrie_regression SHARED aligned.cpp ${sources} train/backends/openblas.cpp)
   # Without HAVE_CBLAS, xtensor-blas silently multiplies with loops of its own.
   target_compile_definitions(kvtrie_regression PRIVATE HAVE_CBLAS=1)

@@ -11,7 +11,7 @@ if(TARGET kvtrie_llama AND KVTRIE_LLAMA_DIR)
 elseif(TARGET kvtrie_llama)
   list(APPEND modules kvtrie_llama)
 endif()
-if(LAPACK_FOUND)
+if(KVTRIE_OPENBLAS)
   list(APPEND modules kvtrie_regression)
 endif()
 
@@ -78,6 +78,11 @@ if(has_own_server)
   set_target_properties(own_server PROPERTIES IMPORTED_LOCATION ${KVTRIE_LLAMA_SERVER})
   install(IMPORTED_RUNTIME_ARTIFACTS own_server ${needs} DESTINATION ${root}lib/kvtrie)
   list(APPEND binaries "lib/kvtrie/llama-server" "/.")
+  # conda-forge's llama.cpp may use MKL, which loads these by name as it runs.
+  cmake_path(GET KVTRIE_LLAMA_SERVER PARENT_PATH programs)
+  file(GLOB parts ${programs}/../lib/libmkl_*.so.* ${programs}/../lib/libiomp5.so ${programs}/../lib/libomp.so)
+  list(FILTER parts EXCLUDE REGEX "libmkl_(gf|gnu|tbb|vml|intel_ilp|blacs|cdft|scalapack)")
+  install(FILES ${parts} DESTINATION ${root}lib/kvtrie)
 endif()
 install(${needs} DESTINATION ${root}lib/kvtrie
   PRE_EXCLUDE_REGEXES "^(ld-linux.*|lib(c|m|dl|rt|pthread|resolv|util))\\.so"

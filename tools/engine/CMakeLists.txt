@@ -1,7 +1,7 @@
 sources_below(sources "^linked/")
 add_library(kvtrie_engine ${sources})
 target_link_libraries(kvtrie_engine PUBLIC kvtrie_repository kvtrie_http nlohmann_json::nlohmann_json)
-if(LAPACK_FOUND)
+if(KVTRIE_OPENBLAS)
   set_source_files_properties(module.cpp PROPERTIES COMPILE_DEFINITIONS KVTRIE_REGRESSION_IS_MODULE)
   add_dependencies(kvtrie_engine kvtrie_regression)
 else()
