@@ -9,6 +9,9 @@
 
 namespace kvtrie {
 
+// `timeout` signals a program and then its group. Two signals this close are one request.
+constexpr uint16_t kSameRequestMs = 100;
+
 // Returns the path of the program or shared library that has this function.
 std::filesystem::path own_binary();
 

@@ -186,3 +186,8 @@ def test_the_environment_turns_rotation_off_in_the_server_too(model, monkeypatch
         "capture", "x.kvt", "-m", model, "--name", "a", "-p", "Hello", "-ctk", "q8_0", *through()
     )
     assert result["sessions"][0]["rotation"] is False
+
+
+def test_train_says_that_a_servers_flags_need_a_server(tiny):
+    words = ["train", "-o", "p.kvp", "--model", tiny("llama"), write("t.txt", b"text")]
+    assert "need --server" in refused(*words, "--", "-t", "1", status=2)

@@ -3,13 +3,14 @@
 import os
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 import harness
 import pytest
 import test_concurrency
 from harness import ROOT, ask, names, prose, refused, run, slot, unpacked, write
-from serving import Judge, conversation, proxy_for, stock_server
+from serving import Judge, conversation, proxy_for, stock_server, warnings
 from vectors import INVALID, VALID
 
 CACHES = sorted((ROOT / "samples" / "caches").iterdir())
@@ -92,6 +93,29 @@ def test_serve_restores_a_chat_after_a_restart(target, tiny, current):
     judge.check(model)
     assert not list(Path("slots").iterdir())
     assert ask("verify", "a.kvt")["ok"]
+
+
+def test_serve_keeps_saving_under_a_full_cap(target, tiny, current):
+    flags = ["--save-idle", 0.1, "--max-size", "6M"]
+    with stock_server(tiny("llama"), "slots") as server, proxy_for(server, *flags) as proxy:
+        for seed in range(1, 13):
+            proxy.chat([{"role": "user", "content": prose(seed, 400)}])
+            proxy.wait_for_saves(seed)
+        assert os.name == "nt" or proxy.stop(signal.SIGINT) == 0
+        proxy.stop()
+    assert "evicted" in Path("proxy.log").read_text()
+    assert not [line for line in warnings() if "holes" not in line]
+    assert ask("verify", "a.kvt")["sessions_checked"] > 1
+
+
+@pytest.mark.skipif(os.name == "nt", reason="NOT TESTED: Windows has no such signal")
+def test_a_doubled_signal_is_one_request(target, tiny, current):
+    with stock_server(tiny("llama"), "slots") as server, proxy_for(server) as proxy:
+        proxy.chat(conversation(1))
+        proxy.process.send_signal(signal.SIGINT)
+        time.sleep(0.005)
+        assert proxy.stop(signal.SIGINT) == 0
+    assert len(names("a.kvt")) == 1
 
 
 def test_it_trains_and_resumes_through_a_server(target, tiny, current):

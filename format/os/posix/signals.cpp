@@ -6,14 +6,14 @@
 #include <ctime>
 #include <initializer_list>
 
+#include "format/os/internal.h"
+
 namespace kvtrie {
 namespace {
 
 std::atomic<bool> interrupted = false;
 volatile std::sig_atomic_t interrupting_signal = 0;
 
-// `timeout` signals a program and then its group. Two signals this close are one request.
-constexpr int64_t kSameRequestMs = 100;
 std::array<std::atomic<int64_t>, NSIG> first_seen_ms{};
 
 // Unlike std::chrono, this clock may be read in a signal's handler.

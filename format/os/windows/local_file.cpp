@@ -55,7 +55,11 @@ FileStatus status_of(HANDLE file, const fs::path& path) {
 class LocalFile final : public File {
  public:
   LocalFile(Handle handle, fs::path path, fs::path temporary = {})
-      : handle_(std::move(handle)), path_(std::move(path)), temporary_(std::move(temporary)) {}
+      : handle_(std::move(handle)), path_(std::move(path)), temporary_(std::move(temporary)) {
+    BY_HANDLE_FILE_INFORMATION info{};
+    if (GetFileInformationByHandle(handle_.get(), &info) != FALSE)
+      volume_ = info.dwVolumeSerialNumber;
+  }
   LocalFile(const LocalFile&) = delete;
   LocalFile& operator=(const LocalFile&) = delete;
   ~LocalFile() override {
@@ -67,8 +71,14 @@ class LocalFile final : public File {
   }
 
   const fs::path& path() const override { return path_; }
-  FileStatus status() const override { return status_of(handle_.get(), path_); }
   int descriptor() const override { return number_of(handle_.get()); }
+
+  // Wine finds a file's volume by the name that it was opened with, which may be gone by now.
+  FileStatus status() const override {
+    FileStatus result = status_of(handle_.get(), path_);
+    result.device = volume_;
+    return result;
+  }
 
   void read(uint64_t offset, ByteSpan bytes) const override {
     while (!bytes.empty()) {
@@ -223,6 +233,7 @@ class LocalFile final : public File {
   Handle handle_;
   fs::path path_;
   fs::path temporary_;  // The name that the file has until it is published.
+  uint64_t volume_ = 0;
   bool is_locked_ = false;
   BackgroundSync syncer_{
       [this] { return static_cast<int>(error_of(FlushFileBuffers(handle_.get()))); }};

@@ -65,6 +65,11 @@ class Train final : public Command {
     const std::string path = *output_;
     check_output(context.files(), path, force_);
     const std::unique_ptr<File> output = context.files().create(path);
+    for (const std::string& word : operands) {
+      require(
+          !word.starts_with('-') || word == "-" || context.files().status(word),
+          fmt::format("there is no file {}; a server's flags after -- need --server PATH", word));
+    }
     engine_.resolve(context);
     const TrainingInputs inputs =
         read_training_inputs(operands, path, engine_.has_model(), context);
@@ -164,7 +169,7 @@ class Train final : public Command {
     const bool suffices = trainer.rows() >= kLeastPassageTokens;
     if (wants_lossy_ != true) {
       if (is_lossy_ && suffices)
-        context.note("--codec lossy would make a profile for that codec only from these tokens");
+        context.note("these tokens are enough for a profile that is only for --codec lossy");
       return trainer.fit(identity_);
     }
     if (!suffices) {

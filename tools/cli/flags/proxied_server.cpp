@@ -58,10 +58,11 @@ void ProxiedServer::read(Operands words, bool isolates_keys) {
 // Clients look for the server where its command says, so the proxy listens there.
 void ProxiedServer::unwrap(Operands words) {
   require(!program_, "the command after -- names its program; leave out --server");
-  require(!find_other_program(words[0]).empty(),
-          fmt::format("there is no program {}; serve takes one archive, and then after -- a whole "
-                      "llama-server command",
-                      words[0]));
+  require(
+      !find_other_program(words[0]).empty(),
+      fmt::format("there is no program {}; put it on the PATH, or give its path; serve takes one "
+                  "archive, and then after -- a whole llama-server command",
+                  words[0]));
   program_ = words[0];
   const ServerFlags flags(words.subspan(1));
   if (const std::optional<std::string> obstacle = flags.obstacle()) require(false, *obstacle);
