@@ -45,7 +45,13 @@ class Packages:
     def program(self, target):
         """Returns a program that takes kvtrie's arguments."""
         program = next(self.tree(target).glob("bin/kvtrie*"))
-        return program if target == NATIVE else self.emulated(target, program)
+        if target == NATIVE:
+            return program
+        # qemu starts a child without itself, unless the kernel has been told of it.
+        helper = self.tree(target) / "lib" / "kvtrie" / "kvtrie-hdf5"
+        if helper.exists() and not helper.is_symlink():
+            helper.symlink_to(self.emulated(target, helper.rename(helper.with_name("real-hdf5"))))
+        return self.emulated(target, program)
 
     def emulated(self, target, program):
         emulator, packages = EMULATORS[target]
