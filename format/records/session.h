@@ -42,7 +42,7 @@ enum class Origin : uint8_t {
   kShifted,    // from a file whose cells are out of order, as after a context shift
 };
 
-constexpr std::array kOriginNames{"computed", "imported", "continued", "shifted"};
+inline constexpr std::array kOriginNames{"computed", "imported", "continued", "shifted"};
 
 // A quality is a named setting of the lossy codec: a mean KL divergence, in nats.
 struct Quality {

@@ -41,7 +41,7 @@ if(KVTRIE_CORE_ONLY)
   return()
 endif()
 
-find_system_package(nlohmann_json 3.11)
+find_system_package(nlohmann_json 3.12)
 if(NOT nlohmann_json_FOUND)
   fetch(json https://github.com/nlohmann/json.git GIT_TAG v3.12.0)
   add_headers(nlohmann_json::nlohmann_json ${source}/include)
