@@ -4,7 +4,7 @@ project(kvtrie VERSION 1.1.0 LANGUAGES C CXX)
 option(KVTRIE_WITH_LLAMA "Link llama.cpp, if it is found, so that no llama-server is needed" ON)
 set(KVTRIE_LLAMA_DIR "" CACHE PATH "Where your own llama.cpp is installed, to link it instead")
 option(KVTRIE_PYTHON "Build the Python module, if Python and nanobind are found" ${UNIX})
-option(KVTRIE_HDF5 "Read and write HDF5 files" ${LINUX})
+option(KVTRIE_HDF5 "Read and write HDF5 files" ON)
 option(KVTRIE_BUNDLE "Use none of the system's libraries, as a package of `./run release` does" OFF)
 option(KVTRIE_BUILD_TESTS "Build the tests" ON)
 option(KVTRIE_CORE_ONLY "Build only what decodes the frozen vectors, for `./run matrix`" OFF)
@@ -47,6 +47,7 @@ if(WIN32)
   endif()
   # Windows 10 is the first that can replace a file which others have open.
   add_compile_definitions(_WIN32_WINNT=0x0a00 NOMINMAX WIN32_LEAN_AND_MEAN)
+  enable_language(RC)
 endif()
 
 # A wheel holds the same tree as an installation does, inside the Python package.
@@ -60,6 +61,13 @@ include(tools/cmake/dependencies.cmake)
 function(precompile_common_headers target)
   target_precompile_headers(${target} PRIVATE <fmt/format.h> <algorithm> <array> <filesystem>
     <functional> <map> <memory> <mutex> <optional> <span> <unordered_map> <vector> ${ARGN})
+endfunction()
+
+# On Windows, a program's manifest makes its arguments and paths UTF-8.
+function(use_utf8 program)
+  if(WIN32)
+    target_sources(${program} PRIVATE ${PROJECT_SOURCE_DIR}/format/os/windows/kvtrie.rc)
+  endif()
 endfunction()
 
 # The .cpp files in this folder and below, less those that match the pattern which may follow. So a

@@ -20,9 +20,10 @@ std::string find_other_program(const std::string& name);
 [[noreturn]] void replace_process(const std::vector<std::string>& command);
 
 // Runs the program `command[0]` to its end with `input` as its standard input, and returns its
-// standard output, which is incomplete if it crashed. Its standard error is discarded. It can open
-// `files`, which must have descriptors, by `inherited_file_path`. Throws if it cannot be started.
-std::string run_helper(const std::vector<std::string>& command, std::string_view input,
+// standard output, which is incomplete if it crashed. Its standard error is discarded. After the
+// arguments of `command` it gets a path that opens each of `files`, which must have descriptors.
+// Throws if it cannot be started.
+std::string run_helper(std::vector<std::string> command, std::string_view input,
                        const std::vector<const Source*>& files);
 
 struct ProcessEnd {

@@ -12,7 +12,7 @@ import pytest
 from harness import ROOT, Server, free_port, prose, wait_until
 
 CACHES = sorted((ROOT / "samples" / "caches").iterdir())
-BUNDLED = {"boost", "eigen", "fmt", "highway", "httplib", "json", "libcxx", "xtensor", "zstd"}
+BUNDLED = "boost eigen fmt hdf5 highway httplib json libaec libcxx xtensor zlib zstd".split()
 TARGETS = ["linux-x86_64", "linux-aarch64", "windows-x86_64", "macos-arm64"]
 
 
@@ -21,13 +21,13 @@ def test_a_package_is_small_and_has_its_notices(target, packages):
     assert packages.file(target).stat().st_size < 15e6
     tree = packages.tree(target)
     notices = tree / "share" / "doc" / "kvtrie" / "notices"
-    has_hdf5 = (tree / "lib" / "kvtrie" / "kvtrie-hdf5").exists()
-    for name in BUNDLED | ({"hdf5", "zlib", "libaec"} if has_hdf5 else set()):
+    for name in BUNDLED:
         assert max(path.stat().st_size for path in (notices / name).iterdir()) > 500, name
 
 
-def test_the_macos_program_is_for_apple_silicon_and_needs_only_the_system(packages):
-    content = (packages.tree("macos-arm64") / "bin" / "kvtrie").read_bytes()
+@pytest.mark.parametrize("program", ["bin/kvtrie", "lib/kvtrie/kvtrie-hdf5"])
+def test_a_macos_program_is_for_apple_silicon_and_needs_only_the_system(program, packages):
+    content = (packages.tree("macos-arm64") / program).read_bytes()
     magic, cpu, _, kind, count = struct.unpack_from("<5I", content)
     assert (magic, cpu, kind) == (0xFEEDFACF, 0x0100000C, 2)
     load_library, signature = 0xC, 0x1D

@@ -9,6 +9,7 @@ from pathlib import Path
 import harness
 import pytest
 import test_concurrency
+import test_hdf5
 from harness import ROOT, ask, names, prose, refused, run, slot, unpacked, write
 from serving import Judge, conversation, proxy_for, stock_server, warnings
 from vectors import INVALID, VALID
@@ -162,12 +163,14 @@ def test_archives_move_between_systems_with_the_same_bytes(use, packages):
     assert len(stored) == 1
 
 
-def test_hdf5_works_or_is_said_to_be_missing(target):
+def test_it_writes_and_reads_hdf5(target):
     run("pack", "a.kvt", CACHES[0])
-    words = ["unpack", "a.kvt", CACHES[0].name, "-o", "s.h5", "--as", "hdf5", "--kv-heads", 1]
-    if target.startswith("linux"):
-        run(*words)
-        run("pack", "a.kvt", "s.h5")
-        assert {s["format"] for s in ask("list", "a.kvt")["sessions"]} == {"ggsq", "hdf5"}
-    else:
-        assert "no HDF5" in refused(*words, status=4)
+    run("unpack", "a.kvt", CACHES[0].name, "-o", "空 白.h5", "--as", "hdf5", "--kv-heads", 1)
+    run("pack", "a.kvt", "空 白.h5")
+    assert {s["format"] for s in ask("list", "a.kvt")["sessions"]} == {"ggsq", "hdf5"}
+
+
+@pytest.mark.parametrize("compression", ["gzip", "szip"])
+def test_it_decodes_compressed_hdf5(target, compression):
+    options = {"compression": compression, "chunks": (1, 64, 32)}
+    test_hdf5.test_encoded_keys_and_values_are_read_as_tensors(options)

@@ -10,7 +10,4 @@ precompile_common_headers(kvtrie_cli <nlohmann/json.hpp> ${PROJECT_SOURCE_DIR}/t
 
 add_executable(kvtrie main.cpp)
 target_link_libraries(kvtrie PRIVATE kvtrie_cli)
-if(WIN32)
-  enable_language(RC)
-  target_sources(kvtrie PRIVATE windows/kvtrie.rc)
-endif()
+use_utf8(kvtrie)

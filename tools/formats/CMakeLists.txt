@@ -16,11 +16,15 @@ precompile_common_headers(kvtrie_formats)
 set_source_files_properties(tensors/hdf5_file.cpp gguf/model_folder.cpp tensors/safetensors.cpp text/token_list.cpp
   text/chat_detection.cpp text/chat_file.cpp gguf/model_vocabulary.cpp
   PROPERTIES COMPILE_OPTIONS -O1 SKIP_PRECOMPILE_HEADERS ON)
+set_source_files_properties(tensors/hdf5_file.cpp PROPERTIES
+  COMPILE_DEFINITIONS KVTRIE_HDF5_HELPER="kvtrie-hdf5${CMAKE_EXECUTABLE_SUFFIX}")
 
 if(NOT KVTRIE_HDF5)
   return()
 endif()
-add_executable(kvtrie-hdf5 tensors/hdf5_main.cpp ${PROJECT_SOURCE_DIR}/format/os/posix/this_process.cpp)
+add_executable(kvtrie-hdf5 tensors/hdf5_main.cpp
+  ${PROJECT_SOURCE_DIR}/format/os/$<IF:$<PLATFORM_ID:Windows>,windows,posix>/own_limits.cpp)
+use_utf8(kvtrie-hdf5)
 target_include_directories(kvtrie-hdf5 PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(kvtrie-hdf5 PRIVATE HDF5::HDF5 nlohmann_json::nlohmann_json)
 target_compile_options(kvtrie-hdf5 PRIVATE -O1)

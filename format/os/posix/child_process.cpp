@@ -22,6 +22,14 @@ extern "C" char** environ;  // NOLINT(readability-redundant-declaration)
 namespace kvtrie {
 namespace {
 
+// A helper program has the files that it is given right after its three standard streams.
+constexpr int kFirstInheritedDescriptor = 3;
+#ifdef __linux__
+constexpr const char* kDescriptorFolder = "/proc/self/fd/";
+#else
+constexpr const char* kDescriptorFolder = "/dev/fd/";
+#endif
+
 // A shell reports this status for a program that it cannot run.
 constexpr int kNotRun = 127;
 
@@ -115,7 +123,7 @@ void replace_process(const std::vector<std::string>& command) {
   fail_to_start(command[0]);
 }
 
-std::string run_helper(const std::vector<std::string>& command, std::string_view input,
+std::string run_helper(std::vector<std::string> command, std::string_view input,
                        const std::vector<const Source*>& files) {
   const Descriptor in = memory_file(input, command[0]);
   const Descriptor out = memory_file({}, command[0]);
@@ -129,8 +137,10 @@ std::string run_helper(const std::vector<std::string>& command, std::string_view
   };
   pass(in.get(), STDIN_FILENO);
   pass(out.get(), STDOUT_FILENO);
-  for (int next = kFirstInheritedDescriptor; const Source* const file : files)
+  for (int next = kFirstInheritedDescriptor; const Source* const file : files) {
+    command.push_back(kDescriptorFolder + std::to_string(next));
     pass(file->descriptor(), next++);
+  }
 
   const std::vector<char*> arguments = arguments_of(command);
   posix_spawn_file_actions_t actions;

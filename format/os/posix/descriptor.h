@@ -7,9 +7,6 @@
 
 namespace kvtrie {
 
-// A helper program finds the files that it is given right after its three standard streams.
-constexpr int kFirstInheritedDescriptor = 3;
-
 // Returns 0 if a call that gave `result` has succeeded, and else its error number.
 inline int error_of(int result) { return result == 0 ? 0 : errno; }
 

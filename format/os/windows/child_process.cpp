@@ -95,6 +95,22 @@ Started start(const std::vector<std::string>& command, std::array<HANDLE, 3> str
   return started;
 }
 
+// A file's own handle takes only overlapped calls, which a child does not make.
+Handle stream_of(const Source& file, DWORD access) {
+  return Handle(ReOpenFile(handle_of(file.descriptor()), access, kShareAll, 0));
+}
+
+// A new file has a temporary name until it is published, and any file may have been renamed.
+fs::path current_path_of(const Source& file) {
+  std::wstring path(kLongestPath, 0);
+  path.resize(GetFinalPathNameByHandleW(handle_of(file.descriptor()), path.data(), kLongestPath,
+                                        FILE_NAME_OPENED));
+  if (path.empty())
+    fail(ErrorKind::kIo, "cannot find the path of an open file: {}",
+         describe_error(GetLastError()));
+  return path;
+}
+
 // A batch file is never taken, since its interpreter would read the arguments as commands.
 std::string find_program_if(const std::string& name,
                             const std::function<bool(const fs::path&)>& is_wanted) {
@@ -142,18 +158,26 @@ void replace_process(const std::vector<std::string>& command) {
   ExitProcess(status);
 }
 
-// The only helper is that for HDF5, which is not built for Windows.
-std::string run_helper(const std::vector<std::string>& command, std::string_view /*input*/,
-                       const std::vector<const Source*>& /*files*/) {
-  fail(ErrorKind::kUnsupported, "cannot run {} on Windows", command[0]);
+std::string run_helper(std::vector<std::string> command, std::string_view input,
+                       const std::vector<const Source*>& files) {
+  for (const Source* const file : files) command.push_back(current_path_of(*file).string());
+  // With files for its streams, neither process can wait for the other.
+  const std::unique_ptr<File> in = local_file_system().create(scratch_path());
+  const std::unique_ptr<File> out = local_file_system().create(scratch_path());
+  in->write(0, bytes_of(input));
+  const Handle reader = stream_of(*in, GENERIC_READ);
+  const Handle writer = stream_of(*out, GENERIC_WRITE);
+  const Started started = start(command, {reader.get(), writer.get(), nullptr}, 0);
+  WaitForSingleObject(started.process.get(), INFINITE);
+  Bytes output(out->size());
+  out->read(0, output);
+  return std::string(text_of(output));
 }
 
 ChildProcess::ChildProcess(const std::vector<std::string>& command, const Source* log,
                            bool keeps_streams) {
-  // The log's own handle takes only overlapped calls, which a child does not make.
-  const Handle appender(log != nullptr ? ReOpenFile(handle_of(log->descriptor()),
-                                                    FILE_APPEND_DATA | SYNCHRONIZE, kShareAll, 0)
-                                       : nullptr);
+  const Handle appender =
+      log != nullptr ? stream_of(*log, FILE_APPEND_DATA | SYNCHRONIZE) : Handle();
   const HANDLE errors = appender ? appender.get() : GetStdHandle(STD_ERROR_HANDLE);
   const HANDLE output = keeps_streams ? GetStdHandle(STD_OUTPUT_HANDLE) : errors;
   Started started = start(command, {nullptr, output, errors}, CREATE_NEW_PROCESS_GROUP);

@@ -15,6 +15,8 @@ namespace kvtrie {
 
 // With this, others may read, write, rename and remove a file while it is open, as on Linux.
 constexpr DWORD kShareAll = FILE_SHARE_READ | FILE_SHARE_WRITE | FILE_SHARE_DELETE;
+// No path is longer, in units of UTF-16.
+constexpr DWORD kLongestPath = 32'768;
 
 // Owns a handle, or none.
 class Handle {

@@ -16,8 +16,6 @@
 namespace kvtrie {
 namespace {
 
-// No path is longer, in units of UTF-16.
-constexpr DWORD kLongestPath = 32'768;
 // Handles have no limit worth the name, so this is what Linux usually allows.
 constexpr uint64_t kOpenFiles = uint64_t{1} << 19;
 

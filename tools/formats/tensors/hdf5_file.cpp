@@ -20,10 +20,10 @@ constexpr uint64_t kMaxExpansion = 1032;
 // Returns the helper's answer, which is no object if it failed or crashed.
 Json ask_helper(const char* job, const Json& request, const std::vector<const Source*>& files) {
   const std::string input = request.dump(-1, ' ', false, Json::error_handler_t::replace);
-  const std::filesystem::path helper = module_path("kvtrie-hdf5");
+  const std::filesystem::path helper = module_path(KVTRIE_HDF5_HELPER);
   if (std::error_code ignored; !std::filesystem::exists(helper, ignored)) {
     fail(ErrorKind::kUnsupported,
-         "this build of kvtrie has no HDF5; use safetensors, or one of the packages for Linux");
+         "this build of kvtrie has no HDF5; use safetensors, or one of its packages");
   }
   return Json::parse(run_helper({helper.string(), job}, input, files), nullptr, false);
 }

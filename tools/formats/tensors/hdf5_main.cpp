@@ -1,5 +1,5 @@
-// kvtrie-hdf5 is the only code that includes HDF5. hdf5_file.cpp runs it with one of three jobs, a
-// JSON request on standard input and one or two open files, and reads a JSON answer from it.
+// kvtrie-hdf5 is the only code that includes HDF5. hdf5_file.cpp runs it with one of three jobs,
+// the paths of one or two files and a JSON request on standard input, and reads a JSON answer.
 //
 //   describe  says where the datasets of the first file lie;
 //   decode    writes the values of some of those datasets into the second file;
@@ -11,13 +11,14 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdlib>
 #include <fstream>
 #include <iostream>
 #include <map>
 #include <nlohmann/json.hpp>
 #include <optional>
 
-#include "format/os/this_process.h"
+#include "format/os/own_limits.h"
 
 namespace {
 
@@ -69,10 +70,9 @@ hid_t file_access() {
   return access;
 }
 
-// Opens the first file, and lists its datasets. Soft and external links are never followed.
-std::pair<hid_t, std::vector<std::string>> open_datasets() {
-  const hid_t file =
-      checked(H5Fopen(kvtrie::inherited_file_path(0).c_str(), H5F_ACC_RDONLY, file_access()));
+// Opens the file, and lists its datasets. Soft and external links are never followed.
+std::pair<hid_t, std::vector<std::string>> open_datasets(const char* file_path) {
+  const hid_t file = checked(H5Fopen(file_path, H5F_ACC_RDONLY, file_access()));
   std::vector<std::string> paths;
   const auto visit = [](hid_t, const char* path, const H5O_info2_t* info, void* list) -> herr_t {
     auto& found = *static_cast<std::vector<std::string>*>(list);
@@ -202,8 +202,8 @@ Json describe_dataset(const Dataset& dataset, size_t& chunks_left) {
   return entry;
 }
 
-Json describe() {
-  auto [file, paths] = open_datasets();
+Json describe(const char* file_path) {
+  auto [file, paths] = open_datasets(file_path);
   Json datasets = Json::object();
   size_t chunks_left = kMaxListedChunks;
   for (size_t index = 0; index < paths.size(); ++index) {
@@ -246,9 +246,9 @@ void decode_dataset(const Dataset& dataset, uint64_t offset, std::ostream& out) 
   }
 }
 
-Json decode(const Json& wanted) {
-  const auto [file, paths] = open_datasets();
-  std::fstream out(kvtrie::inherited_file_path(1), std::ios::in | std::ios::out | std::ios::binary);
+Json decode(const Json& wanted, const char* file_path, const char* output_path) {
+  const auto [file, paths] = open_datasets(file_path);
+  std::fstream out(output_path, std::ios::in | std::ios::out | std::ios::binary);
   for (const Json& entry : wanted)
     decode_dataset(Dataset(file, paths.at(entry.at("index"))), entry.at("offset"), out);
   out.close();
@@ -266,12 +266,11 @@ void add_attribute(hid_t file, const std::string& name, const std::string& value
   checked(H5Aclose(attribute));
 }
 
-Json create(const Json& wanted) {
-  const std::string path = kvtrie::inherited_file_path(0);
+Json create(const Json& wanted, const char* path) {
   const hid_t access = file_access();
   // Every reader knows the oldest form of the format.
   checked(H5Pset_libver_bounds(access, H5F_LIBVER_EARLIEST, H5F_LIBVER_V18));
-  const hid_t file = checked(H5Fcreate(path.c_str(), H5F_ACC_TRUNC, H5P_DEFAULT, access));
+  const hid_t file = checked(H5Fcreate(path, H5F_ACC_TRUNC, H5P_DEFAULT, access));
   for (const auto& [name, value] : wanted.at("attributes").items())
     add_attribute(file, name, value);
   const hid_t links = checked(H5Pcreate(H5P_LINK_CREATE));
@@ -301,7 +300,7 @@ Json create(const Json& wanted) {
   answer["size"] = size;
   holes[size] = 0;
   uint64_t next = 0;
-  for (const auto [offset, length] : holes) {
+  for (const auto& [offset, length] : holes) {
     std::vector<uint8_t> bytes(offset - next);
     frame.seekg(static_cast<std::streamoff>(next))
         .read(reinterpret_cast<char*>(bytes.data()), std::ssize(bytes));
@@ -314,18 +313,20 @@ Json create(const Json& wanted) {
 }  // namespace
 
 int main(int argc, char** argv) try {
-  const std::string job = argc == 2 ? argv[1] : "";
+  const std::string job = argc > 1 ? argv[1] : "";
+  if (argc != (job == "decode" ? 4 : 3)) return 2;
   kvtrie::limit_own_memory(kMaxMemoryBytes);
-  kvtrie::disable_core_dumps();
+  kvtrie::disable_crash_reports();
   kvtrie::set_watchdog(kTimeLimit);
   // The user's value would override `file_access`, and the parent may hold a file's lock.
-  kvtrie::set_environment("HDF5_USE_FILE_LOCKING", "FALSE");
+  static std::string no_locks = "HDF5_USE_FILE_LOCKING=FALSE";
+  putenv(no_locks.data());
   H5PLset_loading_state(0);
   if (job != "describe" && job != "decode" && job != "create") return 2;
   const Json request = Json::parse(std::cin);
-  const Json answer = job == "create"   ? create(request)
-                      : job == "decode" ? decode(request)
-                                        : describe();
+  const Json answer = job == "create"   ? create(request, argv[2])
+                      : job == "decode" ? decode(request, argv[2], argv[3])
+                                        : describe(argv[2]);
   std::cout << answer.dump(-1, ' ', false, Json::error_handler_t::replace) << std::flush;
   return 0;
 } catch (const std::exception&) {
