@@ -8,7 +8,8 @@
 //   output_stream.h  standard output and error, pipes and devices;
 //   spool.h          turns a file that is written in any order into a stream;
 //   child_process.h  finds and runs other programs;
-//   this_process.h   the process's own environment and limits;
+//   this_process.h   the process's own environment;
+//   own_limits.h     the memory and time that a helper program allows itself;
 //   signals.h        Ctrl-C and its like, for a program's `main`;
 //   library.h        loads modules, which module_path.h finds;
 //   processors.h     counts the cores that the process may use;

@@ -53,6 +53,11 @@ class Packages:
             helper.symlink_to(self.emulated(target, helper.rename(helper.with_name("real-hdf5"))))
         return self.emulated(target, program)
 
+    def hdf5_helper(self, target):
+        """Call `program` first, which puts qemu before the helper."""
+        helper = next(self.tree(target).glob("lib/kvtrie/kvtrie-hdf5*"))
+        return helper if target == NATIVE or helper.is_symlink() else self.emulated(target, helper)
+
     def emulated(self, target, program):
         emulator, packages = EMULATORS[target]
         if not shutil.which(emulator.split()[0]):

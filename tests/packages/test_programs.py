@@ -1,11 +1,13 @@
 """What each package's program must do, on its own system or under an emulator."""
 
+import json
 import os
 import signal
 import subprocess
 import time
 from pathlib import Path
 
+import h5py
 import harness
 import pytest
 import test_concurrency
@@ -172,5 +174,22 @@ def test_it_writes_and_reads_hdf5(target):
 
 @pytest.mark.parametrize("compression", ["gzip", "szip"])
 def test_it_decodes_compressed_hdf5(target, compression):
+    if compression not in h5py.filters.encode:
+        pytest.skip(f"NOT TESTED: this h5py cannot write {compression}")
     options = {"compression": compression, "chunks": (1, 64, 32)}
     test_hdf5.test_encoded_keys_and_values_are_read_as_tensors(options)
+
+
+def test_its_hdf5_reaches_past_4_gib(target, packages):
+    """This asks the helper itself, since it lays out a file without writing the data."""
+    dataset = {"dtype": "F16", "shape": [2049, 1024, 1024]}
+    request = {"attributes": {}, "datasets": {"a": dataset, "b": {"dtype": "U8", "shape": [4096]}}}
+
+    def ask_helper(job):
+        command = [packages.hdf5_helper(target), job, "large.h5"]
+        return json.loads(subprocess.check_output(command, input=json.dumps(request).encode()))
+
+    offset = ask_helper("create")["offsets"]["b"]
+    with h5py.File("large.h5") as file:
+        assert ask_helper("describe")["b"]["offset"] == file["b"].id.get_offset() == offset > 2**32
+    Path("large.h5").unlink()

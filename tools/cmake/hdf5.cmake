@@ -21,8 +21,8 @@ set(definitions "-DH5_HAVE_FILTER_DEFLATE -DH5_HAVE_ZLIB_H -DH5_HAVE_FILTER_SZIP
 
 fetch(hdf5 https://github.com/HDFGroup/hdf5.git GIT_TAG hdf5_1.14.5)
 if(WIN32)
-  # HDF5 finds vasprintf in MinGW's library, whose headers declare it only with this.
-  string(APPEND definitions " -D_GNU_SOURCE")
+  # HDF5 counts on vasprintf, and on files of over 2 GiB. MinGW's headers give them only with these.
+  string(APPEND definitions " -D_GNU_SOURCE -D_FILE_OFFSET_BITS=64")
 endif()
 set(built ${PROJECT_BINARY_DIR}/hdf5)
 set(left_out BUILD_SHARED_LIBS BUILD_TESTING HDF5_BUILD_EXAMPLES HDF5_BUILD_HL_LIB HDF5_BUILD_TOOLS

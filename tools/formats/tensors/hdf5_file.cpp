@@ -23,7 +23,7 @@ Json ask_helper(const char* job, const Json& request, const std::vector<const So
   const std::filesystem::path helper = module_path(KVTRIE_HDF5_HELPER);
   if (std::error_code ignored; !std::filesystem::exists(helper, ignored)) {
     fail(ErrorKind::kUnsupported,
-         "this build of kvtrie has no HDF5; use safetensors, or one of its packages");
+         "this build of kvtrie has no HDF5; use safetensors, or a released package of kvtrie");
   }
   return Json::parse(run_helper({helper.string(), job}, input, files), nullptr, false);
 }

@@ -317,7 +317,8 @@ int main(int argc, char** argv) try {
   if (argc != (job == "decode" ? 4 : 3)) return 2;
   kvtrie::limit_own_memory(kMaxMemoryBytes);
   kvtrie::disable_crash_reports();
-  kvtrie::set_watchdog(kTimeLimit);
+  // Creating reads no foreign file. It is slow where the holes must be filled, as on NTFS.
+  if (job != "create") kvtrie::set_watchdog(kTimeLimit);
   // The user's value would override `file_access`, and the parent may hold a file's lock.
   static std::string no_locks = "HDF5_USE_FILE_LOCKING=FALSE";
   putenv(no_locks.data());
