@@ -12,7 +12,20 @@ import pytest
 from harness import ROOT, Server, free_port, prose, wait_until
 
 CACHES = sorted((ROOT / "samples" / "caches").iterdir())
-BUNDLED = "boost eigen fmt hdf5 highway httplib json libaec libcxx xtensor zlib zstd".split()
+BUNDLED = [
+    "boost",
+    "eigen",
+    "fmt",
+    "hdf5",
+    "highway",
+    "httplib",
+    "json",
+    "libaec",
+    "libcxx",
+    "xtensor",
+    "zlib",
+    "zstd",
+]
 TARGETS = ["linux-x86_64", "linux-aarch64", "windows-x86_64", "macos-arm64"]
 
 
