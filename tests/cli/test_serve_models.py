@@ -296,7 +296,8 @@ def test_proxies_share_an_archive_and_its_limit(models, current):
         is_done.set()
         watcher.join()
     assert limit / 2 < largest[0] <= limit
-    assert not warnings()
+    # On a busy machine, one proxy may wait long enough for the other to say so.
+    assert all("another command is writing" in line for line in warnings())
     assert (
         len({session["model"]["fingerprint"] for session in ask("list", ARCHIVE)["sessions"]}) == 2
     )

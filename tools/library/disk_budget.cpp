@@ -86,6 +86,20 @@ bool DiskBudget::demand_room(uint64_t bytes) {
   return true;
 }
 
+void DiskBudget::set_archive_share(double share) {
+  const std::scoped_lock lock(mutex_);
+  archive_share_ = share;
+}
+
+bool DiskBudget::would_crowd_copy(uint64_t bytes) {
+  const std::scoped_lock lock(mutex_);
+  if (!archive_share_ || bytes == 0) return false;
+  const DiskClaims all = all_claims();
+  const auto with_copy =
+      static_cast<uint64_t>(static_cast<double>(all.occupied_bytes) / *archive_share_);
+  return all.file_bytes + bytes > std::max(all.reserved_bytes, left_of(usable_bytes(), with_copy));
+}
+
 bool DiskBudget::give_up_reserve() {
   const std::scoped_lock lock(mutex_);
   const bool had_any = std::exchange(own_.reserved_bytes, 0) != 0;

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <mutex>
+#include <optional>
 #include <vector>
 
 namespace kvtrie {
@@ -47,6 +48,11 @@ class DiskBudget {
   // would take more than half of the limit.
   bool demand_room(uint64_t bytes);
 
+  // Says that the archive needs room for a copy, and may itself take only this share of its limit.
+  void set_archive_share(double share);
+  // Returns whether one more slot file of that size would take the room for that copy.
+  bool would_crowd_copy(uint64_t bytes);
+
   // Leaves no more room for slot files, until the next is noted. Returns whether any was left.
   bool give_up_reserve();
 
@@ -67,6 +73,7 @@ class DiskBudget {
   ClaimBoard* const board_;
   std::mutex mutex_;
   DiskClaims own_;
+  std::optional<double> archive_share_;
 };
 
 }  // namespace kvtrie

@@ -120,8 +120,10 @@ std::shared_ptr<SlotFile> Archivist::create_file(SlotFolder& folder, uint64_t by
     const size_t waiting = waiting_.size();
     const bool was_storing = is_storing_;
     lock.unlock();
-    if (std::shared_ptr<SlotFile> file = waiting < kMostWaiting ? folder.create(bytes) : nullptr)
-      return file;
+    // Storing the earlier saves may take a copy of the archive, so this one leaves room for that.
+    const bool must_wait = waiting >= kMostWaiting ||
+                           ((waiting != 0 || was_storing) && budget_.would_crowd_copy(bytes));
+    if (std::shared_ptr<SlotFile> file = must_wait ? nullptr : folder.create(bytes)) return file;
     // The files that are waiting will soon be gone, so nothing is evicted on their account.
     if (!has_asked && is_sure && waiting == 0 && !was_storing && budget_.demand_room(bytes)) {
       lock.lock();

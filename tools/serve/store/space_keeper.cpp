@@ -73,6 +73,7 @@ void SpaceKeeper::look() {
   has_holes_ = has_holes;
   occupied_bytes_ = occupied_by(*archive);
   if (!has_holes && budget_.is_bounded()) {
+    budget_.set_archive_share(kCopyWithoutHoles.limit);
     counters_.note(fmt::format(
         "the file system of {} cannot punch holes, so only about half of --max-size holds sessions",
         repository_.path().string()));
