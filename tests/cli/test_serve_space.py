@@ -5,6 +5,7 @@ import fcntl
 import http.client
 import json
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -67,6 +68,29 @@ def test_max_size_bounds_the_peak(tiny, request, kind, holes):
     assert limit * 0.7 < max(sizes) <= limit
     assert "mine" in names(ARCHIVE) and not warnings()
     assert ("compacted the archive" in Path("proxy.log").read_text()) == (not holes)
+    run("verify", ARCHIVE)
+
+
+def test_saves_that_queue_leave_room_for_the_copy_without_holes(tiny, no_holes):
+    limit = 10 * MIB
+    run("pack", ARCHIVE, write("mine", slot(100)))
+    with (
+        stock_server(tiny("llama"), "slots", "-np", "1") as server,
+        proxy_for(server, "--max-size", limit, before=no_holes) as proxy,
+        peak_of(proxy) as sizes,
+    ):
+        for seed in range(6):
+            proxy.chat(conversation(seed, 2))
+            proxy.wait_for_saves(seed)
+        # The archive is nearly full, and while another writer has it, the slot files queue.
+        with open(ARCHIVE, "rb") as held:
+            fcntl.flock(held, fcntl.LOCK_EX)
+            for seed in range(6, 10):
+                proxy.chat(conversation(seed, 2))
+        wait_until(lambda: "compacted the archive" in Path("proxy.log").read_text())
+    assert max(sizes) <= limit
+    # With no room for a copy, all five of the stored chats would have to go.
+    assert int(re.search(r"evicted (\d+) of", Path("proxy.log").read_text())[1]) < 5
     run("verify", ARCHIVE)
 
 
