@@ -28,7 +28,13 @@ class Packages:
     def __init__(self, folder):
         self.folder = folder
         self.targets = TARGETS
-        self.wine = {"WINEPREFIX": str(folder / "wine"), "WINEDEBUG": "-all", "LC_ALL": "C.UTF-8"}
+        # Once in some thousands of runs, wine 8 cannot map its own data and starts no program. This
+        # leaves on the one channel in which it says so.
+        self.wine = {
+            "WINEPREFIX": str(folder / "wine"),
+            "WINEDEBUG": "-all,err+virtual",
+            "LC_ALL": "C.UTF-8",
+        }
 
     def file(self, target):
         found = sorted(ROOT.glob(f"dist/kvtrie-*-{target}.*"), key=os.path.getmtime)
